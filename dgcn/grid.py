@@ -1,0 +1,54 @@
+"""The process grid: one rank's coordinates and the groups that it belongs to."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from types import TracebackType
+
+from dgcn.comm import Communicator
+from dgcn.errors import UsageError
+from dgcn.shape import GridShape
+from dgcn.timing import PhaseTimer
+
+
+class Grid:
+    """The ranks of `world` as R×C; rank (i, j) is i·C + j. Building one is collective."""
+
+    def __init__(self, world: Communicator, shape: GridShape | str | None = None) -> None:
+        if isinstance(shape, str):
+            shape = GridShape.parse(shape)
+        shape = shape or GridShape.near_square(world.size)
+        if shape.size != world.size:
+            fitting = ", ".join(map(str, GridShape.all_for(world.size)))
+            raise UsageError(f"grid {shape} needs {shape.size} ranks, but the job has {world.size}; it fits {fitting}")
+        self.world = world
+        self.shape = shape
+        self.rank = world.rank
+        self.size = world.size
+        self.device = world.device
+        self.row, self.column = divmod(world.rank, shape.columns)
+        self.row_group = world.split([shape.row_ranks(row) for row in range(shape.rows)])
+        self.column_group = world.split([shape.column_ranks(column) for column in range(shape.columns)])
+        self.timer = PhaseTimer(world.traffic, world.device)
+
+    @cached_property
+    def transpose_group(self) -> Communicator:
+        """Ranks (i, j) and (j, i), alone on the diagonal. The first use is collective."""
+        side = self.shape.rows
+        if side != self.shape.columns:
+            raise UsageError(f"only a square grid has transpose partners, and this one is {self.shape}")
+        return self.world.split([sorted({i * side + j, j * side + i}) for i in range(side) for j in range(i, side)])
+
+    def close(self) -> None:
+        self.world.close()
+
+    def __enter__(self) -> Grid:
+        return self
+
+    def __exit__(
+        self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Grid({self.shape}, rank={self.rank}, device={self.device}, transport={self.world.transport})"

@@ -1,0 +1,78 @@
+"""What training reads from a graph, whether it is a store on disk or arrays in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+Task = Literal["multiclass", "multilabel", "regression", "unlabelled"]
+
+TRAIN, VALIDATION, TEST = 1, 2, 3
+"""Values in a splits array; 0 is a vertex in no split."""
+
+
+@dataclass(frozen=True)
+class GraphFacts:
+    num_vertices: int
+    num_edges: int
+    """Directed entries, without self-loops."""
+    num_features: int
+    num_classes: int
+    """Classes, labels of a multi-label task, or regression targets; 0 when unlabelled."""
+    num_splits: int
+    task: Task
+    symmetric: bool
+    """A equals its transpose exactly, weights included."""
+    weights: Literal["none", "given", "counts"]
+    """With "counts", a weight says how often an unweighted edge (or loop) was repeated."""
+    fingerprint: str
+    """Equal for equal graphs (edges, features, labels and splits), whatever their vertex order."""
+
+
+@dataclass(frozen=True)
+class EdgeRows:
+    """The edges into a range of vertices, as CSR with row = destination and self-loops apart."""
+
+    offsets: np.ndarray
+    """int64 [rows + 1], starting at 0."""
+    columns: np.ndarray
+    """int32 [entries]: each source's position in the whole graph, ascending within a row."""
+    weights: np.ndarray | None
+    """float32 [entries]."""
+    loop_rows: np.ndarray
+    """int64 [loops]: the rows, counted from the start of the range, that have a self-loop."""
+    loop_weights: np.ndarray
+    """float32 [loops]; ones in an unweighted graph."""
+
+
+@dataclass(frozen=True)
+class VertexRows:
+    """All but the edges and features of a range of vertices."""
+
+    labels: np.ndarray
+    """Multiclass or unlabelled: int64 [rows], −1 if missing. Otherwise float32 [rows, classes], NaN if missing."""
+    splits: np.ndarray
+    """uint8 [rows, num_splits]. Only labelled vertices are in a split."""
+    origins: np.ndarray
+    """int64 [rows]: each vertex's position in the natural order, which keys dropout."""
+    communities: np.ndarray
+    """int32 [rows]: vertices with equal or near values share many neighbours. Derived from the edges alone."""
+
+
+class GraphSource(Protocol):
+    """A graph in some vertex order, read by ranges. Returned arrays are writable and C-contiguous."""
+
+    @property
+    def facts(self) -> GraphFacts: ...
+
+    def slice_bounds(self, slices: int) -> list[int]:
+        """Where to cut the vertices: `slices` + 1 ascending positions from 0 to `num_vertices`."""
+
+    def read_edges(self, start: int, stop: int) -> EdgeRows: ...
+
+    def read_features(self, start: int, stop: int) -> np.ndarray:
+        """float32 [stop − start, num_features]."""
+
+    def read_vertices(self, start: int, stop: int) -> VertexRows: ...
