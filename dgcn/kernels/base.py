@@ -53,8 +53,20 @@ class Product(Protocol):
         column_scale: Tensor | None = None,
         row_scale: Tensor | None = None,
         accumulate: bool = False,
+        diagonal: Tensor | None = None,
+        diagonal_rows: Tensor | None = None,
+        bias: Tensor | None = None,
+        relu: bool = False,
+        mask: DropoutMask | None = None,
+        gate: Tensor | None = None,
+        gate_scale: float = 1.0,
     ) -> None:
-        """out = diag(row_scale)·B·diag(column_scale)·x, or out += that. Repeatable bit for bit."""
+        """out = diag(row_scale)·B·diag(column_scale)·x, or out += that. Repeatable bit for bit.
+
+        With `diagonal` (float32 [rows]), row i also gains diagonal[i]·x[diagonal_rows[i]], untouched by the two scales.
+        `diagonal_rows` defaults to i, and is −1 for a row without the term. The remaining options then apply to the
+        whole sum as in `Kernel.linear`. `out` must not overlap `x` or `gate`.
+        """
 
 
 class Kernel(Protocol):
@@ -87,11 +99,37 @@ class Kernel(Protocol):
     def add_rows(self, out: Tensor, index: Tensor | None, rows: Tensor, scale: Tensor | None) -> None:
         """out[index] += diag(scale[index])·rows, for an index without repeats."""
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """x·weightᵀ + bias for a tall x. The weight is small, and may have any strides."""
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        relu: bool = False,
+        mask: DropoutMask | None = None,
+        gate: Tensor | None = None,
+        gate_scale: float = 1.0,
+    ) -> Tensor:
+        """x·weightᵀ + bias for a tall x. The weight is small, and may have any strides.
+
+        In the same pass come `activate` with `relu` and `mask`, then `relu_backward` with `gate` as the activated
+        matrix and `gate_scale` as the scale.
+        """
 
     def weight_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
         """gradientᵀ·x for two tall matrices."""
+
+    def linear_gradients(self, gradient: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`weight_gradient(gradient, x)` and `column_sum(gradient)` in one pass."""
+
+    def column_sum(self, x: Tensor) -> Tensor:
+        """float32 [width]."""
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """The softmax cross-entropy summed over rows (a float32 scalar), and the gradient of `scale` times that sum.
+
+        A row with a negative label adds nothing and has a zero gradient.
+        """
 
     def activate(self, x: Tensor, out: Tensor, *, relu: bool, mask: DropoutMask | None) -> None:
         """out = dropout(relu(x)), survivors scaled by 1/(1 − rate). `out` may be `x`."""
@@ -104,6 +142,9 @@ class Kernel(Protocol):
 
     def dequantise_rows(self, packed: Tensor, width: int, bits: int, out: Tensor | None = None) -> Tensor:
         """An unbiased estimate of the rows given to `quantise_rows`."""
+
+
+ACTIVATION_BITS = (16, 8, 4, 2)
 
 
 def packed_row_bytes(width: int, bits: int) -> int:

@@ -1,0 +1,54 @@
+"""The counter-based generator behind dropout and stochastic rounding. kernels/noise.h gives the same bits.
+
+A 64-bit mix of the key and the row's id seeds a 32-bit mix of the feature's number. Products wrap around.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from dgcn.errors import UsageError
+
+NOISE_BITS = 24
+_GOLDEN = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+
+
+def mix_key(key: int) -> int:
+    """Spreads a key over 64 bits (SplitMix64's finaliser), so that consecutive keys are unrelated."""
+    word = (key + _GOLDEN) % 2**64
+    for shift, factor in _ROUNDS:
+        word = (word ^ word >> shift) * factor % 2**64
+    return word
+
+
+def dropout_terms(rate: float) -> tuple[int, float]:
+    """The noise below which an element is dropped, and the factor for survivors."""
+    if not 0 <= rate <= 1:
+        raise UsageError(f"a dropout rate lies between 0 and 1, not {rate}")
+    return round(rate * 2**NOISE_BITS), 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def counter_noise(key: int, ids: Tensor, first_feature: int, width: int) -> Tensor:
+    """int32 [len(ids), width], uniform in [0, 2^24): a function of (key, id, feature) alone."""
+    seed = ids * _signed(_GOLDEN, 64) + _signed(mix_key(key), 64)
+    for shift, factor in _ROUNDS:
+        seed = (seed ^ _shift_right(seed, shift)) * _signed(factor, 64)
+    features = torch.arange(first_feature, first_feature + width, device=ids.device)
+    word = seed.to(torch.int32)[:, None] + (features * 0x9E3779B9).to(torch.int32)
+    word ^= _shift_right(word, 16)
+    word *= 0x21F0AAAD
+    word ^= _shift_right(word, 15)
+    word ^= (seed >> 32).to(torch.int32)[:, None]
+    word *= 0x735A2D97
+    return _shift_right(word, 32 - NOISE_BITS)
+
+
+def _signed(value: int, bits: int) -> int:
+    return value - 2**bits if value >= 2 ** (bits - 1) else value
+
+
+def _shift_right(words: Tensor, shift: int) -> Tensor:
+    """A logical shift; torch's own keeps the sign."""
+    return (words >> shift).bitwise_and_(2 ** (8 * words.element_size() - shift) - 1)

@@ -1,0 +1,128 @@
+"""Every kernel operation in plain torch, on any device, with no host synchronisation in a training step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dgcn.kernels import blocks, torch_quantiser
+from dgcn.kernels.base import Block, DropoutMask, Product, packed_row_bytes
+from dgcn.kernels.torch_epilogue import apply_epilogue, row_chunks
+from dgcn.kernels.torch_products import CsrProduct
+
+
+class TorchKernel:
+    """Matrices may be float32 or bfloat16; sums are float32 either way."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        name: str = "torch",
+        description: str | None = None,
+        product: Callable[[Block, torch.device], Product] = CsrProduct,
+    ) -> None:
+        self.device = device
+        self.name = name
+        self.description = description or f"{name} on {device.type}"
+        self._product = product
+
+    def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
+        return self._product(block, self.device)
+
+    def select(self, block: Block, rows: Tensor | None, column_map: Tensor | None, num_columns: int) -> Block:
+        return blocks.select(block, rows, column_map, num_columns)
+
+    def transpose(self, block: Block) -> Block:
+        return blocks.transpose(block)
+
+    def used_columns(self, block: Block, rows: Tensor | None) -> Tensor:
+        return blocks.used_columns(block, rows)
+
+    def empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(rows, width, dtype=dtype, device=self.device)
+
+    @torch.no_grad()
+    def take_rows(self, x: Tensor, index: Tensor | None, scale: Tensor | None, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = self.empty(len(x if index is None else index), x.shape[1], x.dtype)
+        if index is not None:
+            x = x.index_select(0, index)
+            scale = None if scale is None else scale.index_select(0, index)
+        return out.copy_(x) if scale is None else torch.mul(x, scale[:, None], out=out)
+
+    @torch.no_grad()
+    def add_rows(self, out: Tensor, index: Tensor | None, rows: Tensor, scale: Tensor | None) -> None:
+        if scale is not None:
+            rows = rows * (scale if index is None else scale.index_select(0, index))[:, None]
+        if index is None:
+            out += rows
+        else:
+            out.index_copy_(0, index, out.index_select(0, index).add_(rows))
+
+    @torch.no_grad()
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        relu: bool = False,
+        mask: DropoutMask | None = None,
+        gate: Tensor | None = None,
+        gate_scale: float = 1.0,
+    ) -> Tensor:
+        weight = weight.to(x.dtype).t()
+        out = torch.mm(x, weight) if bias is None else torch.addmm(bias.to(x.dtype), x, weight)
+        apply_epilogue(out, relu, mask, gate, gate_scale)
+        return out
+
+    @torch.no_grad()
+    def weight_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
+        if x.is_cuda and gradient.dtype == x.dtype == torch.bfloat16:
+            return torch.mm(gradient.t(), x, out_dtype=torch.float32)
+        return torch.mm(gradient.float().t(), x.float())
+
+    def linear_gradients(self, gradient: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.weight_gradient(gradient, x), self.column_sum(gradient)
+
+    @torch.no_grad()
+    def column_sum(self, x: Tensor) -> Tensor:
+        return x.sum(0, dtype=torch.float32)
+
+    @torch.no_grad()
+    def cross_entropy(self, logits: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        if logits.numel() == 0:
+            return logits.new_zeros((), dtype=torch.float32), torch.zeros_like(logits)
+        ignored, targets = (labels < 0)[:, None], labels.clamp(min=0)[:, None]
+        logs = logits.log_softmax(1, dtype=torch.float32)
+        losses = logs.gather(1, targets).neg_()
+        gradient = logs.exp_().scatter_add_(1, targets, torch.full_like(losses, -1)).mul_(scale)
+        return losses.masked_fill_(ignored, 0).sum(), gradient.masked_fill_(ignored, 0).to(logits.dtype)
+
+    @torch.no_grad()
+    def activate(self, x: Tensor, out: Tensor, *, relu: bool, mask: DropoutMask | None) -> None:
+        apply_epilogue(out.copy_(x), relu, mask, None, 1.0)
+
+    @torch.no_grad()
+    def relu_backward(self, gradient: Tensor, activated: Tensor, scale: float, out: Tensor) -> None:
+        closed = (activated > 0).logical_not_()
+        torch.mul(gradient, scale, out=out).masked_fill_(closed, 0)
+
+    @torch.no_grad()
+    def quantise_rows(self, x: Tensor, bits: int, key: int) -> Tensor:
+        torch_quantiser.check_bits(bits)
+        packed = self.empty(len(x), packed_row_bytes(x.shape[1], bits), torch.uint8)
+        for rows in row_chunks(x):
+            packed[rows] = torch_quantiser.quantise(x[rows], bits, key, rows.start)
+        return packed
+
+    @torch.no_grad()
+    def dequantise_rows(self, packed: Tensor, width: int, bits: int, out: Tensor | None = None) -> Tensor:
+        torch_quantiser.check_packed(packed, width, bits)
+        if out is None:
+            out = self.empty(len(packed), width)
+        for rows in row_chunks(out):
+            out[rows] = torch_quantiser.dequantise(packed[rows], width, bits)
+        return out

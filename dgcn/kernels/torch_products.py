@@ -1,0 +1,134 @@
+"""Sparse products through torch, torch-sparse and torch-scatter, on any device."""
+
+from __future__ import annotations
+
+import warnings
+from abc import ABC, abstractmethod
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from dgcn.errors import UsageError
+from dgcn.kernels.base import Block, DropoutMask
+from dgcn.kernels.blocks import merge_repeats
+from dgcn.kernels.torch_epilogue import apply_epilogue
+
+_SCATTER_ENTRIES = 1 << 18
+"""Entries gathered at a time, which bounds the temporary matrix of messages."""
+
+
+class TorchProduct(ABC):
+    """Scaling, the diagonal term and the epilogue around a plain float32 product."""
+
+    def __init__(self, block: Block) -> None:
+        self._shape = block.num_rows, block.num_columns
+        self._is_empty = block.num_entries == 0
+
+    @abstractmethod
+    def _times(self, x: Tensor) -> Tensor:
+        """B·x in a new matrix, for a contiguous float32 x."""
+
+    @torch.no_grad()
+    def multiply(
+        self,
+        x: Tensor,
+        out: Tensor,
+        *,
+        column_scale: Tensor | None = None,
+        row_scale: Tensor | None = None,
+        accumulate: bool = False,
+        diagonal: Tensor | None = None,
+        diagonal_rows: Tensor | None = None,
+        bias: Tensor | None = None,
+        relu: bool = False,
+        mask: DropoutMask | None = None,
+        gate: Tensor | None = None,
+        gate_scale: float = 1.0,
+    ) -> None:
+        rows, columns = self._shape
+        if x.dim() != 2 or len(x) != columns or out.shape != (rows, x.shape[1]):
+            raise UsageError(f"a {rows}×{columns} block cannot multiply {list(x.shape)} into {list(out.shape)}")
+        if self._is_empty or out.numel() == 0:
+            total = x.new_zeros(out.shape, dtype=torch.float32)
+        else:
+            total = self._times((x.float() if column_scale is None else x * column_scale[:, None]).contiguous())
+        if row_scale is not None:
+            total *= row_scale[:, None]
+        if accumulate:
+            total += out
+        if diagonal is not None and diagonal_rows is None:
+            total.addcmul_(x[:rows], diagonal[:, None])
+        elif diagonal is not None and diagonal_rows is not None and columns:
+            own = x.index_select(0, diagonal_rows.clamp(min=0)) * diagonal[:, None]
+            total += own.masked_fill_((diagonal_rows < 0)[:, None], 0)
+        if bias is not None:
+            total += bias
+        apply_epilogue(total, relu, mask, gate, gate_scale)
+        out.copy_(total)
+
+
+class CsrProduct(TorchProduct):
+    """MKL on the CPU and cuSPARSE on CUDA."""
+
+    def __init__(self, block: Block, device: torch.device) -> None:
+        super().__init__(block)
+        block = merge_repeats(block)
+        index_type = torch.int32 if block.num_entries < 2**31 else torch.int64
+        values = torch.ones(block.num_entries, device=device) if block.values is None else block.values.to(device)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            self._matrix = torch.sparse_csr_tensor(
+                block.offsets.to(device, index_type),
+                block.columns.to(device, index_type),
+                values,
+                self._shape,
+                check_invariants=False,
+            )
+
+    def _times(self, x: Tensor) -> Tensor:
+        return self._matrix @ x
+
+
+class TorchSparseProduct(TorchProduct):
+    def __init__(self, block: Block, device: torch.device) -> None:
+        from torch_sparse import SparseTensor
+
+        super().__init__(block)
+        self._matrix = SparseTensor(
+            rowptr=block.offsets.to(device),
+            col=block.columns.to(device, torch.int64),
+            value=None if block.values is None else block.values.to(device),
+            sparse_sizes=self._shape,
+            is_sorted=True,
+            trust_data=True,
+        )
+
+    def _times(self, x: Tensor) -> Tensor:
+        return self._matrix.matmul(x)
+
+
+class TorchScatterProduct(TorchProduct):
+    """Gathers one message per entry and sums them by row, a range of rows at a time."""
+
+    def __init__(self, block: Block, device: torch.device) -> None:
+        from torch_scatter import segment_sum_csr
+
+        super().__init__(block)
+        self._segment_sum = segment_sum_csr
+        cuts = torch.searchsorted(block.offsets, torch.arange(0, block.num_entries, _SCATTER_ENTRIES))
+        self._pieces = []
+        for start, stop in pairwise(sorted({0, *cuts.tolist(), block.num_rows})):
+            offsets = block.offsets[start : stop + 1]
+            entries = slice(int(offsets[0]), int(offsets[-1]))
+            if entries.start < entries.stop:
+                values = None if block.values is None else block.values[entries, None].to(device)
+                columns = block.columns[entries].to(device)
+                self._pieces.append((slice(start, stop), (offsets - offsets[0]).to(device), columns, values))
+
+    def _times(self, x: Tensor) -> Tensor:
+        total = x.new_zeros(self._shape[0], x.shape[1])
+        for rows, offsets, columns, values in self._pieces:
+            messages = x.index_select(0, columns)
+            total[rows] = self._segment_sum(messages if values is None else messages.mul_(values), offsets)
+        return total
