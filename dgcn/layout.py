@@ -1,0 +1,54 @@
+"""Who owns which vertices, and the sizes in which products travel. Free of torch, for the cost model's sake."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dgcn.shape import GridShape
+
+WHOLE_GRAPH_SHARE = 0.95
+"""A layer that needs this share of the vertices takes them all, and so shares the unpruned plan."""
+
+_BUFFER_BYTES = 128 << 20
+_WIDTH_STEP = 64
+_MOST_PANELS = 3
+_LEAST_PANEL_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Rank p owns the vertices at positions bounds[p] to bounds[p + 1]."""
+
+    shape: GridShape
+    bounds: tuple[int, ...]
+
+    @property
+    def num_vertices(self) -> int:
+        return self.bounds[-1]
+
+    def sizes(self, ranks: list[int]) -> list[int]:
+        return [self.bounds[rank + 1] - self.bounds[rank] for rank in ranks]
+
+    def place_in_column_block(self, positions: np.ndarray, column: int) -> np.ndarray:
+        """Where each of the ascending positions lies in a column block, or −1 outside it."""
+        places = np.full(len(positions), -1, dtype=np.int32)
+        edges = np.searchsorted(positions, self.bounds)
+        filled = 0
+        for rank in self.shape.column_ranks(column):
+            span = slice(edges[rank], edges[rank + 1])
+            places[span] = positions[span] + (filled - self.bounds[rank])
+            filled += self.bounds[rank + 1] - self.bounds[rank]
+        return places
+
+    def widest_pass(self) -> int:
+        """How many feature columns one pass of a product takes, so that its exchange buffers stay bounded."""
+        peers = self.shape.rows + self.shape.columns - 2
+        bytes_per_column = max(1, 8 * peers * self.num_vertices // self.shape.size)
+        return max(1, _BUFFER_BYTES // bytes_per_column // _WIDTH_STEP) * _WIDTH_STEP
+
+    def panels(self, group_size: int) -> int:
+        """Into how many messages an overlapped exchange is cut. A rank's own rows are one more stage, for free."""
+        rows = (group_size - 1) * self.num_vertices // self.shape.size
+        return max(1, min(group_size - 1, _MOST_PANELS, rows // _LEAST_PANEL_ROWS))

@@ -1,0 +1,1 @@
+"""The distributed adjacency and the schedules that multiply by it."""

@@ -1,0 +1,54 @@
+"""Turn each rank's rows of A into its block, by one exchange in the row group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dgcn.comm import Communicator
+from dgcn.kernels import Block, Kernel
+from dgcn.partition.source import EdgeRows
+
+Placement = Callable[[np.ndarray, int], np.ndarray]
+"""(ascending vertex positions, peer) → each one's column in that peer's block as int32, or −1."""
+
+
+def deliver_block(
+    edges: EdgeRows, num_vertices: int, place: Placement, widths: Sequence[int], group: Communicator, kernel: Kernel
+) -> Block:
+    """Give peer p the columns that `place` assigns to it, `widths[p]` in all; stack what arrives in rank order."""
+    weights = None if edges.weights is None else torch.from_numpy(edges.weights)
+    offsets = torch.from_numpy(edges.offsets)
+    if group.size == 1:
+        return Block(offsets, torch.from_numpy(edges.columns), weights, num_vertices)
+
+    if len(edges.columns) < num_vertices:  # on a large grid, even a map of all vertices outweighs a slice
+        positions, columns = np.unique(edges.columns, return_inverse=True)
+    else:
+        positions, columns = np.arange(num_vertices, dtype=np.int32), edges.columns
+    rows = Block(offsets, torch.from_numpy(columns.astype(np.int32, copy=False)), weights, len(positions))
+    parts = [kernel.select(rows, None, torch.from_numpy(place(positions, p)), width) for p, width in enumerate(widths)]
+
+    lengths = swap([part.offsets.diff().int() for part in parts], group)
+    block_offsets = torch.zeros(len(lengths) + 1, dtype=torch.int64)
+    torch.cumsum(lengths, 0, out=block_offsets[1:])
+    values = None if weights is None else swap([part.values for part in parts if part.values is not None], group)
+    return Block(block_offsets, swap([part.columns for part in parts], group), values, widths[group.rank])
+
+
+def swap(parts: Sequence[Tensor], group: Communicator) -> Tensor:
+    """Send `parts[p]` to peer p, and return what the peers sent, joined in rank order, on the CPU."""
+    if group.size == 1:
+        return parts[0]
+    sent = [len(part) for part in parts]
+    counts = torch.empty(group.size, dtype=torch.int64, device=group.device)
+    ones = [1] * group.size
+    group.all_to_all(counts, torch.tensor(sent, device=group.device), ones, ones, kind="adjacency").wait()
+    received = counts.tolist()
+    outgoing = torch.cat(list(parts)).to(group.device)
+    incoming = outgoing.new_empty(sum(received), *outgoing.shape[1:])
+    group.all_to_all(incoming, outgoing, received, sent, kind="adjacency").wait()
+    return incoming.cpu()

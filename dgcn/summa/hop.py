@@ -1,0 +1,243 @@
+"""One layer's view of the graph: the vertices it reads, the vertices it writes, and the product between them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dgcn.errors import UsageError
+from dgcn.grid import Grid
+from dgcn.kernels import Kernel
+from dgcn.keys import KeyStream
+from dgcn.layout import WHOLE_GRAPH_SHARE
+from dgcn.summa.adjacency import Adjacency
+from dgcn.summa.epilogue import Epilogue
+from dgcn.summa.operators import Operator
+from dgcn.summa.plan import Plan, Terms
+from dgcn.summa.routes import Demand, Route, make_route
+from dgcn.summa.wire import Wire
+
+
+@dataclass
+class Slice:
+    """What all hops over one rank's slice have in common."""
+
+    grid: Grid
+    adjacency: Adjacency
+    wire: Wire
+    features: Tensor
+    origins: Tensor
+    dropout: KeyStream
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.wire.kernel
+
+
+@dataclass
+class _Constants:
+    """Products of the features, valid while those are unchanged."""
+
+    features: Tensor
+    version: int
+    products: dict[Operator, Tensor] = field(default_factory=dict)
+
+
+class Hop:
+    """Maps rows `inputs` of each slice to its rows `outputs`, a subset. None is the whole slice.
+
+    Plans are made at first use, collectively, so all ranks must use their hops in the same order.
+    """
+
+    def __init__(self, local: Slice, outputs: Tensor | None = None, whole: Hop | None = None) -> None:
+        self.local = local
+        self.inputs: Tensor | None = None
+        self.outputs = outputs
+        self._whole = whole
+        self._plans: dict[tuple[bool, bool], Plan] = {}
+        self._terms: dict[tuple[Operator, bool], Terms] = {}
+        self._constants: _Constants | None = None
+
+    def towards(self, outputs: Tensor | None, *, prune_inputs: bool) -> Hop:
+        """From the hop over the whole graph, one that computes only `outputs` (ascending, on the CPU)."""
+        if outputs is None:
+            return self
+        hop = Hop(self.local, outputs, self)
+        if prune_inputs:
+            needed = hop._demands[1].wanted.any(0)
+            needed[outputs] = True
+            hop.inputs = self.subset(needed)
+        return hop
+
+    def subset(self, mask: Tensor) -> Tensor | None:
+        """The rows in `mask`, or None if the ranks' masks together cover nearly the whole graph."""
+        world = self.local.grid.world
+        count = mask.sum().view(1).to(world.device)
+        world.all_reduce(count, kind="control").wait()
+        nearly_all = count.item() >= WHOLE_GRAPH_SHARE * self.local.adjacency.layout.num_vertices
+        return None if nearly_all else mask.cpu().nonzero().view(-1)
+
+    @cached_property
+    def input_origins(self) -> Tensor:
+        return self.local.origins if self.inputs is None else self.local.origins[self.input_rows]
+
+    @cached_property
+    def output_origins(self) -> Tensor:
+        return self.keep(self.input_origins)
+
+    @cached_property
+    def input_rows(self) -> Tensor | None:
+        """`inputs` on the device."""
+        return None if self.inputs is None else self.inputs.to(self.local.grid.device)
+
+    def at_outputs(self, values: Tensor) -> Tensor:
+        """Of a tensor over the whole slice, the rows of the outputs."""
+        return values if self.outputs is None else values[self.outputs.to(values.device)]
+
+    def keep(self, x: Tensor) -> Tensor:
+        """Of a matrix over the inputs, the rows of the outputs."""
+        return x if self._kept is None else x.index_select(0, self._kept)
+
+    def propagate(self, x: Tensor, operator: Operator, *, training: bool = True) -> Tensor:
+        """The operator times x, recorded by autograd. The result may be a cached constant: do not change it."""
+        if self.has_constant_product(x, operator, training=training):
+            return self._constant_product(operator)
+        return _Propagate.apply(x, self, operator, self.wire(training=training))
+
+    def has_constant_product(self, x: Tensor, operator: Operator, *, training: bool) -> bool:
+        """Whether `propagate` costs nothing from now on. A lone inference pass does not pay for the wide product."""
+        if x is not self.local.features or x.requires_grad or x.is_inference():
+            return False
+        return training or operator in (self._whole or self)._constant_products()
+
+    def wire(self, *, training: bool) -> Wire:
+        """Only training steps may quantise."""
+        return self.local.wire if training and torch.is_grad_enabled() else replace(self.local.wire, bits=32)
+
+    def multiply(
+        self, x: Tensor, operator: Operator, wire: Wire, epilogue: Epilogue, *, transposed: bool = False
+    ) -> Tensor:
+        """The operator, or its transpose, times x; outside autograd."""
+        if not transposed:
+            self._check_operand(x)
+        plan = self._plan(self.local.adjacency.uses_weights(operator), transposed)
+        terms = self._operator_terms(operator, transposed)
+        x = row_major(x)
+        out = self.local.kernel.empty(len(terms.diagonal), x.shape[1])
+        step = self.local.adjacency.layout.widest_pass() if self.local.grid.size > 1 else max(1, x.shape[1])
+        for start in range(0, x.shape[1], step):
+            span = slice(start, start + step)
+            plan.run(x[:, span], out[:, span], terms, epilogue.columns(span), wire)
+        return out.to(x.dtype)
+
+    def _check_operand(self, x: Tensor) -> None:
+        rows = len(self.input_origins)
+        if x.dim() != 2 or len(x) != rows:
+            raise UsageError(f"a layer needs a row for each of this rank's {rows} vertices, not shape {list(x.shape)}")
+        if x.dtype not in (torch.float32, torch.bfloat16):
+            raise UsageError(f"layers take float32 or bfloat16, not {x.dtype}")
+
+    def _constant_products(self) -> dict[Operator, Tensor]:
+        features, known = self.local.features, self._constants
+        if known is None or known.features is not features or known.version != features._version:
+            known = self._constants = _Constants(features, features._version)
+        return known.products
+
+    def _constant_product(self, operator: Operator) -> Tensor:
+        products = self._constant_products()
+        if operator not in products:
+            with torch.inference_mode(False):
+                if self._whole is None:
+                    exact = self.wire(training=False)
+                    products[operator] = self.multiply(self.local.features, operator, exact, Epilogue())
+                else:
+                    products[operator] = self.keep(self._whole._constant_product(operator))
+        return products[operator]
+
+    def forget_plans(self) -> None:
+        """Free the prepared blocks. They are made again if needed."""
+        self._plans.clear()
+
+    @cached_property
+    def _kept(self) -> Tensor | None:
+        if self.outputs is None:
+            return None
+        rows = self.outputs if self.inputs is None else torch.searchsorted(self.inputs, self.outputs)
+        return rows.to(self.local.grid.device)
+
+    @cached_property
+    def _demands(self) -> tuple[Demand, Demand]:
+        adjacency = self.local.adjacency
+        block = adjacency.block(weighted=False)
+        used_rows = block.offsets.diff() > 0
+        if self.outputs is not None:
+            mask = torch.zeros(len(self.local.origins), dtype=torch.bool)
+            mask[self.outputs] = True
+            used_rows &= adjacency.rows.share(mask)
+        chosen = None if self.outputs is None else used_rows.nonzero().view(-1)
+        used_columns = self.local.kernel.used_columns(block, chosen)
+        return adjacency.rows.announce(used_rows), adjacency.columns.announce(used_columns)
+
+    @cached_property
+    def _routes(self) -> tuple[Route, Route]:
+        def route(demand: Demand, vertices: Tensor | None) -> Route:
+            panels = self.local.adjacency.layout.panels(demand.axis.group.size) if self.local.wire.overlap else 1
+            return make_route(demand, vertices, panels, self.local.grid.device)
+
+        rows, columns = self._demands
+        return route(rows, self.outputs), route(columns, self.inputs)
+
+    def _plan(self, weighted: bool, transposed: bool) -> Plan:
+        adjacency = self.local.adjacency
+        transposed = transposed and not (adjacency.symmetric and self.outputs is None)
+        if (weighted, transposed) not in self._plans:
+            with self.local.grid.timer.phase("planning"):
+                make = Plan.backward if transposed else Plan.forward
+                self._plans[weighted, transposed] = make(adjacency.block(weighted), *self._routes, self.local.kernel)
+        return self._plans[weighted, transposed]
+
+    def _operator_terms(self, operator: Operator, transposed: bool) -> Terms:
+        def restrict(vector: Tensor, rows: Tensor | None) -> Tensor:
+            return (vector if rows is None else vector[rows]).to(self.local.grid.device, torch.float32)
+
+        if (operator, transposed) not in self._terms:
+            scales = self.local.adjacency.scales(operator)
+            left = None if scales.left is None else restrict(scales.left, self.outputs)
+            right = None if scales.right is None else restrict(scales.right, self.inputs)
+            if transposed:
+                terms = Terms(right, left, restrict(scales.diagonal, self.inputs), self._output_row_of_inputs())
+            else:
+                terms = Terms(left, right, restrict(scales.diagonal, self.outputs), self._kept)
+            self._terms[operator, transposed] = terms
+        return self._terms[operator, transposed]
+
+    def _output_row_of_inputs(self) -> Tensor | None:
+        if self._kept is None:
+            return None
+        rows = torch.full_like(self.input_origins, -1)
+        rows[self._kept] = torch.arange(len(self._kept), device=rows.device)
+        return rows
+
+
+def row_major(x: Tensor) -> Tensor:
+    """x as kernels take it. Autograd hands out expanded and transposed gradients."""
+    if x.stride(1) == 1 and x.stride(0) >= x.shape[1]:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+class _Propagate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, hop: Hop, operator: Operator, wire: Wire) -> Tensor:
+        ctx.product = hop, operator, wire
+        return hop.multiply(x, operator, wire, Epilogue())
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        hop, operator, wire = ctx.product
+        return hop.multiply(gradient, operator, wire, Epilogue(), transposed=True), None, None, None

@@ -1,0 +1,52 @@
+"""Rows on their way between ranks, exact or quantised."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dgcn.kernels import Kernel
+from dgcn.keys import KeyStream
+from dgcn.summa.routes import Axis
+from dgcn.timing import PhaseTimer
+
+Arrival = Callable[[], Tensor]
+"""Waits for rows in flight, and returns them."""
+
+
+@dataclass(frozen=True)
+class Wire:
+    kernel: Kernel
+    timer: PhaseTimer
+    rounding: KeyStream
+    overlap: bool
+    bits: int = 32
+
+    def send(self, axis: Axis, rows: Tensor, sent: list[int], received: list[int]) -> Arrival:
+        width = rows.shape[1]
+        if self.bits < 32:
+            with self.timer.phase("quantisation"):
+                rows = self.kernel.quantise_rows(rows, self.bits, self.rounding.draw())
+        with self.timer.phase(axis.phase):
+            incoming = self.kernel.empty(sum(received), rows.shape[1], rows.dtype)
+            in_flight = [(axis.group.all_to_all(incoming, rows, received, sent, kind="activations"), rows)]
+
+        def finish() -> None:
+            if in_flight:
+                with self.timer.phase(axis.phase):
+                    in_flight[0][0].wait()
+                in_flight.clear()
+
+        def arrive() -> Tensor:
+            finish()
+            if incoming.dtype != torch.uint8:
+                return incoming
+            with self.timer.phase("quantisation"):
+                return self.kernel.dequantise_rows(incoming, width, self.bits)
+
+        if not self.overlap:
+            finish()
+        return arrive

@@ -1,0 +1,80 @@
+import pytest
+import torch
+from torch_geometric.nn.models import GCN as PygGCN
+
+from dgcn.graph import Graph
+from dgcn.grid import Grid
+from dgcn.nn import GCN
+from dgcn.nn.losses import cross_entropy_share
+from dgcn.shape import GridShape
+from tests.support.graphs import GRIDS, Case, assemble, assert_matches
+
+# (graph, hidden width, layers): the widths put the sparse product on either side of the dense one.
+CASES = [
+    (Case(directed=False), 8, 2),
+    (Case(directed=False, weighted=True, train_share=1.0, seed=1), 4, 3),
+    (Case(seed=2, train_share=0.05, classes=7, order="natural"), 6, 3),
+    (Case(weighted=True, seed=3, features=20), 17, 2),
+    (Case(vertices=4, edges=5, classes=2, seed=4), 3, 2),
+    (Case(vertices=12, edges=0, seed=5), 4, 1),
+]
+
+
+def reference_model(case, hidden, layers):
+    torch.manual_seed(case.seed)
+    model = PygGCN(case.features, hidden, layers, case.classes)
+    for conv in model.convs:
+        torch.nn.init.normal_(conv.bias, std=0.1)
+    return model
+
+
+def differentiate(world, shape, states, kernel):
+    grid = Grid(world, shape)
+    results = []
+    for (case, hidden, layers), state in zip(CASES, states, strict=True):
+        graph = Graph(grid, case.source(), kernel=kernel)
+        model = GCN(case.features, hidden, layers, case.classes)
+        model.load_state_dict(state)
+        total = int((case.build().splits == 1).sum())
+        labels = graph.y.where(graph.train_mask, -1)
+        variants = {}
+        for variant in ("whole", "pruned", "learned features"):
+            learned = variant == "learned features"
+            x = graph.x.clone().requires_grad_() if learned else graph.x
+            hops = None if variant == "whole" else graph.hops(graph.train_mask, layers, prune_features=learned)
+            at_outputs = hops[-1].at_outputs if hops else lambda values: values
+            model.zero_grad()
+            out = model(x, hops or graph)
+            loss = cross_entropy_share(out, at_outputs(labels), total, graph.kernel)
+            loss.backward()
+            variants[variant] = {
+                "out": (at_outputs(graph.origins), out.detach()),
+                "loss": loss.detach(),
+                "x": (graph.origins, x.grad),
+                **{name: parameter.grad for name, parameter in model.named_parameters()},
+            }
+        results.append(variants)
+    return results
+
+
+@pytest.mark.parametrize(("shape", "kernel"), [*((shape, "auto") for shape in GRIDS), ("2x2", "torch")])
+def test_outputs_loss_and_gradients_equal_pyg(ranks, shape, kernel):
+    models = [reference_model(*case) for case in CASES]
+    by_rank = ranks.run(GridShape.parse(shape).size, differentiate, shape, [m.state_dict() for m in models], kernel)
+    for index, ((case, _, _), model) in enumerate(zip(CASES, models, strict=True)):
+        whole = case.build()
+        train = whole.splits == 1
+        x = whole.x.requires_grad_()
+        out = model(x, whole.edge_index, edge_weight=whole.edge_weight)
+        loss = torch.nn.functional.cross_entropy(out[train], whole.y[train])
+        loss.backward()
+        for variant in by_rank[0][index]:
+            parts = [results[index][variant] for results in by_rank]
+            what = f"{case} {variant}"
+            rows = slice(None) if variant == "whole" else train
+            assert_matches(assemble([part["out"] for part in parts], case.vertices)[rows], out[rows], what)
+            assert_matches(sum(part["loss"] for part in parts), loss, what)
+            for name, parameter in model.named_parameters():
+                assert_matches(sum(part[name] for part in parts), parameter.grad, f"{what} {name}")
+            if variant == "learned features":
+                assert_matches(assemble([part["x"] for part in parts], case.vertices), x.grad, what)
