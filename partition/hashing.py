@@ -1,0 +1,79 @@
+"""Hashes and random values that depend on neither the order nor the chunks in which data arrives."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+
+import numpy as np
+
+from dgcn.partition import native
+
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+"""2^64 divided by the golden ratio."""
+_ONE = np.float32(1).view(np.uint32)
+_WORD = 1 << 64
+
+
+def mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser: uint64 values that look random."""
+    mixed = values.astype(np.uint64) + GOLDEN
+    mixed ^= mixed >> np.uint64(30)
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    mixed ^= mixed >> np.uint64(27)
+    mixed *= np.uint64(0x94D049BB133111EB)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+def random_words(start: int, stop: int, seed: int, purpose: str) -> np.ndarray:
+    """Part of a seeded uint64 sequence that, unlike NumPy's generators, is the same in every version."""
+    origin = int.from_bytes(hashlib.sha256(f"{purpose}:{seed}".encode()).digest()[:8], "little")
+    return mix(np.arange(start, stop, dtype=np.uint64) * GOLDEN + np.uint64(origin))
+
+
+class EntryHash:
+    """Sums a hash of each entry, and of its transpose: the sums are equal when the matrix is symmetric."""
+
+    def __init__(self) -> None:
+        self.forward = self.backward = 0
+
+    @property
+    def symmetric(self) -> bool:
+        return self.forward == self.backward
+
+    def add(self, keys: np.ndarray, weights: np.ndarray | None) -> None:
+        bits = None if weights is None else (weights + np.float32(0)).view(np.uint32)  # Adding 0 turns −0 into 0.
+        if (library := native.library()) is not None:
+            sums = np.zeros(2, np.uint64)
+            library.dgcn_hash_entries(
+                native.address(keys, np.uint64), native.address(bits, np.uint32), len(keys), sums.ctypes.data
+            )
+            self._add(*sums)
+            return
+        for start in range(0, len(keys), 1 << 16):
+            part = keys[start : start + (1 << 16)]
+            salt = np.uint64(0) if bits is None else (bits[start : start + (1 << 16)] ^ _ONE).astype(np.uint64) * GOLDEN
+            self._add(mix(part ^ salt).sum(), mix((part << np.uint64(32) | part >> np.uint64(32)) ^ salt).sum())
+
+    def _add(self, forward: np.uint64, backward: np.uint64) -> None:
+        self.forward = (self.forward + int(forward)) % _WORD
+        self.backward = (self.backward + int(backward)) % _WORD
+
+
+def hash_rows(vertices: np.ndarray, values: np.ndarray) -> int:
+    """A hash of these vertices' rows. The hashes of disjoint sets of rows add up, modulo 2^64, to their union's."""
+    if values.size == 0:
+        return 0
+    words = np.ascontiguousarray(values).reshape(len(vertices), -1).view(f"u{values.itemsize}")
+    factors = mix(np.arange(words.shape[1])) | np.uint64(1)
+    return int(mix(np.einsum("ij,j->i", words, factors, dtype=np.uint64) ^ mix(vertices)).sum())
+
+
+def fingerprint(
+    edges: EntryHash, loops: EntryHash, features: int, num_features: int, labels: np.ndarray, splits: np.ndarray
+) -> str:
+    """Joins the hashes of a graph's parts, all taken in the natural order."""
+    vertices = np.arange(len(labels))
+    parts = [edges.forward, loops.forward, features % _WORD, hash_rows(vertices, labels), hash_rows(vertices, splits)]
+    return hashlib.sha256(json.dumps([parts, num_features, labels.shape, splits.shape]).encode()).hexdigest()[:32]
