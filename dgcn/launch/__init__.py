@@ -1,0 +1,19 @@
+"""From a launcher's processes to a connected world, and back out again. Importing this does not import torch."""
+
+from dgcn.launch.agreement import outside_timeout, require_same
+from dgcn.launch.command import Parser, fail_early, run_command
+from dgcn.launch.options import LaunchOptions, add_launch_arguments
+from dgcn.launch.signals import StopSignals
+from dgcn.launch.world import connect
+
+__all__ = [
+    "LaunchOptions",
+    "Parser",
+    "StopSignals",
+    "add_launch_arguments",
+    "connect",
+    "fail_early",
+    "outside_timeout",
+    "require_same",
+    "run_command",
+]

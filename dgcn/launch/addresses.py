@@ -1,0 +1,95 @@
+"""Host names, interfaces and addresses."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+import socket
+import subprocess
+
+from dgcn.errors import UsageError
+
+LOOPBACK = "127.0.0.1"
+INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def plain(address: str) -> str:
+    """An IPv4 address as itself, even where a dual-stack socket reports it as IPv6."""
+    return address.removeprefix("::ffff:")
+
+
+def resolve(host: str) -> list[str]:
+    """IPv4 addresses first; none for an unknown name."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return list(dict.fromkeys(str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0])))
+
+
+def interfaces() -> dict[str, list[str]]:
+    """The addresses of each interface that is up, without IPv6's link-local ones."""
+    import psutil
+
+    states = psutil.net_if_stats()
+    return {
+        name: [
+            entry.address
+            for entry in sorted(entries, key=lambda entry: entry.family)
+            if entry.family in (socket.AF_INET, socket.AF_INET6) and not entry.address.startswith("fe80")
+        ]
+        for name, entries in psutil.net_if_addrs().items()
+        if name not in states or states[name].isup
+    }
+
+
+def chosen_address() -> str | None:
+    """The address of the interface that the user named, if any."""
+    name = os.environ.get(INTERFACE_VARIABLE, "").split(",")[0]
+    if not name:
+        return None
+    usable = {name: addresses for name, addresses in interfaces().items() if addresses}
+    if name not in usable:
+        host = socket.gethostname()
+        raise UsageError(f"{INTERFACE_VARIABLE} names {name!r}, but the interfaces of {host} are {', '.join(usable)}")
+    return usable[name][0]
+
+
+def own_addresses() -> list[str]:
+    """Where other hosts may reach this one, likeliest first. The hostname often resolves to loopback."""
+    if chosen := chosen_address():
+        return [chosen]
+    mine = [address for addresses in interfaces().values() for address in addresses if not is_loopback(address)]
+    named = resolve(socket.gethostname()) if len(mine) > 1 else []
+    return [*sorted(mine, key=lambda address: (":" in address, address not in named))[:32], LOOPBACK]
+
+
+def listen(one_host: bool, port: int = 0) -> socket.socket:
+    if one_host:
+        return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
+
+
+def first_node(node_list: str) -> str:
+    """The first name in one of Slurm's lists: `rack[2-3]n[07,09],login` starts with `rack2n07`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def slurm_node_addresses(node: str) -> list[str]:
+    """A node's name need not be in DNS, but then Slurm knows its address."""
+    addresses = resolve(node)
+    if all(map(is_loopback, addresses)):
+        try:
+            shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=20)
+        except (OSError, subprocess.TimeoutExpired):
+            return addresses
+        if match := re.search(r"NodeAddr=(\S+)", shown.stdout):
+            return resolve(match[1]) + addresses
+    return addresses

@@ -1,0 +1,71 @@
+"""Which GPU each rank gets, and which transport joins them."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from dgcn.errors import UsageError
+from dgcn.launch.options import LaunchOptions
+
+Gpus = dict[str, int]
+"""The GPUs that a rank may use, best first: its own index for each UUID. Indices differ between ranks."""
+
+
+def usable_gpus(options: LaunchOptions) -> Gpus:
+    """None for a run on the CPU. Where GPUs were asked for or allocated, having none is an error."""
+    import torch
+
+    if options.device == "cpu":
+        return {}
+    if not torch.cuda.is_available():
+        if reason := _reason_to_expect_gpus(options, os.environ):
+            cause = "finds no usable GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
+            raise UsageError(f"{reason}, but torch {torch.__version__} {cause}; pass --device cpu to use the CPU")
+        return {}
+    indices = list(range(torch.cuda.device_count()))
+    if options.gpus_per_node and len(indices) > 1 and options.gpus_per_node > len(indices):
+        raise UsageError(f"--gpus-per-node is {options.gpus_per_node}, but only {len(indices)} GPUs are visible")
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # a script may have chosen already
+    indices = sorted(indices[: options.gpus_per_node], key=lambda index: index != current)
+    return {str(torch.cuda.get_device_properties(index).uuid): index for index in indices}
+
+
+def assign_gpus(gpus: Sequence[Gpus], hosts: Sequence[str], backend: str) -> list[int | None]:
+    """Each rank's device index: the least used of the GPUs that it sees."""
+    if not any(gpus):
+        return [None] * len(gpus)
+    if not all(gpus):
+        bare = next(rank for rank, seen in enumerate(gpus) if not seen)
+        raise UsageError(
+            f"rank {bare} on {hosts[bare]} has no GPU while others do; give each rank one, or pass --device cpu"
+        )
+    users: Counter[tuple[str, str]] = Counter()
+    indices: list[int | None] = []
+    for host, seen in zip(hosts, gpus, strict=True):
+        gpu = min(((host, uuid) for uuid in seen), key=users.__getitem__)
+        if users[gpu] and backend in ("auto", "nccl"):
+            count = len({uuid for other, theirs in zip(hosts, gpus, strict=True) if other == host for uuid in theirs})
+            raise UsageError(
+                f"{hosts.count(host)} ranks on {host} would share {count} GPU{'s' * (count > 1)}, which NCCL refuses; "
+                "start one rank per GPU, or pass --backend gloo to share through host memory, or --device cpu"
+            )
+        users[gpu] += 1
+        indices.append(seen[gpu[1]])
+    return indices
+
+
+def _reason_to_expect_gpus(options: LaunchOptions, environment: Mapping[str, str]) -> str | None:
+    if options.device == "cuda":
+        return "--device cuda needs a GPU"
+    if options.backend == "nccl":
+        return "--backend nccl needs a GPU"
+    if options.gpus_per_node:
+        return "--gpus-per-node needs a GPU"
+    allocated = [name for name in ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS") if environment.get(name)]
+    if environment.get("SLURM_GPUS_ON_NODE", "0") != "0":
+        allocated.append("SLURM_GPUS_ON_NODE")
+    if environment.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1", "NoDevFiles"):
+        allocated.append("CUDA_VISIBLE_DEVICES")
+    return f"this job was given GPUs ({allocated[0]}={environment[allocated[0]]})" if allocated else None

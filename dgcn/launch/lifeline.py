@@ -1,0 +1,190 @@
+"""A thin connection from every rank to rank 0, beside the transport, that decides why a job ends.
+
+Transports are poor witnesses: MPI and NCCL do not notice a dead peer, gloo blames an innocent one, and none
+notices anything while its rank computes. Here a closed socket is a death and a silent one is a stall.
+Rank 0 takes the first cause, shows it once and tells everyone. If rank 0 is the one that is lost, rank 1 speaks.
+"""
+
+from __future__ import annotations
+
+import json
+import queue
+import selectors
+import socket
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from dgcn.errors import CommunicationError
+from dgcn.launch.failure import Failure
+from dgcn.launch.meeting import Link, name_ranks
+
+_CAUSE_WAIT = 1.0
+"""Seconds that a symptom waits for its cause to be reported."""
+_ANSWER_WAIT = 10.0
+"""Seconds that a rank with an error of its own waits for rank 0 to show it."""
+
+
+class Lifeline:
+    def __init__(self, rank: int, patience: float, show: Callable[[Failure], None]) -> None:
+        self.rank = rank
+        self.links: dict[int, Link] = {}
+        self.patience = patience
+        """Seconds of silence that end the job."""
+        self.phase: Callable[[], str] = lambda: "start-up"
+        self.on_verdict: Callable[[Failure], None] = lambda verdict: None
+        self.verdict: Failure | None = None
+        self._show = show
+        self._decided = threading.Event()
+        self._lock = threading.RLock()
+        self._inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        self._silence: dict[int, float] = defaultdict(float)
+        self._symptom: tuple[float, Failure] | None = None
+        self._watching = self._closed = False
+
+    def add(self, link: Link) -> None:
+        link.socket.settimeout(_ANSWER_WAIT)
+        if link.socket.family != socket.AF_UNIX:
+            link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.links[link.rank] = link
+
+    def watch(self) -> None:
+        self._watching = True
+        threading.Thread(target=self._listen, name="dgcn lifeline", daemon=True).start()
+
+    def consult(self, question: Any, decide: Callable[[list[Any]], list[Any]]) -> Any:
+        """Rank 0 calls `decide` on all ranks' questions; each rank gets the answer at its own index."""
+        if self.rank != 0:
+            self._send(0, "data", question)
+            return self._receive(1)[0]
+        questions = {0: question, **self._receive(len(self.links))}
+        answers = decide([questions[rank] for rank in sorted(questions)])
+        for rank in self.links:
+            self._send(rank, "data", answers[rank])
+        return answers[0]
+
+    def part(self) -> None:
+        """Wait for every rank to finish, since launchers kill the rest when one exits with a non-zero status."""
+        if self.rank != 0:
+            self._send(0, "data", None)
+        self._receive(len(self.links))
+        self._closed = True
+        if self.rank == 0:
+            for rank in self.links:
+                self._send(rank, "goodbye", None)
+        self.close()
+
+    def fail(self, failure: Failure) -> Failure:
+        """Report this rank's failure, and return the job's."""
+        if self.rank != 0:
+            self._send(0, "failure", asdict(failure))
+        elif self._watching:
+            self._weigh(failure)
+        if self._watching and not self._closed:
+            self._decided.wait(_ANSWER_WAIT + (self.patience if failure.kind == "symptom" else 0))
+        return self._conclude(failure, speak=True)
+
+    def close(self) -> None:
+        self._closed = True
+        for link in self.links.values():
+            with suppress(OSError):
+                link.socket.shutdown(socket.SHUT_WR)  # the listening thread closes it, once it has read everything
+
+    def _send(self, rank: int, kind: str, value: Any) -> None:
+        with self._lock, suppress(OSError):  # a lost peer is noticed by reading
+            self.links[rank].socket.sendall(json.dumps([kind, value]).encode() + b"\n")
+
+    def _receive(self, count: int) -> dict[int, Any]:
+        received: dict[int, Any] = {}
+        while len(received) < count:
+            with suppress(queue.Empty):
+                rank, value = self._inbox.get(timeout=0.05)
+                received[rank] = value
+            if self.verdict is not None:
+                raise CommunicationError(self.verdict.text.removeprefix("error: "))
+        return received
+
+    def _listen(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            for link in self.links.values():
+                selector.register(link.socket, selectors.EVENT_READ, (link, bytearray()))
+            last_beat = time.monotonic()
+            while selector.get_map():
+                interval = min(1.0, self.patience / 8)
+                for key, _ in selector.select(interval / 2):
+                    if not self._read(*key.data):
+                        selector.unregister(key.fileobj)
+                        key.data[0].socket.close()
+                if (elapsed := time.monotonic() - last_beat) >= interval and not self._closed:
+                    last_beat += elapsed
+                    self._beat(min(elapsed, 2 * interval))  # time that we spent suspended is not their silence
+                if self._symptom and time.monotonic() > self._symptom[0]:
+                    self._conclude(self._with_suspects(self._symptom[1]), speak=True)
+
+    def _read(self, link: Link, pending: bytearray) -> bool:
+        """Handle what has arrived; false once the link has ended."""
+        try:
+            received = link.socket.recv(65536)
+        except ConnectionError:
+            received = b""
+        except OSError:
+            self._lose(f"the link to {link.name} broke during {self.phase()}")
+            return False
+        if not received:
+            self._lose(f"{link.name} died during {self.phase()}: it crashed, was killed or ran out of memory")
+            return False
+        self._silence[link.rank] = 0.0
+        pending += received
+        while (end := pending.find(b"\n")) >= 0:
+            kind, value = json.loads(pending[:end])
+            del pending[: end + 1]
+            if kind == "failure":
+                self._weigh(Failure(**value))
+            elif kind == "verdict":
+                self._conclude(Failure(**value), speak=False)
+            elif kind != "beat":
+                self._closed = self._closed or kind == "goodbye"
+                self._inbox.put((link.rank, value))
+        return True
+
+    def _beat(self, elapsed: float) -> None:
+        for rank in self.links:
+            self._send(rank, "beat", None)
+            self._silence[rank] += elapsed
+        if max(self._silence.values()) > self.patience + elapsed:
+            text = f"error: timed out after {self.patience:g} s during {self.phase()}"
+            self._conclude(self._with_suspects(Failure(text, kind="symptom")), speak=self.rank <= 1)
+
+    def _lose(self, reason: str) -> None:
+        if not self._closed:
+            self._conclude(Failure(f"error: {reason}", kind="death"), speak=self.rank <= 1)
+
+    def _weigh(self, failure: Failure) -> None:
+        if failure.kind != "symptom":
+            self._conclude(failure, speak=True)
+        elif self._symptom is None:
+            self._symptom = (time.monotonic() + _CAUSE_WAIT, failure)
+
+    def _with_suspects(self, symptom: Failure) -> Failure:
+        silent = [rank for rank, seconds in list(self._silence.items()) if seconds > min(self.patience / 2, 5.0)]
+        if not silent:
+            return symptom
+        who = self.links[silent[0]].name if len(silent) == 1 else name_ranks(silent)
+        return Failure(f"{symptom.text}: no answer from {who}; a stall or a cut link", kind="symptom")
+
+    def _conclude(self, failure: Failure, speak: bool) -> Failure:
+        with self._lock:
+            if self.verdict is None:
+                self.verdict = failure
+                if speak:
+                    self._show(failure)
+                if self.rank == 0:
+                    for rank in self.links:
+                        self._send(rank, "verdict", asdict(failure))
+                self.on_verdict(failure)
+                self._decided.set()
+            return self.verdict

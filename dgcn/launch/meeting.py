@@ -1,0 +1,136 @@
+"""Connecting every rank to rank 0. Rank 0 speaks first, so that nothing is ever sent to a stranger's port."""
+
+from __future__ import annotations
+
+import json
+import os
+import selectors
+import socket
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from dgcn.errors import CommunicationError, UsageError
+from dgcn.launch import addresses
+from dgcn.launch.discovery import Placement
+from dgcn.launch.rendezvous import Endpoint, Venue
+
+_HELLO_BYTES = 512
+
+
+@dataclass
+class Link:
+    rank: int
+    """The rank at the other end."""
+    name: str
+    socket: socket.socket
+
+    def ends(self) -> tuple[str, str] | None:
+        """Our address and the peer's, if they are on different hosts."""
+        if self.socket.family == socket.AF_UNIX:
+            return None
+        ours, theirs = addresses.plain(self.socket.getsockname()[0]), addresses.plain(self.socket.getpeername()[0])
+        return None if ours == theirs or addresses.is_loopback(theirs) else (ours, theirs)
+
+
+def meet(placement: Placement, venue: Venue, timeout: float) -> Iterator[Link]:
+    """Rank 0's links to all the others as they arrive, or another rank's one link to rank 0."""
+    if venue.listener is None:
+        yield _join(placement, venue, timeout)
+    else:
+        with venue.listener:
+            yield from _admit(placement, venue, venue.listener, timeout)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    listed = sorted(ranks)
+    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
+    return f"rank{'s' if len(listed) > 1 else ''} {', '.join(map(str, listed[:8]))}{more}"
+
+
+def _hello(placement: Placement, token: str) -> bytes:
+    name = f"rank {placement.rank} (process {os.getpid()} on {socket.gethostname()[:64]})"
+    return json.dumps([token, placement.rank, placement.size, name]).encode().ljust(_HELLO_BYTES)
+
+
+def _parse_hello(hello: bytes, token: str) -> tuple[int, int, str] | None:
+    with suppress(ValueError, TypeError):
+        their_token, rank, size, name = json.loads(hello)
+        if their_token == token:
+            return int(rank), int(size), str(name)
+    return None
+
+
+def _admit(placement: Placement, venue: Venue, listener: socket.socket, timeout: float) -> Iterator[Link]:
+    invitation = venue.invitation()
+    assert invitation is not None
+    missing = set(range(1, placement.size))
+    for connection, hello in _callers(listener, _hello(placement, invitation.token), timeout):
+        if (caller := _parse_hello(hello, invitation.token)) is None:
+            connection.close()
+            continue
+        rank, size, name = caller
+        yield Link(rank if rank in missing else -1, name, connection)
+        if size != placement.size:
+            raise UsageError(f"{name} was started as one of {size} ranks, but rank 0 as one of {placement.size}")
+        if rank not in missing:
+            raise UsageError(f"two processes were started as rank {rank}; do two jobs share MASTER_PORT?")
+        missing.remove(rank)
+        if not missing:
+            return
+    advice = "" if placement.one_host else f"; if they are running, {venue.advice}"
+    raise CommunicationError(f"{name_ranks(missing)} did not join within {timeout:g} s during start-up{advice}")
+
+
+def _callers(listener: socket.socket, greeting: bytes, timeout: float) -> Iterator[tuple[socket.socket, bytes]]:
+    """Greet each connection and yield it with its answer. One that stays silent holds up no other."""
+    deadline = time.monotonic() + timeout
+    with selectors.DefaultSelector() as selector:
+        selector.register(listener, selectors.EVENT_READ)
+        while (left := deadline - time.monotonic()) > 0:
+            for key, _ in selector.select(left):
+                if key.fileobj is listener:
+                    with suppress(ConnectionError):
+                        connection = listener.accept()[0]
+                        connection.sendall(greeting)
+                        selector.register(connection, selectors.EVENT_READ, (connection, bytearray()))
+                    continue
+                connection, answer = key.data
+                part = b""
+                with suppress(OSError):
+                    part = connection.recv(_HELLO_BYTES - len(answer))
+                answer += part
+                if not part or len(answer) == _HELLO_BYTES:
+                    selector.unregister(connection)
+                    yield connection, bytes(answer)
+
+
+def _join(placement: Placement, venue: Venue, timeout: float) -> Link:
+    start = time.monotonic()
+    tried: list[Endpoint] = []
+    # A little longer than rank 0 waits, since its message names all that are missing.
+    while (waited := time.monotonic() - start) < timeout + 2:
+        if invitation := venue.invitation():
+            tried = invitation.endpoints
+            for endpoint in tried:
+                if link := _call(placement, endpoint, invitation.token, patience=min(1 + waited, 10)):
+                    return link
+        time.sleep(min(0.01 + waited / 20, 1))
+    places = ", ".join(f"{endpoint[0]} port {endpoint[1]}" for endpoint in tried[:3] if isinstance(endpoint, tuple))
+    advice = "" if placement.one_host else f" (tried {places or 'no address'}); if it is running, {venue.advice}"
+    raise CommunicationError(f"rank {placement.rank} did not reach rank 0 within {timeout:g} s during start-up{advice}")
+
+
+def _call(placement: Placement, endpoint: Endpoint, token: str, patience: float) -> Link | None:
+    family = socket.AF_UNIX if isinstance(endpoint, str) else socket.AF_INET6 if ":" in endpoint[0] else socket.AF_INET
+    with suppress(OSError), socket.socket(family) as connection:
+        connection.settimeout(patience)
+        connection.connect(endpoint)
+        greeting = b""
+        while len(greeting) < _HELLO_BYTES and (part := connection.recv(_HELLO_BYTES - len(greeting))):
+            greeting += part
+        if host := _parse_hello(greeting, token):
+            connection.sendall(_hello(placement, token))
+            return Link(0, host[2], connection.dup())
+    return None

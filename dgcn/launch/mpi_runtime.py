@@ -1,0 +1,73 @@
+"""Starting MPI safely. Merely importing `mpi4py.MPI` initialises it, and can abort the process."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import Any
+
+from dgcn.errors import CommunicationError, UsageError
+
+_REMEDY = (
+    "load the launcher's MPI module, point MPI4PY_LIBMPI at its libmpi, or rebuild with "
+    "`MPICC=mpicc pip install --force-reinstall --no-binary mpi4py mpi4py`"
+)
+_LARGEST_MESSAGE = 16384
+
+
+def start_mpi(one_host: bool) -> Any:
+    """MPI's world communicator."""
+    if one_host and "mpi4py.MPI" not in sys.modules:
+        os.environ.setdefault("OMPI_MCA_btl", "self,vader")  # Open MPI's TCP transport listens on every interface
+    if not hasattr(sys.excepthook, "aborts_mpi"):
+        sys.excepthook = _aborting(sys.excepthook)
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise UsageError(f"mpi4py cannot start MPI ({str(error).splitlines()[0]}); {_REMEDY}") from error
+    if MPI.Is_finalized():
+        raise UsageError("MPI has been finalised already, and cannot be started again in this process")
+    if not MPI.Is_initialized():
+        MPI.Init_thread()
+    return MPI.COMM_WORLD
+
+
+def start_matching_mpi(rank: int, size: int, one_host: bool) -> Any:
+    """MPI's world communicator, checked against what the launcher says."""
+    world = start_mpi(one_host)
+    if (world.Get_rank(), world.Get_size()) != (rank, size):
+        from mpi4py import MPI
+
+        vendor, version = MPI.get_vendor()
+        raise UsageError(
+            f"the launcher started {size} ranks, but mpi4py sees a world of {world.Get_size()}: it uses {vendor} "
+            f"{'.'.join(map(str, version))}, which does not match the launcher; {_REMEDY}"
+        )
+    return world
+
+
+def broadcast_text(world: Any, text: str, timeout: float) -> str:
+    """Rank 0's text. MPI's blocking calls would ignore deadlines and signals."""
+    buffer = bytearray(text.encode().ljust(_LARGEST_MESSAGE))
+    request = world.Ibcast(buffer, root=0)
+    deadline = time.monotonic() + timeout
+    while not request.Test():
+        if time.monotonic() > deadline:
+            raise CommunicationError(f"timed out after {timeout:g} s during start-up, waiting for rank 0 over MPI")
+        time.sleep(0.001)
+    return buffer.decode().rstrip()
+
+
+def _aborting(hook: Any) -> Any:
+    """After an uncaught exception, finalising MPI would wait for ever for ranks that wait for this one."""
+
+    def abort_at_exit(*error: Any) -> None:
+        hook(*error)
+        if "mpi4py.MPI" in sys.modules:
+            from mpi4py.run import set_abort_status
+
+            set_abort_status(1)
+
+    abort_at_exit.aborts_mpi = True  # type: ignore[attr-defined]
+    return abort_at_exit

@@ -1,0 +1,182 @@
+"""From a placement to a connected world: meet, share out the cores and GPUs, and start the transport."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import socket
+import weakref
+from collections import defaultdict
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from dgcn.errors import CommunicationError, UsageError
+from dgcn.launch import addresses
+from dgcn.launch.devices import assign_gpus, usable_gpus
+from dgcn.launch.discovery import Placement, discover_in_script
+from dgcn.launch.failure import describe
+from dgcn.launch.lifeline import Lifeline
+from dgcn.launch.meeting import meet
+from dgcn.launch.mpi_runtime import start_matching_mpi
+from dgcn.launch.options import LaunchOptions
+from dgcn.launch.rendezvous import Venue, open_venue
+from dgcn.launch.threads import CpuBudget, cpu_budget, share_threads
+
+if TYPE_CHECKING:
+    from dgcn.comm import Communicator
+
+
+@dataclass(frozen=True)
+class _Seat:
+    """What rank 0 decides for a rank."""
+
+    threads: int
+    gpu: int | None
+    transport: str
+    one_host: bool
+
+
+def connect(options: LaunchOptions | None = None) -> Communicator:
+    """Join the other ranks of this job, whatever started them. The caller closes the world."""
+    options = options or LaunchOptions()
+    placement = discover_in_script()
+    if options.nproc not in (None, placement.size):
+        raise UsageError(f"a script cannot start {options.nproc} ranks itself; run it with torchrun, mpirun or srun")
+    lifeline = Lifeline(placement.rank, options.startup_timeout, show=lambda failure: None)
+    try:
+        gather_ranks(placement, lifeline)
+        world = build_world(placement, options, lifeline)
+        lifeline.part()
+    except Exception as error:
+        if lifeline.links:
+            verdict = lifeline.fail(describe(error, f"rank {placement.rank}"))
+            if isinstance(error, CommunicationError):
+                error_type = UsageError if verdict.status == 2 else CommunicationError
+                raise error_type(verdict.text.removeprefix("error: ")) from None
+        raise
+    finally:
+        lifeline.close()
+    # Peers learn of an early exit from the closed sockets; MPI's finalisation would keep them open for ever.
+    atexit.register(_close_if_alive, weakref.ref(world))
+    return world
+
+
+def gather_ranks(placement: Placement, lifeline: Lifeline, venue: Venue | None = None) -> None:
+    """Tie the lifeline. This comes before importing torch, so that even an early death is noticed."""
+    if placement.size > 1:
+        with nullcontext(venue) if venue else open_venue(placement, lifeline.patience) as opened:
+            for link in meet(placement, opened, lifeline.patience):
+                lifeline.add(link)
+        lifeline.watch()
+
+
+def build_world(placement: Placement, options: LaunchOptions, lifeline: Lifeline) -> Communicator:
+    budget = cpu_budget(placement, options.threads)  # before OpenMP loads, since it may pin this thread
+
+    import torch
+
+    from dgcn.comm import LocalCommunicator
+    from dgcn.comm.staging import StagedCommunicator
+
+    if options.backend == "mpi" and placement.size > 1:
+        _require_mpi_launcher(placement)
+    ends = next(filter(None, (link.ends() for link in lifeline.links.values())), None)
+    request = {
+        "host": socket.gethostname(),
+        "remote": ends is not None,
+        "cpus": asdict(budget),
+        "gpus": usable_gpus(options),
+        "backend": options.backend,
+    }
+    seat = _Seat(**lifeline.consult(request, _assign_seats))
+    torch.set_num_threads(seat.threads)
+    device = torch.device("cpu") if seat.gpu is None else torch.device("cuda", seat.gpu)
+    if seat.gpu is not None:
+        torch.cuda.set_device(device)
+    if placement.size == 1:
+        return LocalCommunicator(device)
+    world = _start_transport(placement, options, lifeline, seat, ends[0] if ends else None)
+    return world if world.device == device else StagedCommunicator(world, device)
+
+
+def _assign_seats(requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    backend = requests[0]["backend"]
+    hosts = [request["host"] for request in requests]
+    ranks_by_host = defaultdict(list)
+    for rank, request in enumerate(requests):
+        if request["backend"] != backend:
+            raise UsageError(f"ranks differ in --backend: {backend} on rank 0, {request['backend']} on rank {rank}")
+        ranks_by_host[request["host"]].append(rank)
+    threads: dict[int, int] = {}
+    for ranks in ranks_by_host.values():
+        threads.update(zip(ranks, share_threads([CpuBudget(**requests[rank]["cpus"]) for rank in ranks]), strict=True))
+    gpus = assign_gpus([request["gpus"] for request in requests], hosts, backend)
+    transport = backend if backend != "auto" else "gloo" if gpus[0] is None else "nccl"
+    one_host = not any(request["remote"] for request in requests)
+    return [asdict(_Seat(threads[rank], gpu, transport, one_host)) for rank, gpu in enumerate(gpus)]
+
+
+def _require_mpi_launcher(placement: Placement) -> None:
+    """Without a process manager, starting MPI aborts or gives each rank a world of its own."""
+    if placement.launcher == "nproc" or not any(
+        name in os.environ for name in ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK")
+    ):
+        raise UsageError("--backend mpi needs ranks started by mpirun, or by srun with --mpi=pmix or --mpi=pmi2")
+
+
+def _start_transport(
+    placement: Placement, options: LaunchOptions, lifeline: Lifeline, seat: _Seat, route: str | None
+) -> Communicator:
+    """`route` is this rank's address on its way to or from another host."""
+    rank, size = placement.rank, placement.size
+    if seat.transport == "mpi":
+        from dgcn.comm.mpi_transport import MpiCommunicator
+
+        return MpiCommunicator.over(start_matching_mpi(rank, size, placement.one_host), options.timeout)
+
+    from dgcn.comm.torch_transport import TorchCommunicator
+
+    chosen = addresses.chosen_address()
+    store, store_address = _open_store(placement, options, lifeline, chosen or route or addresses.LOOPBACK)
+    if seat.transport == "nccl":
+        if seat.one_host:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        return TorchCommunicator.over_nccl(store, rank, size, options.timeout)
+    try:
+        # A rank with no route of its own is on rank 0's host.
+        return TorchCommunicator.over_gloo(store, rank, size, chosen or route or store_address, options.timeout)
+    except CommunicationError as error:
+        if seat.one_host:
+            raise
+        advice = f"set {addresses.INTERFACE_VARIABLE} to an interface that all hosts share"
+        raise CommunicationError(f"{error}; {advice}") from error
+
+
+def _open_store(placement: Placement, options: LaunchOptions, lifeline: Lifeline, address: str) -> tuple[Any, str]:
+    import torch.distributed as dist
+
+    timeout = timedelta(seconds=options.startup_timeout)
+    store, port = None, 0
+    if placement.rank == 0:
+        # Left to itself, TCPStore listens on every interface.
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            address, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+    address, port = lifeline.consult((address, port), lambda offers: [offers[0]] * len(offers))
+    try:
+        return store or dist.TCPStore(address, port, is_master=False, timeout=timeout), address
+    except RuntimeError as error:
+        raise CommunicationError(
+            f"rank {placement.rank} cannot reach rank 0 at {address} during start-up; "
+            f"set {addresses.INTERFACE_VARIABLE} to an interface that all hosts share"
+        ) from error
+
+
+def _close_if_alive(reference: weakref.ref[Communicator]) -> None:
+    if (world := reference()) is not None:
+        world.close()
