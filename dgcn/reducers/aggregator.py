@@ -1,0 +1,284 @@
+"""A reducer bound to a model's parameters: overlap with backward, double buffering, headers and diagnostics."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dgcn.errors import DataError, UsageError
+from dgcn.reducers.buckets import plan_buckets
+from dgcn.reducers.compressor import require
+from dgcn.reducers.header import Header, decode_header, encode_header
+from dgcn.reducers.reducer import Reducer
+from dgcn.reducers.replicas import all_equal, broadcast_from_first, compare_replicas
+from dgcn.reducers.saving import detached, json_tensor, own_state, read_json
+from dgcn.reducers.step import Step, check_gradient
+
+_log = logging.getLogger("dgcn.reducers")
+
+
+@dataclass
+class Aggregate:
+    """One step's sums."""
+
+    gradients: dict[str, Tensor]
+    """Empty if there is nothing to apply: no rank had samples, or the step was deferred."""
+    header: Header
+
+
+class Aggregator:
+    """Each step is `begin()`, backward and `finish()`, on every rank.
+
+    Building one is collective: it checks that the ranks agree, and copies rank 0's parameters and buffers.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        reducer: Reducer,
+        *,
+        overlap: bool = True,
+        double_buffer: bool = False,
+        report_unused: bool = True,
+        time_every: int = 0,
+    ) -> None:
+        require(time_every >= 0, f"the timing interval must not be negative, but is {time_every}")
+        self.reducer = reducer
+        self.unused: list[str] = []
+        """The parameters that had no gradient on this rank in the last step."""
+        self._model = model
+        self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+        require(bool(self._parameters), "the model has no trainable parameters")
+        self._overlap = overlap
+        self._double_buffer = double_buffer
+        self._report_unused = report_unused
+        self._time_every = time_every
+        self._unused_steps: Counter[str] = Counter()
+        self._timing: dict[str, Any] | None = None
+        self._hooks: list[Any] = []
+        self._backward: _Backward | None = None
+        self._pending: tuple[Step, Header] | None = None
+        self._ready: Aggregate | None = None
+        self._overlap_is_safe: bool | None = None
+        everything = [*model.named_parameters(), *model.named_buffers()]
+        layout = [(name, tensor.shape, tensor.dtype) for name, tensor in everything]
+        reducer.agree_on(layout, overlap=overlap, double_buffer=double_buffer, parameters=list(self._parameters))
+        broadcast_from_first(reducer.group, (tensor for _, tensor in everything))
+        self._plan()
+
+    def begin(self, header: Header | None = None, *, flush: bool | None = None, aggregate: bool | None = None) -> None:
+        """Call it before backward. `flush` and `aggregate` are as in `Reducer.reduce`."""
+        require(self._backward is None, "begin() was called twice without finish()")
+        if self._cap != self.reducer.bucket_bytes:
+            self._plan()
+        header = header or Header()
+        encoded = encode_header(header, next(iter(self._parameters.values())))
+        mode = self.reducer.step_mode(flush, aggregate)
+        self._backward = _Backward(header, encoded, mode, self.reducer.group.traffic.collectives, {}, [])
+
+    def submit(self, name: str, gradient: Tensor) -> None:
+        """Hand in a finished gradient, in any order. `finish` takes those not handed in from `.grad`."""
+        backward = self._backward
+        if backward is None:
+            raise UsageError("submit() needs begin() first")
+        require(name in self._parameters, f"{name!r} is not a trainable parameter of the model")
+        require(name not in backward.gradients, f"the gradient of {name!r} was submitted twice in one step")
+        check_gradient(name, gradient)
+        expected = self._parameters[name]
+        if gradient.shape != expected.shape or gradient.dtype != expected.dtype:
+            found, wanted = (f"{tensor.dtype}{list(tensor.shape)}" for tensor in (gradient, expected))
+            raise UsageError(f"the gradient of {name!r} is {found}, but the parameter is {wanted}")
+        backward.gradients[name] = gradient
+        if self._overlap_is_safe is None:
+            backward.arrivals.append((name, self.reducer.group.traffic.collectives - backward.collectives))
+        elif self._overlap_is_safe:
+            early = self._buckets[backward.launched : -1]
+            for bucket in early:
+                if not all(member in backward.gradients for member in bucket):
+                    break
+                self._launch(backward)
+
+    def finish(self) -> Aggregate | None:
+        """Reduce the rest. With double buffering, return the previous step's sums: None the first time."""
+        backward = self._backward
+        if backward is None:
+            raise UsageError("finish() needs begin() first")
+        self._collect_missing(backward)
+        if self._overlap_is_safe is None:
+            # Backward may run collectives of its own, and ours can go between them only if all ranks reach the
+            # same places. The first step is a rehearsal that finds out.
+            self._overlap_is_safe = all_equal(self.reducer.group, backward.arrivals)
+        while backward.launched < len(self._buckets):
+            self._launch(backward)
+        assert backward.step is not None
+        self._backward = None
+        self._pending = (backward.step, backward.header)
+        if not self._double_buffer:
+            self._settle()
+        ready, self._ready = self._ready, None
+        return ready
+
+    def drain(self) -> Aggregate | None:
+        """The sums that double buffering still holds, if any."""
+        require(self._backward is None, "cannot drain between begin() and finish()")
+        self._settle()
+        ready, self._ready = self._ready, None
+        return ready
+
+    def apply(self, aggregate: Aggregate | None) -> bool:
+        """Make the sums the parameters' `.grad`; return whether the optimiser should step."""
+        if aggregate is None or not aggregate.gradients:
+            return False
+        for name, parameter in self._parameters.items():
+            total = aggregate.gradients[name]
+            parameter.grad = total if parameter.is_contiguous() else torch.empty_like(parameter).copy_(total)
+        return True
+
+    def check_replicas(self) -> None:
+        """Compare checksums of all parameters, and raise on every rank with the names of those that differ."""
+        compare_replicas(self.reducer.group, self._model.named_parameters())
+
+    def reset(self) -> None:
+        """Forget residuals, momentum and warm starts."""
+        self._require_drained("reset")
+        self.reducer.reset()
+
+    def close(self) -> None:
+        """Take the hooks off the parameters."""
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def statistics(self) -> dict[str, Any]:
+        """The reducer's totals and the diagnostics, ready for JSON."""
+        sizes = [sum(self._parameters[name].nbytes for name in bucket) for bucket in self._buckets]
+        return {
+            **self.reducer.statistics(),
+            "buckets": [{"names": names, "bytes": size} for names, size in zip(self._buckets, sizes, strict=True)],
+            "overlapping": bool(self._overlap_is_safe),
+            "unused_steps": dict(self._unused_steps),
+            "timing": self._timing,
+        }
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """This rank's state, with the sums not yet applied. With double buffering, all ranks must call it together."""
+        require(self._backward is None, "cannot save the state between begin() and finish()")
+        self._settle()
+        state = self.reducer.state_dict()
+        if self._ready is not None:
+            state.update((f"pending/{name}", detached(total)) for name, total in self._ready.gradients.items())
+            header = self._ready.header
+            metrics = {name: (float(total), count) for name, (total, count) in header.metrics.items()}
+            loss = None if header.loss is None else float(header.loss)
+            state["header"] = json_tensor([header.samples, header.labelled, loss, metrics])
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> None:
+        """As `Reducer.load_state_dict`."""
+        self._require_drained("load a state")
+        own = own_state(state, self.reducer.group.rank)
+        ready = self._read_pending(own) if "header" in own else None
+        self.reducer.load_state_dict(state)
+        self._ready = ready
+
+    def _read_pending(self, state: Mapping[str, Tensor]) -> Aggregate:
+        if not self._double_buffer:
+            raise DataError("the saved state holds a double-buffered step, so it needs double buffering to go on")
+        saved = {key.removeprefix("pending/"): state[key] for key in state if key.startswith("pending/")}
+        if saved and _shapes(saved.items()) != _shapes(self._parameters.items()):
+            raise DataError("the saved state's pending gradients belong to another model")
+        gradients = {name: detached(total).to(self._parameters[name]) for name, total in saved.items()}
+        samples, labelled, loss, metrics = read_json(state["header"])
+        like = next(iter(self._parameters.values()))
+        total = partial(torch.tensor, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+        metrics = {name: (total(value), count) for name, (value, count) in metrics.items()}
+        return Aggregate(gradients, Header(samples, labelled, None if loss is None else total(loss), metrics))
+
+    def _require_drained(self, action: str) -> None:
+        idle = self._backward is None and self._pending is None and self._ready is None
+        require(idle, f"cannot {action} while gradients are pending; drain them first")
+
+    def _plan(self) -> None:
+        self._cap = self.reducer.bucket_bytes
+        self._buckets = plan_buckets({name: tensor.nbytes for name, tensor in self._parameters.items()}, self._cap)
+        # The last bucket is complete only when backward ends, so one bucket needs no hooks.
+        useful = self._overlap and len(self._buckets) > 1 and self.reducer.group.size > 1
+        self._overlap_is_safe = None if useful else False
+        self._watch(useful)
+
+    def _watch(self, overlapping: bool) -> None:
+        self.close()
+        for name, parameter in self._parameters.items() if overlapping else ():
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._accumulated, name)))
+
+    def _accumulated(self, name: str, parameter: Tensor) -> None:
+        if self._backward is not None and parameter.grad is not None:
+            self.submit(name, parameter.grad)
+
+    def _local_gradient(self, parameter: Tensor) -> Tensor | None:
+        return parameter.grad
+
+    def _collect_missing(self, backward: _Backward) -> None:
+        unused = []
+        for name, parameter in self._parameters.items():
+            if name not in backward.gradients:
+                gradient = self._local_gradient(parameter)
+                if gradient is None:
+                    unused.append(name)
+                    gradient = torch.zeros_like(parameter)
+                check_gradient(name, gradient)
+                backward.gradients[name] = gradient
+        if self._report_unused:
+            self.unused = unused
+            if unused:
+                self._unused_steps.update(unused)
+                _log.info("rank %d has no gradient for %s", self.reducer.group.rank, ", ".join(unused))
+
+    def _launch(self, backward: _Backward) -> None:
+        if backward.step is None:
+            self._settle()  # this step's input includes the last one's residual
+            backward.step = self.reducer.begin(*backward.mode)
+        gradients = {name: backward.gradients[name] for name in self._buckets[backward.launched]}
+        if backward.header.samples == 0:
+            gradients = {name: torch.zeros_like(gradient) for name, gradient in gradients.items()}
+        backward.launched += 1
+        last = backward.launched == len(self._buckets)
+        backward.step.launch(gradients, last, backward.encoded if last else None)
+
+    def _settle(self) -> None:
+        if self._pending is None:
+            return
+        (step, fields), self._pending = self._pending, None
+        step.wait()
+        header = Header() if step.header is None else decode_header(step.header, fields)
+        sums = step.finish(discard=header.samples == 0)
+        self._ready = Aggregate(sums if step.aggregate and header.samples != 0 else {}, header)
+        number = self.reducer.totals.steps
+        if self._time_every and number % self._time_every == 0:
+            self._timing = {"step": number, "bucket_seconds": step.seconds}
+            _log.info("step %d spent %.2f ms on %d buckets", number, 1000 * sum(step.seconds), len(step.seconds))
+
+
+@dataclass
+class _Backward:
+    """A step between `begin` and `finish`."""
+
+    header: Header
+    encoded: Tensor | None
+    mode: tuple[bool, bool]
+    collectives: int
+    gradients: dict[str, Tensor]
+    arrivals: list[tuple[str, int]]
+    """Each gradient as it came, with the number of collectives that backward had started by then."""
+    step: Step | None = None
+    launched: int = 0
+
+
+def _shapes(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors}

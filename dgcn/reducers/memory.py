@@ -1,0 +1,113 @@
+"""What a rank carries from step to step: nothing, error feedback, or corrected momentum."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from dgcn.reducers.compressor import Compressor, Result, require
+
+State = dict[str, Tensor]
+"""One parameter's entries. A step edits a shallow copy, so that a discarded step leaves no trace."""
+
+RESIDUAL = "residual"
+MOMENTUM = "momentum"
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor if tensor.element_size() >= 4 else tensor.float()
+
+
+def split_like(joined: Tensor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    parts = joined.reshape(-1).split_with_sizes([tensor.numel() for tensor in tensors.values()])
+    return {name: part.view(tensor.shape) for part, (name, tensor) in zip(parts, tensors.items(), strict=True)}
+
+
+class Memory:
+    """No memory."""
+
+    def compensate(self, name: str, gradient: Tensor, state: State) -> Tensor:
+        """What to send, which may be `gradient` itself. The old residual leaves `state`."""
+        return widened(gradient)
+
+    def keep(self, x: Tensor, result: Result, gradients: Mapping[str, Tensor], states: Mapping[str, State]) -> None:
+        """Store what the compressor left of x, the concatenation of `gradients` after compensation."""
+
+
+class ErrorFeedback(Memory):
+    def compensate(self, name: str, gradient: Tensor, state: State) -> Tensor:
+        return widened(gradient) + state.pop(RESIDUAL) if RESIDUAL in state else widened(gradient)
+
+    def keep(self, x: Tensor, result: Result, gradients: Mapping[str, Tensor], states: Mapping[str, State]) -> None:
+        residual = result.residual
+        if residual is None:
+            if result.indices is None:
+                raise TypeError("with error feedback, a compressor's Result needs a residual or indices")
+            residual = x.view(-1).index_fill_(0, result.indices, 0)
+        for name, part in split_like(residual, gradients).items():
+            states[name][RESIDUAL] = part
+
+
+@dataclass
+class MomentumCorrected(Compressor):
+    """The options that the Sketched-SGD family shares."""
+
+    momentum: float = 0.0
+    compress_biases: bool = False
+    min_numel: int = 0
+    accumulate_error: bool = True
+    flush: bool = False
+    aggregate: bool = True
+
+    flat = True
+
+    def accepts(self, shape: torch.Size) -> bool:
+        return (self.compress_biases or len(shape) > 1) and shape.numel() >= self.min_numel
+
+    def check(self, size: int) -> None:
+        require(0 <= self.momentum < 1, f"momentum must be in [0, 1), not {self.momentum}")
+        require(self.min_numel >= 0, f"min_numel must not be negative, but is {self.min_numel}")
+        require(self.aggregate or not self.flush, "flush sends everything, so it cannot go with aggregate=false")
+
+
+@dataclass
+class CorrectedMomentum(ErrorFeedback):
+    """u ← μu + g + (λ/W)θ and v ← v + u; v is compressed, and both are zeroed where it was sent."""
+
+    momentum: float
+    accumulate: bool
+    decay_share: float
+    """This rank's part of the weight decay: 1/W, or 1 if the total is divided by W afterwards."""
+    groups: dict[str, tuple[Tensor, float, float]] = field(default_factory=dict)
+    """θ, μ and λ by name, as taken over from an optimiser."""
+
+    def compensate(self, name: str, gradient: Tensor, state: State) -> Tensor:
+        weights, momentum, decay = self.groups.get(name, (gradient, self.momentum, 0.0))
+        u = widened(gradient)
+        if decay:
+            u = u.add(weights.detach(), alpha=decay * self.decay_share)
+        if momentum:
+            u = u.add(state[MOMENTUM], alpha=momentum) if MOMENTUM in state else u
+            state[MOMENTUM] = u.clone(memory_format=torch.contiguous_format)
+        if not self.accumulate:
+            state.pop(RESIDUAL, None)
+        return super().compensate(name, u, state)
+
+    def keep(self, x: Tensor, result: Result, gradients: Mapping[str, Tensor], states: Mapping[str, State]) -> None:
+        if not self.accumulate:
+            return
+        super().keep(x, result, gradients, states)
+        if result.indices is not None and any(MOMENTUM in states[name] for name in gradients):
+            sent = torch.zeros(x.numel(), dtype=torch.bool, device=x.device).index_fill_(0, result.indices, True)
+            for name, mask in split_like(sent, gradients).items():
+                if MOMENTUM in states[name]:
+                    states[name][MOMENTUM].masked_fill_(mask, 0)
+
+
+def memory_for(compressor: Compressor, decay_share: float) -> Memory:
+    if isinstance(compressor, MomentumCorrected):
+        return CorrectedMomentum(compressor.momentum, compressor.accumulate_error, decay_share)
+    return ErrorFeedback() if compressor.error_feedback else Memory()

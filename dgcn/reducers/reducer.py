@@ -1,0 +1,231 @@
+"""The reducer: a compressor, its memory and a group of ranks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dgcn.comm import Communicator
+from dgcn.errors import CommunicationError, UsageError
+from dgcn.reducers import saving
+from dgcn.reducers.buckets import plan_buckets
+from dgcn.reducers.compressor import Compressor, require
+from dgcn.reducers.groups import communicator_for
+from dgcn.reducers.memory import MOMENTUM, RESIDUAL, CorrectedMomentum, MomentumCorrected, State, memory_for
+from dgcn.reducers.replicas import require_agreement
+from dgcn.reducers.spec import build_compressor
+from dgcn.reducers.statistics import Statistics
+from dgcn.reducers.step import Step, check_gradient
+
+
+class Reducer:
+    """Estimates sums of gradients over a group. Build one with `make_reducer`.
+
+    Members without a docstring serve the rest of this package and are not public.
+    """
+
+    def __init__(
+        self,
+        spec: str | Compressor,
+        group: Any = None,
+        *,
+        average: bool = False,
+        seed: int = 0,
+        warmup: int = 0,
+        pack_bytes: int = 0,
+        bucket_bytes: int = 25 * 2**20,
+        max_in_flight: int = 4,
+        timeout: float = 30.0,
+        slow_seconds: float = 0.1,
+    ) -> None:
+        require(warmup >= 0, f"the number of warm-up steps must not be negative, but is {warmup}")
+        require(pack_bytes >= 0, f"the packing threshold must not be negative, but is {pack_bytes}")
+        require(max_in_flight >= 1, f"at least one bucket must be allowed in flight, not {max_in_flight}")
+        require(timeout > 0, f"the timeout must be positive, not {timeout}")
+        name, self.compressor = build_compressor(spec)
+        self.name: str = name
+        """The preset's canonical name."""
+        self.group: Communicator = communicator_for(group, timeout)
+        try:
+            self.compressor.check(self.group.size)
+        except UsageError as error:
+            raise UsageError(f"reducer {name}: {error}") from None
+        self.average = average
+        self.seed = seed
+        self.warmup = warmup
+        self.pack_bytes = pack_bytes
+        self.max_in_flight = max_in_flight
+        self.slow_seconds = slow_seconds
+        # NCCL can deadlock when two communicators have work in flight, unless it is told to order them itself.
+        self.serial = self.group.transport == "nccl" and os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1"
+        self.memory = memory_for(self.compressor, 1.0 if average else 1 / self.group.size)
+        self.totals = Statistics()
+        self.compressed_steps = 0
+        self.states: dict[str, State] = {}
+        self.caches: dict[str, dict[str, Any]] = {}
+        self.open_step: Step | None = None
+        self.failure: str | None = None
+        self._layout: list[tuple[str, torch.Size, torch.dtype]] | None = None
+        self._buckets: list[list[str]] = []
+        self.bucket_bytes = bucket_bytes
+
+    @property
+    def bytes_sent(self) -> int:
+        """All that this rank has sent to other ranks in its steps so far."""
+        return self.totals.bytes_sent
+
+    @property
+    def exact(self) -> bool:
+        """Whether the sums are exact."""
+        return self.compressor.exact
+
+    @property
+    def momentum_corrected(self) -> bool:
+        """Whether it belongs to the Sketched-SGD family, which can flush and defer."""
+        return isinstance(self.compressor, MomentumCorrected)
+
+    @property
+    def needs_whole_gradients(self) -> bool:
+        """Whether it fails where each rank holds one block of the gradient and zeros elsewhere."""
+        return self.compressor.needs_whole_gradients
+
+    @property
+    def bucket_bytes(self) -> int:
+        """The most bytes of gradients in a bucket; 0 sends each tensor alone. Set it between steps, on all ranks."""
+        return self._bucket_bytes
+
+    @bucket_bytes.setter
+    def bucket_bytes(self, cap: int) -> None:
+        require(cap >= 0, f"the bucket size must not be negative, but is {cap}")
+        self.require_idle("change the buckets")
+        self._bucket_bytes = cap
+        self._layout = None
+
+    def reduce(
+        self, gradients: Mapping[str, Tensor], *, flush: bool | None = None, aggregate: bool | None = None
+    ) -> dict[str, Tensor]:
+        """The sums over ranks, under the same names. Every rank passes the same names and shapes, in any order.
+
+        `flush` and `aggregate` override a momentum-corrected preset's options for this step.
+        """
+        for name, tensor in gradients.items():
+            check_gradient(name, tensor)
+        flush, aggregate = self.step_mode(flush, aggregate)
+        self.require_idle("start a step")
+        layout = [(name, gradients[name].shape, gradients[name].dtype) for name in sorted(gradients)]
+        if layout != self._layout and aggregate:
+            self.agree_on(layout)
+            self._layout = layout
+            self._buckets = plan_buckets({name: gradients[name].nbytes for name, _, _ in layout}, self.bucket_bytes)
+        buckets = self._buckets if aggregate else [list(gradients)]
+        step = self.begin(flush, aggregate)
+        for bucket in buckets:
+            step.launch({name: gradients[name] for name in bucket}, last=bucket is buckets[-1])
+        sums = step.finish()
+        return {name: sums[name] for name in gradients}
+
+    def take_over(self, optimizer: torch.optim.Optimizer, parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
+        """Make sure that momentum and weight decay are applied once; call it before the first step.
+
+        A momentum-corrected preset takes both from each group of an SGD optimiser, and sets them to zero there.
+        With any other preset or optimiser they stay where they are.
+        """
+        if not isinstance(self.memory, CorrectedMomentum):
+            return
+        require(not self.memory.momentum, f"reducer {self.name}: give the momentum to the optimiser, not the reducer")
+        if not isinstance(optimizer, torch.optim.SGD):
+            return
+        require(not self.memory.groups, "this reducer has already taken over an optimiser")
+        names = {parameter: name for name, parameter in parameters}
+        for group in optimizer.param_groups:
+            for unsupported in ("nesterov", "dampening", "maximize"):
+                require(not group.get(unsupported), f"reducer {self.name} cannot apply SGD's {unsupported}")
+            known = all(parameter in names for parameter in group["params"])
+            require(known, "the optimiser has parameters that were not named to the reducer")
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                self.memory.groups[names[parameter]] = (parameter, group["momentum"], group["weight_decay"])
+            group["momentum"] = group["weight_decay"] = 0
+
+    def reset(self) -> None:
+        """Forget residuals, momentum and warm starts."""
+        self.require_idle("reset")
+        self.states.clear()
+        self.caches.clear()
+
+    def statistics(self) -> dict[str, Any]:
+        """This rank's totals, ready for JSON."""
+        totals = self.totals
+        fraction = totals.compressed_bytes / totals.gradient_bytes if totals.gradient_bytes else 0.0
+        free = self.max_in_flight - (self.open_step.in_flight if self.open_step else 0)
+        return {"reducer": self.name, **asdict(totals), "compressed_fraction": fraction, "free_slots": free}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of this rank's state: tensors only, keyed by parameter."""
+        self.require_idle("save the state")
+        return saving.save(self)
+
+    def load_state_dict(self, state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> None:
+        """Load this rank's state, or choose from the states of all ranks of an earlier run.
+
+        If their number differs from the group's size, each rank takes an equal share of the summed memory.
+        """
+        self.require_idle("load a state")
+        saving.load(self, state)
+
+    def step_mode(self, flush: bool | None, aggregate: bool | None) -> tuple[bool, bool]:
+        if not isinstance(self.compressor, MomentumCorrected):
+            plain = not flush and aggregate is not False
+            require(plain, f"only momentum-corrected reducers can flush or defer, and {self.name} is not one")
+            return False, True
+        flush = self.compressor.flush if flush is None else flush
+        aggregate = self.compressor.aggregate if aggregate is None else aggregate
+        require(aggregate or not flush, "flush sends everything, so it cannot go with aggregate=false")
+        return flush, aggregate
+
+    def begin(self, flush: bool, aggregate: bool) -> Step:
+        self.require_idle("start a step")
+        self.open_step = Step(self, flush, aggregate)
+        return self.open_step
+
+    def require_idle(self, action: str) -> None:
+        if self.failure is not None:
+            raise CommunicationError(f"cannot {action}: the ranks are out of step after a failure ({self.failure})")
+        require(self.open_step is None, f"cannot {action} while gradients are pending; drain them first")
+
+    def agree_on(self, layout: Sequence[tuple[str, torch.Size, torch.dtype]], **more: Any) -> None:
+        if self.group.size == 1:
+            return
+        options = {key: value for key, value in vars(self.compressor).items() if _is_option(value)}
+        settings = ("name", "average", "seed", "warmup", "pack_bytes", "bucket_bytes", "max_in_flight")
+        described = {**{key: getattr(self, key) for key in settings}, **options, **more}
+        facts = {f"the reducer's {key}": repr(value) for key, value in described.items()}
+        facts.update((f"tensor {name!r}", f"{dtype}{list(shape)}") for name, shape, dtype in layout)
+        require_agreement(self.group, facts)
+
+    def state_of(self, name: str, like: Tensor) -> State:
+        state = self.states.get(name)
+        if not state:
+            return {}
+        for key in (RESIDUAL, MOMENTUM):
+            if key in state and state[key].shape != like.shape:
+                raise UsageError(f"{name!r} has shape {list(like.shape)}, but its {key} has {list(state[key].shape)}")
+        return {key: value.to(like.device) for key, value in state.items()}
+
+
+def _is_option(value: Any) -> bool:
+    return value is None or isinstance(value, bool | int | float | str | tuple)
+
+
+def make_reducer(spec: str | Compressor = "dense", group: Any = None, **settings: Any) -> Reducer:
+    """Build the reducer that `spec` names, such as "qsgd:bits=4"; `settings` are those of `Reducer`.
+
+    `group` is a dgcn grid or communicator, a torch process group, or None for torch's default group (one process
+    alone, if there is none).
+    """
+    return Reducer(spec, group, **settings)

@@ -1,0 +1,105 @@
+"""A reducer's state as a flat mapping of tensors, and back, on the same or another number of ranks."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from dgcn.errors import DataError
+from dgcn.reducers.memory import MOMENTUM, RESIDUAL, State
+from dgcn.reducers.statistics import Statistics
+
+if TYPE_CHECKING:
+    from dgcn.reducers.reducer import Reducer
+
+VERSION = 1
+_PREFIX = "memory/"
+
+
+def json_tensor(value: Any) -> Tensor:
+    return torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def read_json(tensor: Tensor) -> Any:
+    return json.loads(bytes(tensor.tolist()))
+
+
+def detached(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def save(reducer: Reducer) -> dict[str, Tensor]:
+    about = {
+        "version": VERSION,
+        "reducer": reducer.name,
+        "ranks": reducer.group.size,
+        "seed": reducer.seed,
+        "compressed_steps": reducer.compressed_steps,
+        # Left out, because it depends on timing and equal runs should save equal states.
+        "totals": {**asdict(reducer.totals), "slow_buckets": 0},
+    }
+    saved = {"reducer": json_tensor(about)}
+    for name, state in reducer.states.items():
+        saved.update((f"{_PREFIX}{key}/{name}", detached(value)) for key, value in state.items())
+    return saved
+
+
+def own_state(state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]], rank: int) -> Mapping[str, Tensor]:
+    if isinstance(state, Mapping):
+        return state
+    if not len(state):
+        raise DataError("no rank's reducer state was given")
+    return state[rank % len(state)]
+
+
+def load(reducer: Reducer, state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> None:
+    size = reducer.group.size
+    own = own_state(state, reducer.group.rank)
+    name, ranks, seed, compressed_steps, totals = _about(own)
+    entries = {key: value for key, value in own.items() if key.startswith(_PREFIX)}
+    if entries and name != reducer.name:
+        raise DataError(f"the saved state holds the memory of reducer {name}, which {reducer.name} cannot take over")
+    if not isinstance(state, Mapping):
+        if len(state) != ranks:
+            raise DataError(f"the reducer state was saved by {ranks} ranks, but {len(state)} states were given")
+        if ranks != size:
+            entries.update(_equal_shares(state, size))
+    elif ranks != size and any(map(_is_additive, entries)):
+        raise DataError(f"the reducer state was saved by {ranks} ranks, not {size}; pass a list of all their states")
+    states: dict[str, State] = {}
+    for key, value in entries.items():
+        _, entry, parameter = key.split("/", 2)
+        states.setdefault(parameter, {})[entry] = detached(value)
+    reducer.states, reducer.caches = states, {}
+    reducer.seed, reducer.compressed_steps, reducer.totals = seed, compressed_steps, totals
+
+
+def _about(state: Mapping[str, Tensor]) -> tuple[str, int, int, int, Statistics]:
+    try:
+        about = read_json(state["reducer"])
+        if about["version"] == VERSION:
+            totals = Statistics(**about["totals"])
+            return about["reducer"], about["ranks"], about["seed"], about["compressed_steps"], totals
+    except (KeyError, TypeError, ValueError) as error:
+        raise DataError("this is not a reducer's state, or it is damaged") from error
+    raise DataError(f"the reducer state has version {about['version']}, and this dgcn reads version {VERSION}")
+
+
+def _is_additive(key: str) -> bool:
+    return key.startswith((f"{_PREFIX}{RESIDUAL}/", f"{_PREFIX}{MOMENTUM}/"))
+
+
+def _equal_shares(states: Sequence[Mapping[str, Tensor]], size: int) -> dict[str, Tensor]:
+    sums: dict[str, Tensor] = {}
+    dtypes: dict[str, torch.dtype] = {}
+    for state in states:
+        for key in filter(_is_additive, state):
+            value = state[key]
+            sums[key] = value.double() + sums.get(key, 0)
+            dtypes[key] = value.dtype
+    return {key: (total / size).to(dtypes[key]) for key, total in sums.items()}

@@ -1,0 +1,161 @@
+"""From text such as "qsgd:bits=4" to a compressor."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import importlib
+import importlib.util
+import inspect
+import math
+import sys
+import textwrap
+import types
+import typing
+from collections.abc import Iterable
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from dgcn.errors import UsageError
+from dgcn.reducers.compressor import Compressor, require
+from dgcn.reducers.presets import PRESETS, Preset
+
+ENTRY_POINTS = "dgcn.reducers"
+_OPTION_ALIASES = types.MappingProxyType({"reuse_query": "warm_start"})
+
+
+def build_compressor(spec: str | Compressor) -> tuple[str, Compressor]:
+    """The canonical name and the compressor."""
+    if isinstance(spec, Compressor):
+        return type(spec).__name__, spec
+    require(isinstance(spec, str), f"a reducer is given as text such as 'qsgd:bits=4' or a Compressor, not {spec!r}")
+    name, _, options = (part.strip() for part in spec.partition(":"))
+    if name.endswith(".py"):
+        class_name, _, options = (part.strip() for part in options.partition(":"))
+        require(class_name.isidentifier(), f"name the class after the file, as in {name}:MyCompressor")
+        preset = _from_class(class_name, _load_file(Path(name)), name)
+    else:
+        preset = _find(name)
+    try:
+        return preset.name, preset.kind(**{**preset.fixed, **preset.defaults, **_parse_options(preset, options)})
+    except UsageError as error:
+        raise UsageError(f"reducer {preset.name}: {error}") from None
+
+
+def describe_reducers() -> str:
+    """Every reducer's name, aliases, and options with their defaults."""
+    lines = []
+    for preset in PRESETS:
+        aliases = f"  (also {', '.join(repr(alias) if ' ' in alias else alias for alias in preset.aliases)})"
+        options = ", ".join(f"{key}={_show(value)}" for key, value in preset.options().items())
+        lines += [preset.name + (aliases if preset.aliases else ""), f"    {preset.summary}"]
+        lines += textwrap.wrap(options, 100, initial_indent="    options: ", subsequent_indent=" " * 13)
+    lines += [f"{point.name}\n    installed: {point.value}" for point in entry_points(group=ENTRY_POINTS)]
+    lines.append("\nGive options as NAME:key=value,key=value. Your own compressor: module.Class or file.py:Class.")
+    return "\n".join(lines)
+
+
+def _show(value: Any) -> str:
+    return "/".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "-").replace(" ", "-")
+
+
+def _find(name: str) -> Preset:
+    known = {_plain(spelling): preset for preset in PRESETS for spelling in (preset.name, *preset.aliases)}
+    for spelling in (_plain(name), _plain(name.replace("Reducer", "", 1)), _plain(name).replace("reducer", "", 1)):
+        if spelling in known:
+            return known[spelling]
+    installed = entry_points(group=ENTRY_POINTS)
+    for point in installed.select(name=name):
+        return dataclasses.replace(_from_class(point.attr, _import(point.module), point.module), name=name)
+    module, _, class_name = name.rpartition(".")
+    if module and all(part.isidentifier() for part in name.split(".")):
+        return _from_class(class_name, _import(module), module)
+    close = difflib.get_close_matches(_plain(name), [*known, *installed.names], n=1)
+    hint = f"did you mean {known[close[0]].name if close[0] in known else close[0]}? " if close else ""
+    raise UsageError(f"there is no reducer {name!r}; {hint}--list-reducers shows them all")
+
+
+def _import(module: str) -> types.ModuleType:
+    try:
+        return importlib.import_module(module)
+    except Exception as error:
+        raise UsageError(f"cannot import the reducer's module {module}: {type(error).__name__}: {error}") from error
+
+
+def _load_file(path: Path) -> types.ModuleType:
+    name = f"_dgcn_reducer_{path.stem}"
+    found = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or found is None or found.loader is None:
+        raise UsageError(f"the reducer's file {path} does not exist")
+    # Dataclasses and type hints look their module up by name.
+    module = sys.modules[name] = importlib.util.module_from_spec(found)
+    try:
+        found.loader.exec_module(module)
+    except Exception as error:
+        del sys.modules[name]
+        raise UsageError(f"cannot import the reducer's file {path}: {type(error).__name__}: {error}") from error
+    return module
+
+
+def _from_class(name: str, module: types.ModuleType, where: str) -> Preset:
+    kind = getattr(module, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, Compressor)):
+        raise UsageError(f"{where} has no subclass of dgcn.reducers.Compressor named {name}")
+    generates = inspect.isgeneratorfunction(kind.exchange) and not inspect.isabstract(kind)
+    require(generates, f"{name} needs an exchange method that yields its requests")
+    return Preset(name, (), "", kind)
+
+
+def _suggest(word: str, known: Iterable[str]) -> str:
+    return "".join(f"did you mean {close}? " for close in difflib.get_close_matches(word, list(known), n=1))
+
+
+def _parse_options(preset: Preset, text: str) -> dict[str, Any]:
+    offered = preset.options()
+    given: dict[str, str] = {}
+    key = None
+    for item in filter(None, (item.strip() for item in text.split(","))):
+        if key is not None and "=" not in item and item[0].isdigit():
+            given[key] += f",{item}"  # a list, as in bits=4,8
+            continue
+        word, has_value, value = item.partition("=")
+        key = word.strip().replace("-", "_")
+        key = key if key in offered else _OPTION_ALIASES.get(key, key)
+        if key not in offered:
+            choices = f"it takes {', '.join(offered)}" if offered else "it takes none"
+            raise UsageError(f"there is no option {word.strip()!r}; {_suggest(key, offered)}{choices}")
+        require(key not in given, f"option {key} is given twice")
+        require(bool(has_value) or isinstance(offered[key], bool), f"option {key} needs a value, as in {key}=1")
+        given[key] = value.strip() if has_value else "true"
+    for key, default in offered.items():
+        require(key in given or default is not dataclasses.MISSING, f"option {key} has no default and must be given")
+    hints = typing.get_type_hints(preset.kind) if given else {}
+    return {key: _convert(key, value, hints[key]) for key, value in given.items()}
+
+
+def _convert(key: str, text: str, kind: Any) -> Any:
+    arguments = typing.get_args(kind)
+    if type(None) in arguments:
+        return None if text.lower() == "none" else _convert(key, text, arguments[0])
+    if typing.get_origin(kind) is tuple:
+        items = text.strip("()[]").replace("/", ",").split(",")
+        return tuple(_convert(key, item.strip(), arguments[0]) for item in items)
+    if kind is bool:
+        true, false = ("true", "on", "yes", "1"), ("false", "off", "no", "0")
+        require(text.lower() in true + false, f"{key} must be true or false, not {text!r}")
+        return text.lower() in true
+    if kind is str:
+        return text
+    require(kind in (int, float), f"option {key} has a type that cannot be given as text")
+    try:
+        number = kind(text)
+    except ValueError:
+        number = math.nan
+    finite = isinstance(number, int) or math.isfinite(number)
+    require(finite, f"{key} must be {'a whole' if kind is int else 'a finite'} number, not {text!r}")
+    return number

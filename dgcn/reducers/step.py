@@ -1,0 +1,218 @@
+"""One step of a reducer: buckets are launched one by one, and the memory changes only when all have landed."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from dgcn.errors import UsageError
+from dgcn.reducers.compressor import Context, Result
+from dgcn.reducers.flight import Flight
+from dgcn.reducers.memory import MOMENTUM, RESIDUAL, State, split_like
+from dgcn.reducers.wire import Exchange, Sum
+
+if TYPE_CHECKING:
+    from dgcn.reducers.reducer import Reducer
+
+_CONCATENATION = "*"
+_log = logging.getLogger("dgcn.reducers")
+
+
+def check_gradient(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise UsageError(f"gradient {name!r} must be a tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise UsageError(f"gradient {name!r} is sparse, and reducers take dense tensors only")
+    if not tensor.is_floating_point():
+        raise UsageError(f"gradient {name!r} is {tensor.dtype}, and reducers take real floating-point tensors only")
+
+
+def _zero_or_nan(tensors: Iterable[Tensor]) -> Tensor:
+    """NaN if any element is not finite. Extremes, unlike sums, cannot overflow."""
+    extremes = [extreme for tensor in tensors if tensor.numel() for extreme in torch.aminmax(tensor)]
+    return torch.stack(extremes).mul_(0).sum() if extremes else torch.zeros(())
+
+
+class Step:
+    def __init__(self, reducer: Reducer, flush: bool, aggregate: bool) -> None:
+        self.aggregate = aggregate
+        self.header: Tensor | None = None
+        """The sum of the header, once the step is finished."""
+        self.seconds: list[float] = []
+        self._reducer = reducer
+        self._flush = flush
+        self._compressing = aggregate and not flush and reducer.totals.steps >= reducer.warmup
+        self._flights: deque[tuple[Flight, list[str]]] = deque()
+        self._held: dict[str, Tensor] = {}
+        self._states: dict[str, State] = {}
+        self._sums: dict[str, Tensor] = {}
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._flights)
+
+    def launch(self, gradients: Mapping[str, Tensor], last: bool, header: Tensor | None = None) -> None:
+        """Start one bucket. Packed tensors, and all that a flat compressor takes, wait for the last."""
+        reducer = self._reducer
+        with self._guarded():
+            ready = {name: tensor for name, tensor in gradients.items() if not self._waits(tensor)}
+            self._held.update((name, tensor) for name, tensor in gradients.items() if name not in ready)
+            if last:
+                ready.update(sorted(self._held.items()))
+                self._held = {}
+            exchanges = self._exchanges(ready)
+            if header is not None:
+                exchanges.append(self._sum_header(header))
+            if not exchanges:
+                return
+            while len(self._flights) >= reducer.max_in_flight:
+                self._land()
+            self._flights.append((Flight(reducer.group, exchanges, reducer.totals, reducer.serial), list(ready)))
+            reducer.totals.most_in_flight = max(reducer.totals.most_in_flight, len(self._flights))
+
+    def wait(self) -> None:
+        with self._guarded():
+            while self._flights:
+                self._land()
+
+    def finish(self, discard: bool = False) -> dict[str, Tensor]:
+        """The sums. The memory is updated unless the step is discarded or a sum is not finite."""
+        self.wait()
+        reducer = self._reducer
+        if not discard:
+            self._commit()
+        reducer.totals.steps += 1
+        reducer.compressed_steps += self._compressing
+        reducer.open_step = None
+        return self._sums
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+                yield
+        except BaseException as error:
+            self._reducer.failure = f"{type(error).__name__}: {error}"
+            raise
+
+    def _packed(self, tensor: Tensor) -> bool:
+        return tensor.nbytes <= self._reducer.pack_bytes
+
+    def _compressed(self, tensor: Tensor) -> bool:
+        return self._compressing and not self._packed(tensor) and self._reducer.compressor.accepts(tensor.shape)
+
+    def _waits(self, tensor: Tensor) -> bool:
+        return self._packed(tensor) or (self._reducer.compressor.flat and self._compressed(tensor))
+
+    def _exchanges(self, gradients: dict[str, Tensor]) -> list[Exchange[None]]:
+        reducer = self._reducer
+        exchanges, joined = [], {}
+        for name, tensor in gradients.items():
+            self._states[name] = reducer.state_of(name, tensor)
+            if not self.aggregate:
+                self._defer(name, tensor)
+                continue
+            reducer.totals.gradients += 1
+            reducer.totals.gradient_bytes += tensor.nbytes
+            if not self._compressed(tensor):
+                exchanges.append(self._sum_exactly(name, tensor))
+            elif reducer.compressor.flat:
+                joined[name] = tensor
+            else:
+                exchanges.append(self._compress(name, {name: tensor}))
+        if joined:
+            self._states[_CONCATENATION] = reducer.state_of(_CONCATENATION, next(iter(joined.values())))
+            exchanges.append(self._compress(_CONCATENATION, joined))
+        return exchanges
+
+    def _defer(self, name: str, gradient: Tensor) -> None:
+        state = self._states[name]
+        state[RESIDUAL] = self._reducer.memory.compensate(name, gradient, state).clone()
+        self._sums[name] = gradient
+
+    def _sum_header(self, header: Tensor) -> Exchange[None]:
+        self.header = yield Sum(header)
+
+    def _sum_exactly(self, name: str, gradient: Tensor) -> Exchange[None]:
+        state = self._states[name]
+        total = yield Sum(self._reducer.memory.compensate(name, gradient, state))
+        if self._flush:
+            state.pop(MOMENTUM, None)
+        self._deliver(name, total, gradient, self._reducer.average)
+
+    def _compress(self, unit: str, gradients: dict[str, Tensor]) -> Exchange[None]:
+        reducer, compressor = self._reducer, self._reducer.compressor
+        x = self._input(gradients)
+        state = self._states[unit]
+        own = {key[1:]: value for key, value in state.items() if key.startswith("_")}
+        group, cache = reducer.group, reducer.caches.setdefault(unit, {})
+        context = Context(unit, group.rank, group.size, reducer.compressed_steps, reducer.seed, x.device, own, cache)
+        result = yield from compressor.exchange(x, context)
+        if not isinstance(result, Result) or result.total.numel() != x.numel():
+            raise TypeError(f"{type(compressor).__name__}.exchange must return a Result whose total has x's size")
+        state.update((f"_{key}", value) for key, value in context.state.items())
+        reducer.memory.keep(x, result, gradients, self._states)
+        for name, total in split_like(result.total, gradients).items():
+            self._deliver(name, total, gradients[name], reducer.average and compressor.averages)
+
+    def _input(self, gradients: dict[str, Tensor]) -> Tensor:
+        reducer, compressor = self._reducer, self._reducer.compressor
+        parts = [reducer.memory.compensate(name, tensor, self._states[name]) for name, tensor in gradients.items()]
+        if compressor.flat:
+            x = torch.cat([part.reshape(-1) for part in parts]).float()
+        elif compressor.exact:
+            x = parts[0]
+        else:
+            borrowed = parts[0] is next(iter(gradients.values()))
+            x = parts[0].to(torch.float32, copy=borrowed).contiguous()
+        if compressor.exact:
+            return x
+        reducer.totals.compressed_bytes += sum(tensor.nbytes for tensor in gradients.values())
+        if not compressor.spreads_non_finite:
+            poison = _zero_or_nan([x])
+            if x.is_cuda or math.isnan(poison):
+                x += poison
+        return x
+
+    def _deliver(self, name: str, total: Tensor, gradient: Tensor, average: bool) -> None:
+        if average and self._reducer.group.size > 1:
+            total = total.div_(self._reducer.group.size)
+        self._sums[name] = total if total.dtype == gradient.dtype else total.to(gradient.dtype)
+
+    def _land(self) -> None:
+        flight, names = self._flights[0]
+        flight.land()
+        self._flights.popleft()
+        self.seconds.append(flight.seconds)
+        if flight.seconds > self._reducer.slow_seconds:
+            self._reducer.totals.slow_buckets += 1
+            _log.info("the bucket of %s took %.0f ms", ", ".join(names), 1000 * flight.seconds)
+
+    def _commit(self) -> None:
+        stored = self._reducer.states
+        changed = {name: state for name, state in self._states.items() if state or stored.get(name)}
+        if not changed:
+            return
+        verdict = _zero_or_nan(self._sums.values())
+        if not verdict.is_cuda:
+            if not math.isnan(verdict):
+                stored.update(changed)
+            return
+        for name, state in changed.items():  # chosen on the device, so that the host need not wait
+            stored[name] = select_state(verdict == 0, state, stored.get(name, {}))
+
+
+def select_state(take_new: Tensor, new: State, old: State) -> State:
+    """One state or the other, where a missing entry counts as zeros."""
+    chosen = {}
+    for key in {**old, **new}:
+        resized = key in new and key in old and new[key].shape != old[key].shape
+        chosen[key] = torch.where(take_new, new.get(key, 0), 0 if resized else old.get(key, 0))
+    return chosen

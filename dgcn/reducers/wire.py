@@ -1,0 +1,225 @@
+"""What a compressor may ask of the network, and how one round of such requests becomes a few collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from dgcn.comm import Communicator, Reduction, Work
+
+T = TypeVar("T")
+
+
+@dataclass
+class Request:
+    """A collective on `tensor`, which is copied and never changed. Its shape and dtype are the same on every rank."""
+
+    tensor: Tensor
+    preliminary: bool = False
+    """It only prepares for the payload, so the caller waits for it before going back to other work."""
+
+
+class _Reduce(Request):
+    reduction: ClassVar[Reduction]
+
+
+class Sum(_Reduce):
+    """Answered with the sum over ranks."""
+
+    reduction = "sum"
+
+
+class Max(_Reduce):
+    """Answered with the maximum over ranks."""
+
+    reduction = "max"
+
+
+class Min(_Reduce):
+    """Answered with the minimum over ranks."""
+
+    reduction = "min"
+
+
+class Gather(Request):
+    """Answered with every rank's tensor, stacked in rank order."""
+
+
+@dataclass
+class _GatherUneven(Request):
+    lengths: Sequence[int] = ()
+
+
+@dataclass
+class _Pass(Request):
+    incoming: int = 0
+
+
+Exchange = Generator[Request | tuple[Request, ...], Any, T]
+"""Yields a request, or a tuple of them, and is sent the answers."""
+
+
+def gather_uneven(payload: Tensor) -> Exchange[list[Tensor]]:
+    """Every rank's uint8 vector, whose lengths travel first."""
+    lengths = yield Gather(torch.tensor(len(payload), device=payload.device), preliminary=True)
+    return (yield _GatherUneven(payload, lengths=lengths.tolist()))
+
+
+def pass_along(payload: Tensor) -> Exchange[Tensor]:
+    """Send a uint8 vector to the next rank of the ring, and return that of the previous one."""
+    length = yield _Pass(as_bytes(torch.tensor([len(payload)], device=payload.device)), preliminary=True, incoming=8)
+    return (yield _Pass(payload, incoming=int(from_bytes(length, torch.int64))))
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    # A vector of one element counts as contiguous whatever its stride, which `view` then refuses.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """Reinterpret a copy, since a slice of a message may be misaligned."""
+    values = torch.empty(data.numel() // dtype.itemsize, dtype=dtype, device=data.device)
+    as_bytes(values).view(data.shape).copy_(data)
+    return values
+
+
+class _Message:
+    """Requests of one kind, joined into one collective."""
+
+    def __init__(self, group: Communicator, requests: list[Request]) -> None:
+        self._group = group
+        self._requests = requests
+        self._home = requests[0].tensor.device
+        self._copied: torch.cuda.Event | None = None
+        flatten: Callable[[Tensor], Tensor] = torch.flatten if isinstance(requests[0], _Reduce) else as_bytes
+        self._outgoing = self._stage(torch.cat([flatten(request.tensor) for request in requests]))
+
+    def _stage(self, joined: Tensor) -> Tensor:
+        if joined.is_cuda and self._group.device.type == "cpu" and self._group.size > 1:
+            pinned = torch.empty(joined.shape, dtype=joined.dtype, pin_memory=True)
+            pinned.copy_(joined, non_blocking=True)
+            self._copied = torch.cuda.Event()
+            self._copied.record(torch.cuda.current_stream(joined.device))
+            return pinned
+        return joined if self._group.size == 1 else joined.to(self._group.device)
+
+    def start(self) -> Work:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._start()
+
+    def answers(self) -> list[Any]:
+        return self._split(self._incoming.to(self._home, non_blocking=self._copied is not None))
+
+    def _receive(self, *shape: int) -> Tensor:
+        pinned = self._copied is not None
+        self._incoming = torch.empty(shape, dtype=torch.uint8, device=self._outgoing.device, pin_memory=pinned)
+        return self._incoming
+
+    def _start(self) -> Work:
+        raise NotImplementedError
+
+    def _split(self, incoming: Tensor) -> list[Any]:
+        raise NotImplementedError
+
+
+class _ReduceMessage(_Message):
+    def _start(self) -> Work:
+        request = self._requests[0]
+        assert isinstance(request, _Reduce)
+        self._incoming = self._outgoing
+        return self._group.all_reduce(self._outgoing, request.reduction, kind="gradients")
+
+    def _split(self, incoming: Tensor) -> list[Any]:
+        parts = incoming.split_with_sizes([request.tensor.numel() for request in self._requests])
+        return [part.view(request.tensor.shape) for part, request in zip(parts, self._requests, strict=True)]
+
+
+class _GatherMessage(_Message):
+    def _start(self) -> Work:
+        incoming = self._receive(self._group.size, len(self._outgoing))
+        return self._group.all_gather(incoming, self._outgoing, kind="gradients")
+
+    def _split(self, incoming: Tensor) -> list[Any]:
+        sent = [request.tensor for request in self._requests]
+        parts = incoming.split_with_sizes([tensor.nbytes for tensor in sent], dim=1)
+        return [
+            from_bytes(part, tensor.dtype).view(self._group.size, *tensor.shape)
+            for part, tensor in zip(parts, sent, strict=True)
+        ]
+
+
+class _UnevenMessage(_Message):
+    def _start(self) -> Work:
+        lengths = [request.lengths for request in self._requests if isinstance(request, _GatherUneven)]
+        self._by_rank = list(zip(*lengths, strict=True))
+        totals = [sum(row) for row in self._by_rank]
+        size = self._group.size
+        self._copies = self._outgoing.repeat(size)
+        own = [len(self._outgoing)] * size
+        return self._group.all_to_all(self._receive(sum(totals)), self._copies, totals, own, kind="gradients")
+
+    def _split(self, incoming: Tensor) -> list[Any]:
+        parts = incoming.split_with_sizes([length for row in self._by_rank for length in row])
+        return [list(parts[position :: len(self._requests)]) for position in range(len(self._requests))]
+
+
+class _RingMessage(_Message):
+    def _start(self) -> Work:
+        self._lengths = [request.incoming for request in self._requests if isinstance(request, _Pass)]
+        rank, size = self._group.rank, self._group.size
+        receive, send = [0] * size, [0] * size
+        receive[(rank - 1) % size] = sum(self._lengths)
+        send[(rank + 1) % size] = len(self._outgoing)
+        return self._group.all_to_all(self._receive(sum(receive)), self._outgoing, receive, send, kind="gradients")
+
+    def _split(self, incoming: Tensor) -> list[Any]:
+        return list(incoming.split_with_sizes(self._lengths))
+
+
+def _message_type(request: Request) -> type[_Message]:
+    if isinstance(request, _Reduce):
+        return _ReduceMessage
+    if isinstance(request, Gather):
+        return _GatherMessage
+    if isinstance(request, _GatherUneven):
+        return _UnevenMessage
+    if isinstance(request, _Pass):
+        return _RingMessage
+    raise TypeError(f"a compressor must yield Sum, Max, Min or Gather, not {type(request).__name__}")
+
+
+class Round:
+    """Requests in flight together: one collective for each kind of request, and for each dtype that is reduced."""
+
+    def __init__(self, group: Communicator, requests: Sequence[Request], serial: bool) -> None:
+        kinds: dict[tuple[Any, ...], list[int]] = {}
+        for position, request in enumerate(requests):
+            dtype = request.tensor.dtype if _message_type(request) is _ReduceMessage else None
+            kinds.setdefault((type(request), dtype), []).append(position)
+        self.preliminary = any(request.preliminary for request in requests)
+        self._positions = list(kinds.values())
+        # All copies to the host are queued first, so that the next one runs while this one is reduced.
+        self._messages = [
+            _message_type(requests[positions[0]])(group, [requests[position] for position in positions])
+            for positions in self._positions
+        ]
+        self._works = [message.start() for message in self._messages]
+        if serial:
+            self._wait()
+
+    def _wait(self) -> None:
+        while self._works:
+            self._works.pop(0).wait()
+
+    def answers(self) -> list[Any]:
+        """Wait, and return the answers in the order of the requests."""
+        self._wait()
+        found: dict[int, Any] = {}
+        for positions, message in zip(self._positions, self._messages, strict=True):
+            found.update(zip(positions, message.answers(), strict=True))
+        return [found[position] for position in range(len(found))]

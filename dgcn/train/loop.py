@@ -1,0 +1,116 @@
+"""The training loop, for any schedule, model and reducer."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from dgcn.errors import DgcnError
+from dgcn.grid import Grid
+from dgcn.launch import StopSignals
+from dgcn.timing import Stopwatch
+from dgcn.train.config import TrainConfig
+from dgcn.train.learner import Learner
+from dgcn.train.rates import rate_factor
+from dgcn.train.state import Best, TrainingState, copy_weights
+
+BYTE_KINDS = ("adjacency", "activations", "gradients")
+
+
+class Observer(Protocol):
+    def wants_checkpoint(self, epoch: int) -> bool:
+        """One rank's wish is enough."""
+
+    def epoch_done(self, line: dict[str, Any], state: TrainingState, *, checkpoint: bool) -> None:
+        """Collective when `checkpoint` is set."""
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One training step, as all ranks together saw it."""
+
+    loss: float
+    seconds: float
+    sent: dict[str, int]
+    signal: int
+    checkpoint: bool
+
+
+def rehearse(learner: Learner, grid: Grid) -> None:
+    """Run a step that changes nothing, so that plans and constant products count as set-up, not as the first epoch."""
+    weights = copy_weights(learner.model)
+    with grid.timer.phase("set-up"):
+        learner.loss(0).backward()
+    learner.model.zero_grad()
+    learner.model.load_state_dict(weights)
+
+
+def run_epochs(
+    learner: Learner, state: TrainingState, grid: Grid, config: TrainConfig, observer: Observer, signals: StopSignals
+) -> int:
+    """Train until the last epoch, until patience runs out or until a signal, whose number is then returned."""
+    options = config.loop
+    while not _finished(state, config):
+        state.epoch = epoch = state.epoch + 1
+        for group in state.updater.optimizer.param_groups:
+            group["lr"] = config.updates.lr * rate_factor(options, epoch)
+        step = _train_step(learner, state, grid, config, observer, signals)
+        if not math.isfinite(step.loss):
+            raise diverged(f"the loss is {step.loss} at epoch {epoch}")
+
+        line: dict[str, Any] = {"epoch": epoch, "loss": step.loss, "seconds": step.seconds, "bytes": step.sent}
+        if options.eval_every and (epoch % options.eval_every == 0 or epoch == options.epochs):
+            with grid.timer.direction("validation"):
+                validation = learner.validate()
+            if validation is not None:
+                line |= validation.scores
+                if math.isfinite(validation.merit) and (state.best is None or validation.merit > state.best.merit):
+                    state.best = Best(epoch, validation.merit, copy_weights(state.model))
+
+        # The last checkpoint lets a finished run be extended, and a requeued job see that nothing is left to do.
+        last = _finished(state, config) and config.output.checkpoint_every != 0
+        observer.epoch_done(line, state, checkpoint=step.checkpoint or last or bool(step.signal))
+        if step.signal and not _finished(state, config):
+            return step.signal
+    return 0
+
+
+def diverged(symptom: str) -> DgcnError:
+    return DgcnError(f"{symptom}, so training stops; any earlier checkpoint is kept. Try a lower --lr")
+
+
+def _finished(state: TrainingState, config: TrainConfig) -> bool:
+    options = config.loop
+    if state.epoch >= options.epochs:
+        return True
+    if not options.patience or state.best is None:
+        return False
+    last_evaluated = state.epoch - state.epoch % options.eval_every
+    return last_evaluated - state.best.epoch >= options.patience
+
+
+def _train_step(
+    learner: Learner, state: TrainingState, grid: Grid, config: TrainConfig, observer: Observer, signals: StopSignals
+) -> _Step:
+    world, timer = grid.world, grid.timer
+    sent_before = world.traffic.sent.copy()
+    timer.enabled = config.loop.timing
+    start = Stopwatch(grid.device)
+    with timer.phase("other"):
+        with timer.direction("forward"):
+            share = learner.loss(state.epoch)
+        loss = state.updater.step(share)
+    seconds = start.seconds_until(Stopwatch(grid.device))
+    timer.enabled = False
+
+    sent = [world.traffic.sent[kind] - sent_before[kind] for kind in BYTE_KINDS]
+    own = [seconds, signals.received, observer.wants_checkpoint(state.epoch), *sent]
+    reports = torch.empty(world.size, len(own), dtype=torch.float64, device=grid.device)
+    with timer.phase("the end of an epoch"):
+        world.all_gather(reports, torch.tensor(own, dtype=torch.float64, device=grid.device), kind="control").wait()
+    slowest, signal, checkpoint = reports[:, :3].amax(0).tolist()
+    totals = dict(zip(BYTE_KINDS, map(int, reports[:, 3:].sum(0).tolist()), strict=True))
+    return _Step(loss.item(), slowest, totals, int(signal), bool(checkpoint))

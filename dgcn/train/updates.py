@@ -1,0 +1,203 @@
+"""From a loss to new weights: backward, the reduction of gradients, and the optimiser."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from dgcn.comm import Communicator
+from dgcn.errors import DataError, UsageError
+from dgcn.reducers import Aggregate, Aggregator, Header, make_reducer
+from dgcn.timing import PhaseTimer
+from dgcn.train.reducer_flags import UpdateOptions
+
+# The stock optimisers import torch._dynamo when built and when stepped, which costs each rank over a second and
+# 100 MB. These call the same functional kernels, and override the two methods that would import it.
+
+
+class _Adam(torch.optim.Adam):
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.param_groups.append({**self.defaults, **param_group})
+
+    def step(self, closure: Any = None) -> None:
+        (group,) = self.param_groups
+        parameters = group["params"]
+        for parameter in parameters:
+            if not self.state[parameter]:
+                self.state[parameter].update(
+                    step=torch.zeros((), dtype=torch.float32, device=parameter.device),
+                    exp_avg=torch.zeros_like(parameter),
+                    exp_avg_sq=torch.zeros_like(parameter),
+                )
+        means, squares, steps = (
+            [self.state[parameter][key] for parameter in parameters] for key in ("exp_avg", "exp_avg_sq", "step")
+        )
+        beta1, beta2 = group["betas"]
+        options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+        gradients = [parameter.grad for parameter in parameters]
+        with torch.no_grad():
+            adam(parameters, gradients, means, squares, [], steps, fused=True, beta1=beta1, beta2=beta2, **options)
+
+
+class _SGD(torch.optim.SGD):
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.param_groups.append({**self.defaults, **param_group})
+
+    def step(self, closure: Any = None) -> None:
+        (group,) = self.param_groups
+        parameters = group["params"]
+        buffers = [self.state[parameter].get("momentum_buffer") for parameter in parameters]
+        options = {key: group[key] for key in ("lr", "momentum", "weight_decay", "dampening", "nesterov", "maximize")}
+        with torch.no_grad():
+            sgd(parameters, [parameter.grad for parameter in parameters], buffers, **options)
+        for parameter, buffer in zip(parameters, buffers, strict=True):
+            if buffer is not None:
+                self.state[parameter]["momentum_buffer"] = buffer
+
+
+def _check(options: UpdateOptions) -> None:
+    counts = ("dense_warmup", "flush_every", "check_replicas_every", "time_reduction_every")
+    least = dict.fromkeys(("lr", "momentum", "weight_decay", "pack_kib", "bucket_mib", *counts), 0)
+    for name, bound in {**least, "buckets_in_flight": 1, "aggregate_every": 1}.items():
+        value = getattr(options, name)
+        if not bound <= value < math.inf:
+            raise UsageError(f"--{name.replace('_', '-')} must be a finite number of at least {bound}, not {value}")
+    if options.optimizer not in ("adam", "sgd"):
+        raise UsageError(f"--optimizer must be adam or sgd, not {options.optimizer!r}")
+    if options.momentum >= 1:
+        raise UsageError(f"--momentum must be below 1, not {options.momentum}")
+    if options.momentum and options.optimizer != "sgd":
+        raise UsageError("--momentum needs --optimizer sgd; Adam has its own")
+    if options.flush_every % options.aggregate_every:
+        raise UsageError("--flush-every must be a multiple of --aggregate-every, since a flush communicates")
+
+
+class Updater:
+    """Building one is collective, and gives every rank the weights and buffers of rank 0."""
+
+    def __init__(
+        self, model: nn.Module, world: Communicator, options: UpdateOptions, seed: int, timer: PhaseTimer | None = None
+    ) -> None:
+        _check(options)
+        self._options = options
+        self._world = world
+        self._timer = timer or PhaseTimer(world.traffic, world.device)
+        self._steps = 0
+        self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+        self._reducer = make_reducer(
+            options.reducer,
+            world,
+            seed=seed,
+            warmup=options.dense_warmup,
+            pack_bytes=int(options.pack_kib * 2**10),
+            bucket_bytes=int(options.bucket_mib * 2**20),
+            max_in_flight=options.buckets_in_flight,
+        )
+        self._check_schedule()
+        self.needs_whole_gradients = self._reducer.needs_whole_gradients
+        self._aggregator = Aggregator(
+            model,
+            self._reducer,
+            overlap=options.backward_overlap,
+            double_buffer=options.double_buffer,
+            time_every=options.time_reduction_every,
+        )
+        parameters = list(self._parameters.values())
+        self.optimizer: torch.optim.Optimizer = (
+            _Adam(parameters, options.lr, weight_decay=options.weight_decay)
+            if options.optimizer == "adam"
+            else _SGD(parameters, options.lr, options.momentum, weight_decay=options.weight_decay)
+        )
+        self._reducer.take_over(self.optimizer, self._parameters.items())
+
+    def _check_schedule(self) -> None:
+        options, reducer = self._options, self._reducer
+        if (options.aggregate_every > 1 or options.flush_every) and not reducer.momentum_corrected:
+            flag = "--flush-every" if options.flush_every else "--aggregate-every"
+            raise UsageError(f"{flag} needs a momentum-corrected reducer such as sketch, and {reducer.name} is not one")
+        if not getattr(reducer.compressor, "aggregate", True):
+            raise UsageError("with aggregate=false the weights would never change; use --aggregate-every N")
+        if options.aggregate_every > 1 and not getattr(reducer.compressor, "accumulate_error", True):
+            raise UsageError(f"--aggregate-every would lose gradients, because {reducer.name} is not accumulating them")
+
+    def step(self, loss: Tensor) -> Tensor:
+        """Train on this rank's share of the loss; return the whole loss of this step."""
+        options, timer = self._options, self._timer
+        self._steps += 1
+        share = loss.detach()
+        for parameter in self._parameters.values():
+            parameter.grad = None
+        aggregate = self._steps % options.aggregate_every == 0
+        flush = _due(self._steps, options.flush_every) or (None if aggregate else False)
+        # Double buffering delays the header with the gradients, so there the loss travels alone.
+        in_header = not options.double_buffer and self._world.size > 1
+        self._aggregator.begin(Header(loss=share) if in_header else None, flush=flush, aggregate=aggregate)
+        with timer.direction("backward"):
+            loss.backward()
+        with timer.phase("gradient reduction"):
+            if not in_header:
+                total = share.to(self._world.device, copy=True)
+                self._world.all_reduce(total, kind="gradients").wait()
+            sums = self._aggregator.finish()
+            if in_header:
+                assert sums is not None and isinstance(sums.header.loss, Tensor)
+                total = sums.header.loss
+        self._update(sums)
+        if _due(self._steps, options.check_replicas_every):
+            with timer.phase("replica check"):
+                self._aggregator.check_replicas()
+        return total
+
+    def drain(self) -> None:
+        """Apply the step that double buffering still holds."""
+        with self._timer.phase("gradient reduction"):
+            sums = self._aggregator.drain()
+        self._update(sums)
+
+    def _update(self, sums: Aggregate | None) -> None:
+        with self._timer.phase("optimiser"):
+            if self._aggregator.apply(sums):
+                self.optimizer.step()
+
+    def statistics(self) -> dict[str, Any]:
+        return self._aggregator.statistics()
+
+    def shared_state(self) -> dict[str, Tensor]:
+        """What is the same on all ranks. One rank may call it alone."""
+        state = {"steps": torch.tensor(self._steps)}
+        for name, parameter in self._parameters.items():
+            for key, value in self.optimizer.state.get(parameter, {}).items():
+                state[f"{self._options.optimizer}/{key}/{name}"] = value.clone(memory_format=torch.contiguous_format)
+        return state
+
+    def rank_state(self) -> dict[str, Tensor]:
+        """This rank's own state. All ranks call it together, since it completes a reduction in flight."""
+        return self._aggregator.state_dict()
+
+    def load_state(self, shared: Mapping[str, Tensor], rank_states: Sequence[Mapping[str, Tensor]]) -> None:
+        if "steps" not in shared:
+            raise DataError("the checkpoint holds no optimiser state")
+        loaded: dict[Tensor, dict[str, Tensor]] = {}
+        for entry in (entry for entry in shared if entry != "steps"):
+            optimizer, key, name = entry.split("/", 2)
+            value, parameter = shared[entry], self._parameters.get(name)
+            if optimizer != self._options.optimizer:
+                raise DataError(f"the checkpoint was trained with {optimizer}, not {self._options.optimizer}")
+            if parameter is None or (key != "step" and value.shape != parameter.shape):
+                raise DataError(f"the checkpoint's optimiser state for {name!r} does not fit this model")
+            like = value.to(parameter.device) if key == "step" else parameter
+            loaded.setdefault(parameter, {})[key] = torch.empty_like(like).copy_(value)
+        self._aggregator.load_state_dict(rank_states)
+        self.optimizer.state.clear()
+        self.optimizer.state.update(loaded)
+        self._steps = int(shared["steps"])
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

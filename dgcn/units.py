@@ -1,0 +1,25 @@
+"""Quantities for people to read."""
+
+from __future__ import annotations
+
+
+def readable_bytes(size: float) -> str:
+    """Traffic, in decimal units."""
+    return _scaled(size, 1000, ("B", "kB", "MB", "GB", "TB", "PB"))
+
+
+def readable_memory(size: float) -> str:
+    return _scaled(size, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
+
+
+def readable_seconds(seconds: float) -> str:
+    return f"{_rounded(seconds * 1000)} ms" if seconds < 0.9995 else f"{_rounded(seconds)} s"
+
+
+def _scaled(size: float, base: int, units: tuple[str, ...]) -> str:
+    power = next((power for power in range(len(units)) if size < 999.5 * base**power), len(units) - 1)
+    return f"{_rounded(size / base**power)} {units[power]}"
+
+
+def _rounded(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
