@@ -55,7 +55,13 @@ def make_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--config", metavar="FILE", help="flags as JSON or TOML, such as RUN/config.json; flags win")
-    for add in (add_graph_arguments, add_model_arguments, add_update_arguments, add_run_arguments, add_launch_arguments):
+    for add in (
+        add_graph_arguments,
+        add_model_arguments,
+        add_update_arguments,
+        add_run_arguments,
+        add_launch_arguments,
+    ):
         add(parser)
     return parser
 

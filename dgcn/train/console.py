@@ -57,7 +57,11 @@ class Console:
         best = f"; best weights from epoch {summary['best_epoch']}" if summary["best_epoch"] else ""
         self.say("trained", f"{summary['epochs']} epochs{early}{best}")
         for metric in dict.fromkeys(name.partition("_")[2] for name in scores):
-            splits = (f"{split} {scores[key]:.4f}" for split in ("train", "val", "test") if (key := f"{split}_{metric}") in scores)
+            splits = (
+                f"{split} {scores[key]:.4f}"
+                for split in ("train", "val", "test")
+                if (key := f"{split}_{metric}") in scores
+            )
             self.say(metric + " ", "  ".join(splits))
         if summary["epoch_seconds"] is not None:
             over = f" of {len(summary['runs'])} runs" if len(summary["runs"]) > 1 else ""

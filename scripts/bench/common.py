@@ -1,0 +1,49 @@
+"""What the benchmarks share: a training run as a command, and a table for the docs."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from safetensors.numpy import load_file
+
+
+@dataclass(frozen=True)
+class Run:
+    summary: dict[str, Any]
+    epochs: list[dict[str, Any]]
+    weights: dict[str, Any]
+
+    @property
+    def losses(self) -> list[float]:
+        return [line["loss"] for line in self.epochs]
+
+    @property
+    def epoch_seconds(self) -> float:
+        return median(line["seconds"] for line in self.epochs)
+
+
+def run_training(*flags: object, launcher: Sequence[str] = (), deadline: float = 3600) -> Run:
+    """`python -m dgcn.train` with a RUN folder that is removed afterwards."""
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "run")
+        command = [*launcher, sys.executable, "-m", "dgcn.train", *map(str, flags), "--quiet", "--out", str(out)]
+        subprocess.run(command, check=True, timeout=deadline)
+        return Run(
+            json.loads((out / "summary.json").read_text()),
+            [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()],
+            load_file(out / "model.safetensors"),
+        )
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """As Markdown, each row as soon as it is known."""
+    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print()
