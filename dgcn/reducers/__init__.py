@@ -5,6 +5,7 @@ from dgcn.reducers.compressor import Compressor, Context, Result
 from dgcn.reducers.header import Header
 from dgcn.reducers.reducer import Reducer, make_reducer
 from dgcn.reducers.spec import describe_reducers
+from dgcn.reducers.synchroniser import Synchroniser, synchronise
 from dgcn.reducers.wire import Gather, Max, Min, Sum
 
 __all__ = [
@@ -19,6 +20,8 @@ __all__ = [
     "Reducer",
     "Result",
     "Sum",
+    "Synchroniser",
     "describe_reducers",
     "make_reducer",
+    "synchronise",
 ]

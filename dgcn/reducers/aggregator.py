@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from dgcn.errors import DataError, UsageError
 from dgcn.reducers.buckets import plan_buckets
 from dgcn.reducers.compressor import require
-from dgcn.reducers.header import Header, decode_header, encode_header
+from dgcn.reducers.header import Header, decode_header, encode_flags, encode_header
 from dgcn.reducers.reducer import Reducer
 from dgcn.reducers.replicas import all_equal, broadcast_from_first, compare_replicas
 from dgcn.reducers.saving import detached, json_tensor, own_state, read_json
@@ -31,6 +31,8 @@ class Aggregate:
     gradients: dict[str, Tensor]
     """Empty if there is nothing to apply: no rank had samples, or the step was deferred."""
     header: Header
+    used: Tensor | None = None
+    """For each parameter, how many ranks had a gradient; only a `Synchroniser` counts them."""
 
 
 class Aggregator:
@@ -38,6 +40,8 @@ class Aggregator:
 
     Building one is collective: it checks that the ranks agree, and copies rank 0's parameters and buffers.
     """
+
+    _counts_users = False
 
     def __init__(
         self,
@@ -54,6 +58,8 @@ class Aggregator:
         self.unused: list[str] = []
         """The parameters that had no gradient on this rank in the last step."""
         self._model = model
+        lazy = [name for name, tensor in model.named_parameters() if nn.parameter.is_lazy(tensor)]
+        require(not lazy, f"{', '.join(lazy)} have no shape yet; run the model once before reducing its gradients")
         self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
         require(bool(self._parameters), "the model has no trainable parameters")
         self._overlap = overlap
@@ -152,6 +158,9 @@ class Aggregator:
 
     def close(self) -> None:
         """Take the hooks off the parameters."""
+        self._unhook()
+
+    def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -213,7 +222,7 @@ class Aggregator:
         self._watch(useful)
 
     def _watch(self, overlapping: bool) -> None:
-        self.close()
+        self._unhook()
         for name, parameter in self._parameters.items() if overlapping else ():
             self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._accumulated, name)))
 
@@ -221,19 +230,23 @@ class Aggregator:
         if self._backward is not None and parameter.grad is not None:
             self.submit(name, parameter.grad)
 
-    def _local_gradient(self, parameter: Tensor) -> Tensor | None:
-        return parameter.grad
+    def _local_gradient(self, name: str) -> Tensor | None:
+        return self._parameters[name].grad
 
     def _collect_missing(self, backward: _Backward) -> None:
         unused = []
         for name, parameter in self._parameters.items():
             if name not in backward.gradients:
-                gradient = self._local_gradient(parameter)
+                gradient = self._local_gradient(name)
                 if gradient is None:
                     unused.append(name)
                     gradient = torch.zeros_like(parameter)
                 check_gradient(name, gradient)
                 backward.gradients[name] = gradient
+        if self._counts_users:
+            like = next(iter(self._parameters.values()))
+            used = encode_flags([name not in unused for name in self._parameters], like)
+            backward.encoded = used if backward.encoded is None else torch.cat([backward.encoded, used])
         if self._report_unused:
             self.unused = unused
             if unused:
@@ -256,9 +269,12 @@ class Aggregator:
             return
         (step, fields), self._pending = self._pending, None
         step.wait()
-        header = Header() if step.header is None else decode_header(step.header, fields)
+        summed, used = step.header, None
+        if self._counts_users and summed is not None:
+            summed, used = summed.tensor_split([-len(self._parameters)])
+        header = Header() if summed is None else decode_header(summed, fields)
         sums = step.finish(discard=header.samples == 0)
-        self._ready = Aggregate(sums if step.aggregate and header.samples != 0 else {}, header)
+        self._ready = Aggregate(sums if step.aggregate and header.samples != 0 else {}, header, used)
         number = self.reducer.totals.steps
         if self._time_every and number % self._time_every == 0:
             self._timing = {"step": number, "bucket_seconds": step.seconds}

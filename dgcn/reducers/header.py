@@ -46,6 +46,14 @@ def encode_header(header: Header, like: Tensor) -> Tensor | None:
     return encoded.zero_() if header.samples == 0 else encoded
 
 
+def encode_flags(flags: list[bool], like: Tensor) -> Tensor:
+    """Ones and zeros that can travel with a header."""
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    if all(flags):  # the usual case needs no copy to the device
+        return torch.ones(len(flags), dtype=dtype, device=like.device)
+    return torch.tensor(flags, dtype=dtype, device=like.device)
+
+
 def decode_header(summed: Tensor, fields: Header) -> Header:
     """The totals of the fields that `fields` fills in. Only counts make the host wait for the device."""
     number = len(fields.metrics) + (fields.loss is not None)

@@ -160,6 +160,11 @@ class Updater:
             sums = self._aggregator.drain()
         self._update(sums)
 
+    def close(self) -> None:
+        """Wait for a reduction in flight, drop it, and take the hooks off the model."""
+        self._aggregator.drain()
+        self._aggregator.close()
+
     def _update(self, sums: Aggregate | None) -> None:
         with self._timer.phase("optimiser"):
             if self._aggregator.apply(sums):

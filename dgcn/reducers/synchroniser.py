@@ -1,0 +1,122 @@
+"""An aggregator that drives itself, so that an ordinary training loop needs no change."""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dgcn.reducers.aggregator import Aggregate, Aggregator
+from dgcn.reducers.compressor import Compressor, require
+from dgcn.reducers.reducer import Reducer
+
+
+class Synchroniser(Aggregator):
+    """Every backward pass through the model is one step. Build one with `synchronise`."""
+
+    _counts_users = True
+
+    def __init__(self, model: nn.Module, reducer: Reducer, **options: Any) -> None:
+        self._at_end: weakref.ref[Any] | None = None
+        self._earlier: dict[str, Tensor] = {}
+        """Sums of earlier passes, kept out of `.grad` during this one so that they are not summed again."""
+        self._fresh: set[str] = set()
+        previous = _attached_to(model)
+        super().__init__(model, reducer, **options)
+        for synchroniser in previous:
+            synchroniser.close()
+        self._frozen = {name: tensor for name, tensor in model.named_parameters() if not tensor.requires_grad}
+
+    def apply(self, aggregate: Aggregate | None) -> bool:
+        """Add the sums to the parameters' `.grad`; return whether there were any."""
+        if aggregate is None or not aggregate.gradients:
+            return False
+        for position, (name, parameter) in enumerate(self._parameters.items()):
+            total = aggregate.gradients[name]
+            # As in one process, a parameter that no rank used has no gradient, and optimisers leave it alone.
+            in_doubt = aggregate.used is not None and (self._double_buffer or name not in self._fresh)
+            if in_doubt and not aggregate.used[position] and not total.any():  # type: ignore[index]
+                continue
+            if parameter.grad is not None:
+                parameter.grad.add_(total)
+            else:
+                parameter.grad = total if parameter.is_contiguous() else torch.empty_like(parameter).copy_(total)
+        return True
+
+    def _watch(self, overlapping: bool) -> None:
+        if self._hooks or (self.reducer.group.size == 1 and self.reducer.exact and not self._double_buffer):
+            return
+        for name, parameter in self._parameters.items():
+            self._hooks.append(parameter.register_hook(partial(self._arriving, name)))
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._accumulated, name)))
+
+    def _arriving(self, name: str, gradient: Tensor) -> None:
+        # Autograd drops the callback of a pass that fails, which is how we learn of the failure.
+        if self._at_end is None or self._at_end() is None:
+            self._abandon()
+            at_end = partial(self._end_pass)
+            self._at_end = weakref.ref(at_end)
+            torch.autograd.Variable._execution_engine.queue_callback(at_end)
+        parameter = self._parameters[name]
+        if name not in self._fresh and parameter.grad is not None:
+            self._earlier[name], parameter.grad = parameter.grad, None
+
+    def _accumulated(self, name: str, parameter: Tensor) -> None:
+        if self._backward is None:
+            self.begin()
+        self._fresh.add(name)
+        if self._overlap_is_safe is not False and parameter.grad is not None:
+            self.submit(name, parameter.grad)
+
+    def _local_gradient(self, name: str) -> Tensor | None:
+        return self._parameters[name].grad if name in self._fresh else None
+
+    def _end_pass(self) -> None:
+        self._at_end = None
+        # torch.autograd.grad accumulates nothing, and so begins no step.
+        sums = None if self._backward is None else self.finish()
+        for name in self._fresh:
+            self._parameters[name].grad = None
+        for name, earlier in self._earlier.items():
+            self._parameters[name].grad = earlier
+        with torch.no_grad():
+            self.apply(sums)
+        self._earlier, self._fresh = {}, set()
+        thawed = ", ".join(name for name, tensor in self._frozen.items() if tensor.requires_grad)
+        require(not thawed, f"{thawed} became trainable after synchronise(); call it again")
+
+    def _abandon(self) -> None:
+        if self._backward is not None and self._backward.step is not None:
+            self.reducer.failure = "backward failed after some gradients were sent"
+        self._backward, self._earlier, self._fresh = None, {}, set()
+
+
+def _attached_to(model: nn.Module) -> set[Synchroniser]:
+    hooks = (hook for tensor in model.parameters() for hook in (tensor._backward_hooks or {}).values())
+    owners = (getattr(hook.func, "__self__", None) for hook in hooks if isinstance(hook, partial))
+    return {owner for owner in owners if isinstance(owner, Synchroniser)}
+
+
+def synchronise(
+    model: nn.Module,
+    group: Any = None,
+    reducer: str | Compressor = "dense",
+    *,
+    optimizer: torch.optim.Optimizer | None = None,
+    overlap: bool = True,
+    double_buffer: bool = False,
+    **settings: Any,
+) -> Synchroniser:
+    """Give all ranks the weights of rank 0, and make every `backward()` add the sum over ranks to `.grad`.
+
+    Collective, as is every backward pass from now on. Calling it again on the same model replaces the reducer.
+    `group`, `reducer` and `settings` are as in `make_reducer`. Given an SGD `optimizer`, a momentum-corrected reducer
+    takes over its momentum and weight decay.
+    """
+    built = Reducer(reducer, group, **settings)
+    if optimizer is not None:
+        built.take_over(optimizer, model.named_parameters())
+    return Synchroniser(model, built, overlap=overlap, double_buffer=double_buffer)
