@@ -48,6 +48,11 @@ class Layout:
         bytes_per_column = max(1, 8 * peers * self.num_vertices // self.shape.size)
         return max(1, _BUFFER_BYTES // bytes_per_column // _WIDTH_STEP) * _WIDTH_STEP
 
+    def passes(self, width: int) -> list[range]:
+        """The feature columns of each pass of a product."""
+        step = self.widest_pass() if self.shape.size > 1 else max(1, width)
+        return [range(start, min(width, start + step)) for start in range(0, width, step)]
+
     def panels(self, group_size: int) -> int:
         """Into how many messages an overlapped exchange is cut. A rank's own rows are one more stage, for free."""
         rows = (group_size - 1) * self.num_vertices // self.shape.size

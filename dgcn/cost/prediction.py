@@ -1,0 +1,98 @@
+"""Bytes, messages, work and memory of the stationary schedule on one grid."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from dgcn.cost.memory import peak_memory
+from dgcn.cost.survey import Exchange, Survey
+from dgcn.cost.workload import Aggregation, count_parameters, steps_of
+from dgcn.layout import Layout
+from dgcn.shape import GridShape
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """For one training step with the dense reducer. Bytes are those that all ranks together send."""
+
+    shape: GridShape
+    activation_bytes: int
+    gradient_bytes: int
+    setup_bytes: int
+    """Once: the adjacency, the index lists and the product of the features."""
+    busiest_bytes: int
+    """The most that one rank sends or receives."""
+    messages: int
+    """That one rank sends."""
+    sparse_flops: int
+    """Of the busiest rank, like `dense_flops`."""
+    dense_flops: int
+    memory_bytes: tuple[int, ...]
+    """Peak resident memory by rank, on a CPU with the native kernel."""
+
+    @property
+    def epoch_bytes(self) -> int:
+        return self.activation_bytes + self.gradient_bytes
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        return max(self.memory_bytes)
+
+
+def predict(survey: Survey, shape: GridShape) -> Prediction:
+    workload, sizes, layout = survey.workload, survey.sizes, survey.layout(shape)
+    steps = steps_of(workload, sizes.features, sizes.classes)
+    exchange, vertices = (cache(partial(count, shape)) for count in (survey.exchange, survey.vertices))
+    sent, received, sparse, dense = np.zeros((4, shape.size))
+    setup, messages = _adjacency_bytes(layout, exchange(None), sizes.weighted), 0
+
+    for step in steps:
+        reach = survey.pruned(step.reach)
+        if not isinstance(step, Aggregation):
+            dense += 2.0 * vertices(reach) * step.inputs * step.outputs * (2 + step.backward)
+        elif step.constant:
+            setup += exchange(None).sent.sum() * step.width * workload.value_bytes
+        else:
+            rows, passes = exchange(reach), layout.passes(step.width)
+            row_bytes = sum(_row_bytes(len(span), workload.activation_bits, workload.value_bytes) for span in passes)
+            directions = [(rows.sent, rows.received)]
+            if step.backward:
+                directions.append(directions[0] if reach is None and sizes.symmetric else directions[0][::-1])
+            for outgoing, incoming in directions:
+                sent += outgoing * row_bytes
+                received += incoming * row_bytes
+                sparse += 2.0 * rows.entries * step.width
+                messages += len(passes) * _messages(layout, workload.overlap)
+
+    # A ring all-reduce of the gradients and the loss.
+    gradients = 2 * (shape.size - 1) * 4 * (count_parameters(steps) + 1)
+    return Prediction(
+        shape,
+        activation_bytes=round(sent.sum()),
+        gradient_bytes=gradients,
+        setup_bytes=round(setup),
+        busiest_bytes=round(np.maximum(sent, received).max() + gradients / shape.size),
+        messages=messages + 2 * (shape.size - 1),
+        sparse_flops=round(sparse.max()),
+        dense_flops=round(dense.max()),
+        memory_bytes=tuple(map(round, peak_memory(survey, layout, steps, exchange, vertices))),
+    )
+
+
+def _row_bytes(width: int, bits: int, value_bytes: int) -> int:
+    return width * value_bytes if bits == 32 else 4 + -(-width * bits // 8)
+
+
+def _messages(layout: Layout, overlap: bool) -> int:
+    groups = layout.shape.rows, layout.shape.columns
+    return sum((size - 1) * (layout.panels(size) if overlap else 1) for size in groups)
+
+
+def _adjacency_bytes(layout: Layout, whole: Exchange, weighted: bool) -> float:
+    """The blocks with their row lengths; then each vertex's community, and whether a block uses it, to every peer."""
+    rows, columns = layout.shape.rows - 1, layout.shape.columns - 1
+    blocks = whole.foreign_entries.sum() * (8 if weighted else 4) + 4 * columns * layout.num_vertices
+    return blocks + 6 * (rows + columns) * layout.num_vertices

@@ -1,0 +1,202 @@
+"""Counts for a real graph in its real order, from all edges into and out of a sample of its vertices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dgcn.cost.scanning import Distances, Team, find_distances, pieces
+from dgcn.cost.survey import Exchange, Sizes, Survey
+from dgcn.cost.workload import Workload
+from dgcn.errors import UsageError
+from dgcn.layout import Layout
+from dgcn.partition.source import GraphSource
+from dgcn.shape import GridShape
+
+_RUNS = 1024
+_NOTHING = np.empty(0, np.int32)
+
+
+def survey_graph(
+    source: GraphSource, workload: Workload, *, sample_entries: int = 4_000_000, team: Team | None = None
+) -> Survey:
+    """Exact for a graph of at most `sample_entries` entries and vertices; otherwise from a sample of about that size.
+
+    Besides the sample, it takes a few bytes for each vertex. With a team, only the first member's survey is complete.
+    """
+    facts, team = source.facts, team or Team()
+    if not 0 <= workload.split < max(1, facts.num_splits):
+        raise UsageError(f"there is no split {workload.split}: the graph has {facts.num_splits}, counted from 0")
+    farthest = workload.layers if workload.input_dropout else workload.layers - 1
+    distances = find_distances(source, workload.split, farthest, team)
+    runs = _choose_runs(facts.num_vertices, sample_entries / max(1, facts.num_edges, facts.num_vertices))
+    vertices = np.concatenate([np.arange(run.start, run.stop, dtype=np.int32) for run in runs])
+    with team.reading():
+        incoming = _read_incoming(source, [runs[index] for index in team.share(len(runs))], vertices)
+        outgoing = None if facts.symmetric else _read_outgoing(source, team.share(facts.num_vertices), vertices)
+    incoming = incoming.joined(team)
+    halves = np.repeat(np.arange(len(runs)) % 2, [len(run) for run in runs])
+    return _Sample(
+        source, workload, distances, vertices, halves, incoming, outgoing.joined(team) if outgoing else incoming
+    )
+
+
+@dataclass(frozen=True)
+class _Edges:
+    slots: np.ndarray
+    """Which of the sampled vertices is at one end."""
+    neighbours: np.ndarray
+
+    def joined(self, team: Team) -> _Edges:
+        return _Edges(team.join(self.slots), team.join(self.neighbours))
+
+
+def _choose_runs(size: int, share: float) -> list[range]:
+    """Consecutive vertices read quickly. One run lies at a random place in each of many equal parts of the order."""
+    if share >= 1 or size <= _RUNS:
+        return [range(size)]
+    bounds = np.arange(_RUNS + 1) * size // _RUNS
+    length = max(1, int(share * (size // _RUNS)))
+    starts = np.random.default_rng(0).integers(bounds[:-1], bounds[1:] - length, endpoint=True)
+    return [range(start, start + length) for start in starts.tolist()]
+
+
+def _read_incoming(source: GraphSource, runs: list[range], vertices: np.ndarray) -> _Edges:
+    slots, neighbours = [_NOTHING], [_NOTHING]
+    for run in runs:
+        edges, first = source.read_edges(run.start, run.stop), np.searchsorted(vertices, np.int32(run.start))
+        slots.append(np.repeat(np.arange(first, first + len(run), dtype=np.int32), np.diff(edges.offsets)))
+        neighbours.append(edges.columns)
+    return _Edges(np.concatenate(slots), np.concatenate(neighbours))
+
+
+def _read_outgoing(source: GraphSource, rows: range, vertices: np.ndarray) -> _Edges:
+    sampled = np.zeros(source.facts.num_vertices, bool)
+    sampled[vertices] = True
+    slots, neighbours = [_NOTHING], [_NOTHING]
+    for start, edges in pieces(source, rows):
+        kept = np.flatnonzero(sampled[edges.columns])
+        slots.append(np.searchsorted(vertices, edges.columns[kept]).astype(np.int32))
+        neighbours.append((np.searchsorted(edges.offsets, kept, "right") + (start - 1)).astype(np.int32))
+    return _Edges(np.concatenate(slots), np.concatenate(neighbours))
+
+
+@dataclass(frozen=True)
+class _Contacts:
+    """The distinct pairs of a sampled vertex and a rank that owns some of its neighbours."""
+
+    slots: np.ndarray
+    ranks: np.ndarray
+    edges: np.ndarray
+
+
+class _Sample:
+    def __init__(
+        self,
+        source: GraphSource,
+        workload: Workload,
+        distances: Distances,
+        vertices: np.ndarray,
+        halves: np.ndarray,
+        incoming: _Edges,
+        outgoing: _Edges,
+    ) -> None:
+        facts, size = source.facts, max(1, source.facts.num_vertices)
+        self.workload = workload
+        self.sizes = Sizes(
+            facts.num_vertices,
+            facts.num_edges,
+            facts.num_features,
+            facts.num_classes,
+            distances.train_count / size,
+            distances.validation_count / size,
+            facts.symmetric,
+            facts.weights != "none",
+        )
+        self._exact = len(vertices) == facts.num_vertices
+        self.basis = "every edge" if self._exact else f"the edges of {len(vertices):,} sampled vertices"
+        self._source, self._distances, self._vertices, self._halves = source, distances, vertices, halves
+        self._incoming, self._outgoing = incoming, outgoing
+        self._contacts: dict[tuple[int, int | None], tuple[_Contacts, _Contacts]] = {}
+
+        # Each sampled vertex stands for those at its distance, whose number is known.
+        strata = distances.hops[vertices]
+        self._weights = np.zeros(len(vertices))
+        for hops in np.unique(strata):
+            self._weights[strata == hops] = np.count_nonzero(distances.hops == hops) / np.count_nonzero(strata == hops)
+        self._entry_scale = facts.num_edges / max(1, self._weights[incoming.slots].sum())
+
+    def layout(self, shape: GridShape) -> Layout:
+        return Layout(shape, tuple(self._source.slice_bounds(shape.size)))
+
+    def pruned(self, reach: int | None) -> int | None:
+        whole_from = self._distances.whole_from
+        return None if reach is None or (whole_from is not None and reach >= whole_from) else min(reach, 254)
+
+    def vertices(self, shape: GridShape, reach: int | None) -> np.ndarray:
+        bounds, reach = self.layout(shape).bounds, self.pruned(reach)
+        if reach is None:
+            return np.diff(bounds)
+        return np.array([np.count_nonzero(part <= reach) for part in np.split(self._distances.hops, bounds[1:-1])])
+
+    def exchange(self, shape: GridShape, reach: int | None) -> Exchange:
+        bounds = np.array(self.layout(shape).bounds, np.int32)
+        sources, readers = self._contacts_of(bounds, self.pruned(reach))
+        owners, columns = _owners(self._vertices, bounds), shape.columns
+
+        def total(ranks: np.ndarray, slots: np.ndarray, amounts: np.ndarray | int = 1) -> np.ndarray:
+            cells = ranks * 2 + self._halves[slots]
+            by_half = np.bincount(cells, self._weights[slots] * amounts, 2 * shape.size).reshape(-1, 2)
+            return by_half.sum(1) if self._exact else _without_noise(by_half)
+
+        def travelling(slots: np.ndarray, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            """Rows by owner and by block. A row travels once between its owner and each other rank that uses it."""
+            apart = blocks != owners[slots]
+            pairs = _count_pairs(slots[apart], blocks[apart], shape.size)
+            return total(owners[pairs.slots], pairs.slots), total(pairs.ranks, pairs.slots)
+
+        holders = owners[sources.slots] // columns * columns + sources.ranks % columns
+        entries = sources.edges * self._entry_scale
+        sums_received, sums_sent = travelling(sources.slots, holders)
+        operands = travelling(readers.slots, readers.ranks // columns * columns + owners[readers.slots] % columns)
+        foreign = total(holders, sources.slots, entries * (holders != owners[sources.slots]))
+        return Exchange(total(holders, sources.slots, entries), foreign, *operands, sums_sent, sums_received)
+
+    def _contacts_of(self, bounds: np.ndarray, reach: int | None) -> tuple[_Contacts, _Contacts]:
+        """Through the edges into and out of the sample that end in the reach. All grids of one size share them."""
+        ranks, hops = len(bounds) - 1, self._distances.hops
+
+        def contacts(edges: _Edges, kept: np.ndarray | slice) -> _Contacts:
+            return _count_pairs(edges.slots[kept], _owners(edges.neighbours[kept], bounds), ranks)
+
+        if (ranks, reach) not in self._contacts:
+            self._contacts = {key: known for key, known in self._contacts.items() if key[0] == ranks}
+            if reach is None:
+                sources = contacts(self._incoming, slice(None))
+                readers = sources if self.sizes.symmetric else contacts(self._outgoing, slice(None))
+            else:
+                sources = contacts(self._incoming, (hops[self._vertices] <= reach)[self._incoming.slots])
+                readers = contacts(self._outgoing, hops[self._outgoing.neighbours] <= reach)
+            self._contacts[ranks, reach] = sources, readers
+        return self._contacts[ranks, reach]
+
+
+def _owners(positions: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    return np.searchsorted(bounds[1:], positions, "right")
+
+
+def _count_pairs(slots: np.ndarray, ranks: np.ndarray, size: int) -> _Contacts:
+    keys, counts = np.unique(slots.astype(np.int64) * size + ranks, return_counts=True)
+    return _Contacts(keys // size, keys % size, counts)
+
+
+def _without_noise(by_half: np.ndarray) -> np.ndarray:
+    """Each rank's sum of two estimates, drawn towards the mean as far as the two disagree about who is above it.
+
+    On a large grid few sampled vertices fall to a rank, and the largest raw estimate would be mostly luck.
+    """
+    first, second = (by_half - by_half.mean(0)).T
+    spread = np.square(first + second).sum()
+    trust = max(0.0, 4 * (first @ second) / spread) if spread else 0.0
+    return by_half.sum(1).mean() + trust * (first + second)
