@@ -1,0 +1,83 @@
+"""A graph in square blocks: rank (i, j) holds A[row block i, row block j] and X[row block i, feature panel j]."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dgcn.classic.matrices import DenseMatrix, even_cuts, span
+from dgcn.classic.summa import Summa
+from dgcn.comm import together
+from dgcn.layout import Layout
+from dgcn.partition.source import GraphSource
+from dgcn.summa.blocks import deliver_block, swap
+from dgcn.summa.operators import Incoming, Operator
+
+
+class BlockedGraph:
+    """Each rank reads the slice that it has under the stationary schedule, and shares it out in its grid row.
+
+    Building is collective.
+    """
+
+    def __init__(self, summa: Summa, source: GraphSource, operator: Operator) -> None:
+        self.summa = summa
+        grid, facts = summa.grid, source.facts
+        layout = Layout(grid.shape, tuple(source.slice_bounds(grid.size)))
+        self.positions = own = range(layout.bounds[grid.rank], layout.bounds[grid.rank + 1])
+        self._heights = layout.sizes(grid.shape.row_ranks(grid.row))
+        self._rows = rows = tuple(sum(layout.sizes(grid.shape.row_ranks(row))) for row in range(summa.side))
+
+        with together(grid.world):
+            edges = source.read_edges(own.start, own.stop)
+            origins = source.read_vertices(own.start, own.stop).origins
+        with grid.timer.phase("delivering the adjacency"):
+            block = deliver_block(edges, facts.num_vertices, self._place, rows, grid.row_group, summa.kernel)
+            self._forward = summa.sparse_from_block(block, rows, rows)
+            self._backward = self._forward if facts.symmetric else summa.sparse_transpose(self._forward)
+        given, counts = facts.weights == "given", facts.weights == "counts"
+        scales = operator.scales(Incoming.tally(edges, weighted=given, weights_are_counts=counts))
+        del edges
+        self._left, self._right = (None if v is None else self.share(v.float()) for v in (scales.left, scales.right))
+        self._diagonal = self.share(scales.diagonal.float())
+        self.origins = self.share(torch.from_numpy(origins))
+
+        with together(grid.world):
+            features = torch.from_numpy(source.read_features(own.start, own.stop)).to(grid.device)
+        self.features = self.from_slice(features)
+
+    def share(self, values: Tensor) -> Tensor:
+        """From a value for each vertex of the slice, one for each vertex of the row block."""
+        grid = self.summa.grid
+        return swap([values.cpu()] * self.summa.side, grid.row_group).to(grid.device)
+
+    def matrix(self, block: Tensor, width: int) -> DenseMatrix:
+        """The vertices × `width` matrix of which this rank holds `block`."""
+        return DenseMatrix(block, self._rows, even_cuts(width, self.summa.side))
+
+    def to_slice(self, x: DenseMatrix) -> Tensor:
+        """The rows of this rank's slice, at full width."""
+        return self.summa.to_slices(x, self._heights)
+
+    def from_slice(self, own_rows: Tensor) -> DenseMatrix:
+        return self.summa.from_slices(own_rows, self._heights, self._rows)
+
+    def propagate(self, x: DenseMatrix, *, transposed: bool = False) -> DenseMatrix:
+        """Â·X or Âᵀ·X. The rows are scaled before and after, so an unweighted block travels without values."""
+        summa, timer = self.summa, self.summa.grid.timer
+        before, after = (self._left, self._right) if transposed else (self._right, self._left)
+        with timer.phase("sparse product"):
+            scaled = x if before is None else replace(x, block=summa.kernel.take_rows(x.block, None, before))
+            product = summa.sparse_product(self._backward if transposed else self._forward, scaled)
+            if after is not None:
+                product.block.mul_(after[:, None])
+            product.block.addcmul_(x.block, self._diagonal[:, None])
+        return product
+
+    def _place(self, positions: np.ndarray, peer: int) -> np.ndarray:
+        block = span(self._rows, peer)
+        inside = (positions >= block.start) & (positions < block.stop)
+        return np.where(inside, positions - block.start, -1).astype(np.int32)
