@@ -2,6 +2,7 @@
 
 from dgcn.reducers.aggregator import Aggregate, Aggregator
 from dgcn.reducers.compressor import Compressor, Context, Result
+from dgcn.reducers.ddp import register_ddp_hook
 from dgcn.reducers.header import Header
 from dgcn.reducers.reducer import Reducer, make_reducer
 from dgcn.reducers.spec import describe_reducers
@@ -23,5 +24,6 @@ __all__ = [
     "Synchroniser",
     "describe_reducers",
     "make_reducer",
+    "register_ddp_hook",
     "synchronise",
 ]

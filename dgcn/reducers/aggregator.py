@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from dgcn.errors import DataError, UsageError
 from dgcn.reducers.buckets import plan_buckets
 from dgcn.reducers.compressor import require
+from dgcn.reducers.dense import Dense
 from dgcn.reducers.header import Header, decode_header, encode_flags, encode_header
 from dgcn.reducers.reducer import Reducer
 from dgcn.reducers.replicas import all_equal, broadcast_from_first, compare_replicas
@@ -64,6 +65,8 @@ class Aggregator:
         require(bool(self._parameters), "the model has no trainable parameters")
         self._overlap = overlap
         self._double_buffer = double_buffer
+        self._alone = reducer.group.size == 1 and isinstance(reducer.compressor, Dense) and not double_buffer
+        """The local gradients are the sums, and need not even be copied."""
         self._report_unused = report_unused
         self._time_every = time_every
         self._unused_steps: Counter[str] = Counter()
@@ -117,6 +120,8 @@ class Aggregator:
         if backward is None:
             raise UsageError("finish() needs begin() first")
         self._collect_missing(backward)
+        if self._alone:
+            return self._finish_alone(backward)
         if self._overlap_is_safe is None:
             # Backward may run collectives of its own, and ours can go between them only if all ranks reach the
             # same places. The first step is a rehearsal that finds out.
@@ -243,7 +248,7 @@ class Aggregator:
                     gradient = torch.zeros_like(parameter)
                 check_gradient(name, gradient)
                 backward.gradients[name] = gradient
-        if self._counts_users:
+        if self._counts_users and not self._alone:
             like = next(iter(self._parameters.values()))
             used = encode_flags([name not in unused for name in self._parameters], like)
             backward.encoded = used if backward.encoded is None else torch.cat([backward.encoded, used])
@@ -252,6 +257,15 @@ class Aggregator:
             if unused:
                 self._unused_steps.update(unused)
                 _log.info("rank %d has no gradient for %s", self.reducer.group.rank, ", ".join(unused))
+
+    def _finish_alone(self, backward: _Backward) -> Aggregate:
+        self._backward = None
+        totals = self.reducer.totals
+        totals.steps += 1
+        totals.gradients += len(backward.gradients)
+        totals.gradient_bytes += sum(gradient.nbytes for gradient in backward.gradients.values())
+        header = Header() if backward.encoded is None else decode_header(backward.encoded, backward.header)
+        return Aggregate({} if header.samples == 0 else backward.gradients, header)
 
     def _launch(self, backward: _Backward) -> None:
         if backward.step is None:

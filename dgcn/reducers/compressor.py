@@ -39,12 +39,15 @@ class Context:
     cache: dict[str, Any]
     """Kept between steps but not checkpointed, for what can be rebuilt from the seed."""
 
-    def shared_generator(self, key: int | str | None = None, device: torch.device | None = None) -> torch.Generator:
-        """The same stream on every rank. It differs between tensors and between keys; the default key is the step."""
-        return self._generator(("shared", self.step if key is None else key), device or self.device)
+    def shared_generator(self, key: int | str | None = None) -> torch.Generator:
+        """The same stream on every rank. It differs between tensors and between keys; the default key is the step.
+
+        It is on the CPU, since different GPUs draw different numbers from one seed.
+        """
+        return self._generator(("shared", self.step if key is None else key), torch.device("cpu"))
 
     def local_generator(self) -> torch.Generator:
-        """A stream of this rank, tensor and step alone."""
+        """A stream of this rank, tensor and step alone, on the tensor's device."""
         return self._generator(("local", self.step, self.rank), self.device)
 
     def _generator(self, key: tuple[int | str, ...], device: torch.device) -> torch.Generator:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dgcn.comm import Communicator
+from dgcn.comm import Communicator, gather_json
 from dgcn.errors import CommunicationError, UsageError
 from dgcn.reducers import saving
 from dgcn.reducers.buckets import plan_buckets
@@ -40,13 +41,13 @@ class Reducer:
         pack_bytes: int = 0,
         bucket_bytes: int = 25 * 2**20,
         max_in_flight: int = 4,
-        timeout: float = 30.0,
+        timeout: float | None = None,
         slow_seconds: float = 0.1,
     ) -> None:
         require(warmup >= 0, f"the number of warm-up steps must not be negative, but is {warmup}")
         require(pack_bytes >= 0, f"the packing threshold must not be negative, but is {pack_bytes}")
         require(max_in_flight >= 1, f"at least one bucket must be allowed in flight, not {max_in_flight}")
-        require(timeout > 0, f"the timeout must be positive, not {timeout}")
+        require(timeout is None or 0 < timeout < math.inf, f"the timeout must be positive, not {timeout}")
         name, self.compressor = build_compressor(spec)
         self.name: str = name
         """The preset's canonical name."""
@@ -70,8 +71,7 @@ class Reducer:
         self.caches: dict[str, dict[str, Any]] = {}
         self.open_step: Step | None = None
         self.failure: str | None = None
-        self._layout: list[tuple[str, torch.Size, torch.dtype]] | None = None
-        self._buckets: list[list[str]] = []
+        self._layout: dict[str, tuple[torch.Size, torch.dtype]] | None = None
         self.bucket_bytes = bucket_bytes
 
     @property
@@ -107,27 +107,44 @@ class Reducer:
         self._layout = None
 
     def reduce(
-        self, gradients: Mapping[str, Tensor], *, flush: bool | None = None, aggregate: bool | None = None
+        self, gradients: Mapping[str, Tensor | None], *, flush: bool | None = None, aggregate: bool | None = None
     ) -> dict[str, Tensor]:
         """The sums over ranks, under the same names. Every rank passes the same names and shapes, in any order.
 
-        `flush` and `aggregate` override a momentum-corrected preset's options for this step.
+        None counts as zeros. `flush` and `aggregate` override a momentum-corrected preset's options for this step.
         """
-        for name, tensor in gradients.items():
+        tensors = {name: tensor for name, tensor in gradients.items() if tensor is not None}
+        for name, tensor in tensors.items():
             check_gradient(name, tensor)
         flush, aggregate = self.step_mode(flush, aggregate)
         self.require_idle("start a step")
-        layout = [(name, gradients[name].shape, gradients[name].dtype) for name in sorted(gradients)]
-        if layout != self._layout and aggregate:
-            self.agree_on(layout)
-            self._layout = layout
-            self._buckets = plan_buckets({name: gradients[name].nbytes for name, _, _ in layout}, self.bucket_bytes)
-        buckets = self._buckets if aggregate else [list(gradients)]
+        known = self._layout
+        same_names = known is not None and known.keys() == gradients.keys()
+        if known is None or not same_names or any(known[n] != (t.shape, t.dtype) for n, t in tensors.items()):
+            known = self._layout = self._agree_on_layout(gradients)
+        device = next((tensor.device for tensor in tensors.values()), self.group.device)
+        for name in gradients.keys() - tensors.keys():
+            tensors[name] = torch.zeros(known[name][0], dtype=known[name][1], device=device)
+        buckets = plan_buckets({name: tensors[name].nbytes for name in sorted(tensors)}, self.bucket_bytes)
         step = self.begin(flush, aggregate)
         for bucket in buckets:
-            step.launch({name: gradients[name] for name in bucket}, last=bucket is buckets[-1])
+            step.launch({name: tensors[name] for name in bucket}, last=bucket is buckets[-1])
         sums = step.finish()
         return {name: sums[name] for name in gradients}
+
+    def _agree_on_layout(self, gradients: Mapping[str, Tensor | None]) -> dict[str, tuple[torch.Size, torch.dtype]]:
+        """Each tensor's shape and dtype. A rank that lacks a gradient learns them from one that has it."""
+        own = {name: (tensor.shape, str(tensor.dtype)) for name, tensor in gradients.items() if tensor is not None}
+        found = {name: kind for theirs in gather_json(self.group, own) for name, kind in theirs.items()} | own
+        layout = {
+            name: (torch.Size(shape), getattr(torch, dtype.removeprefix("torch.")))
+            for name, (shape, dtype) in sorted(found.items())
+            if name in gradients
+        }
+        shapeless = sorted(gradients.keys() - layout.keys())
+        self.agree_on([(name, *kind) for name, kind in layout.items()], missing=shapeless)
+        require(not shapeless, f"no rank has a gradient for {', '.join(shapeless)}; leave them out, or pass zeros")
+        return layout
 
     def take_over(self, optimizer: torch.optim.Optimizer, parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
         """Make sure that momentum and weight decay are applied once; call it before the first step.

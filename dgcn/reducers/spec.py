@@ -22,7 +22,7 @@ from dgcn.reducers.compressor import Compressor, require
 from dgcn.reducers.presets import PRESETS, Preset
 
 ENTRY_POINTS = "dgcn.reducers"
-_OPTION_ALIASES = types.MappingProxyType({"reuse_query": "warm_start"})
+_OPTION_ALIASES = types.MappingProxyType({"reuse_query": "warm_start", "r": "rank", "b": "bits"})
 
 
 def build_compressor(spec: str | Compressor) -> tuple[str, Compressor]:
@@ -38,7 +38,7 @@ def build_compressor(spec: str | Compressor) -> tuple[str, Compressor]:
     else:
         preset = _find(name)
     try:
-        return preset.name, preset.kind(**{**preset.fixed, **preset.defaults, **_parse_options(preset, options)})
+        return preset.name, preset.kind(**{**preset.fixed, **_parse_options(preset, options)})
     except UsageError as error:
         raise UsageError(f"reducer {preset.name}: {error}") from None
 
@@ -47,9 +47,8 @@ def describe_reducers() -> str:
     """Every reducer's name, aliases, and options with their defaults."""
     lines = []
     for preset in PRESETS:
-        aliases = f"  (also {', '.join(repr(alias) if ' ' in alias else alias for alias in preset.aliases)})"
         options = ", ".join(f"{key}={_show(value)}" for key, value in preset.options().items())
-        lines += [preset.name + (aliases if preset.aliases else ""), f"    {preset.summary}"]
+        lines += [preset.name + (f"  (also {preset.alias})" if preset.alias else ""), f"    {preset.summary}"]
         lines += textwrap.wrap(options, 100, initial_indent="    options: ", subsequent_indent=" " * 13)
     lines += [f"{point.name}\n    installed: {point.value}" for point in entry_points(group=ENTRY_POINTS)]
     lines.append("\nGive options as NAME:key=value,key=value. Your own compressor: module.Class or file.py:Class.")
@@ -65,10 +64,12 @@ def _plain(name: str) -> str:
 
 
 def _find(name: str) -> Preset:
-    known = {_plain(spelling): preset for preset in PRESETS for spelling in (preset.name, *preset.aliases)}
-    for spelling in (_plain(name), _plain(name.replace("Reducer", "", 1)), _plain(name).replace("reducer", "", 1)):
-        if spelling in known:
-            return known[spelling]
+    # Case decides first, because the aliases QSGD and TernGrad are not the presets qsgd and terngrad.
+    aliases = {preset.alias: preset for preset in PRESETS if preset.alias}
+    known = {_plain(alias): preset for alias, preset in aliases.items()} | {preset.name: preset for preset in PRESETS}
+    bare = name.replace("Reducer", "", 1)
+    if found := aliases.get(bare) or known.get(_plain(bare)):
+        return found
     installed = entry_points(group=ENTRY_POINTS)
     for point in installed.select(name=name):
         return dataclasses.replace(_from_class(point.attr, _import(point.module), point.module), name=name)
@@ -108,7 +109,7 @@ def _from_class(name: str, module: types.ModuleType, where: str) -> Preset:
         raise UsageError(f"{where} has no subclass of dgcn.reducers.Compressor named {name}")
     generates = inspect.isgeneratorfunction(kind.exchange) and not inspect.isabstract(kind)
     require(generates, f"{name} needs an exchange method that yields its requests")
-    return Preset(name, (), "", kind)
+    return Preset(name, "", "", kind)
 
 
 def _suggest(word: str, known: Iterable[str]) -> str:

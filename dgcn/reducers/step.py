@@ -26,6 +26,8 @@ _log = logging.getLogger("dgcn.reducers")
 
 
 def check_gradient(name: str, tensor: Tensor) -> None:
+    if not isinstance(name, str):
+        raise UsageError(f"gradients are named by strings, not by {name!r}")
     if not isinstance(tensor, Tensor):
         raise UsageError(f"gradient {name!r} must be a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided:

@@ -37,8 +37,8 @@ class Synchroniser(Aggregator):
         for position, (name, parameter) in enumerate(self._parameters.items()):
             total = aggregate.gradients[name]
             # As in one process, a parameter that no rank used has no gradient, and optimisers leave it alone.
-            in_doubt = aggregate.used is not None and (self._double_buffer or name not in self._fresh)
-            if in_doubt and not aggregate.used[position] and not total.any():  # type: ignore[index]
+            in_doubt = self._double_buffer or name not in self._fresh
+            if in_doubt and aggregate.used is not None and not aggregate.used[position] and not total.any():
                 continue
             if parameter.grad is not None:
                 parameter.grad.add_(total)
@@ -47,7 +47,7 @@ class Synchroniser(Aggregator):
         return True
 
     def _watch(self, overlapping: bool) -> None:
-        if self._hooks or (self.reducer.group.size == 1 and self.reducer.exact and not self._double_buffer):
+        if self._hooks or self._alone:
             return
         for name, parameter in self._parameters.items():
             self._hooks.append(parameter.register_hook(partial(self._arriving, name)))

@@ -1,0 +1,136 @@
+"""The Sketched-SGD family. Each compresses v, which `CorrectedMomentum` keeps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dgcn.quantise import pack_fields
+from dgcn.reducers.codings import unpack_signs
+from dgcn.reducers.compressor import Context, Result, require
+from dgcn.reducers.count_sketch import PRIME, CountSketch
+from dgcn.reducers.dense import sum_in
+from dgcn.reducers.memory import MomentumCorrected
+from dgcn.reducers.selection import check_k, how_many, random_indices, scattered, sum_sparse, top_indices
+from dgcn.reducers.wire import Exchange, Gather
+
+_COLUMNS_PER_K = 4
+
+
+@dataclass
+class _Sparse(MomentumCorrected):
+    k: int | None = None
+    half: bool = False
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.float16 if self.half else torch.float32
+
+    def check(self, size: int) -> None:
+        super().check(size)
+        check_k(self.k)
+
+    def _fetch(self, v: Tensor, indices: Tensor, context: Context, keep: int | None = None) -> Exchange[Result]:
+        """The exact sum at indices that all ranks agree on, or the `keep` largest of it."""
+        values = yield from sum_in(self._dtype, v[indices], context.size)
+        if keep is not None:
+            best = top_indices(values, keep)
+            values, indices = values[best], indices[best]
+        return Result(scattered(values, indices, len(v)), indices=indices)
+
+
+def _largest(values: Tensor, k: int) -> Result:
+    indices = top_indices(values, k)
+    return Result(scattered(values[indices], indices, len(values)), indices=indices)
+
+
+@dataclass
+class Sketched(_Sparse):
+    rows: int = 5
+    columns: int | None = None
+    p1: int = 0
+    p2: int = 0
+    blocks: int = 1
+
+    def check(self, size: int) -> None:
+        super().check(size)
+        for name, least in (("rows", 1), ("columns", 1), ("blocks", 1), ("p1", 0), ("p2", 0)):
+            value = getattr(self, name)
+            require(value is None or least <= value < PRIME, f"{name} must be from {least} to {PRIME - 1}, not {value}")
+
+    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+        k = how_many(len(x), self.k)
+        if context.cache.get("count") != len(x):
+            shape = (len(x), self.rows, self.columns or _COLUMNS_PER_K * k, self.blocks)
+            context.cache.update(count=len(x), sketch=CountSketch(*shape, context.shared_generator("hashes"), x.device))
+        sketch: CountSketch = context.cache["sketch"]
+        table = sketch.table(_largest(x, self.p1 * k).total if self.p1 else x)
+        estimates = sketch.estimates((yield from sum_in(self._dtype, table, context.size)))
+        if not self.p2:
+            return _largest(estimates, k)
+        return (yield from self._fetch(x, top_indices(estimates, self.p2 * k), context, keep=k))
+
+
+@dataclass
+class TrueTopK(_Sparse):
+    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+        return _largest((yield from sum_in(self._dtype, x, context.size)), how_many(len(x), self.k))
+
+
+@dataclass
+class LocalTopK(_Sparse):
+    p2: int = 0
+
+    def check(self, size: int) -> None:
+        super().check(size)
+        require(0 <= self.p2 <= size, f"p2 must be from 0 to the number of ranks, {size}, not {self.p2}")
+
+    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+        k = how_many(len(x), self.k)
+        own = top_indices(x, k)
+        total = yield from sum_sparse(x, own, self._dtype)
+        if not self.p2:
+            return Result(total, indices=own)
+        return (yield from self._fetch(x, top_indices(total, self.p2 * k), context))
+
+
+@dataclass
+class CandidateTopK(_Sparse):
+    p2: int = 2
+
+    def check(self, size: int) -> None:
+        super().check(size)
+        require(self.p2 >= 1, f"p2 must be at least 1, not {self.p2}")
+
+    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+        k = how_many(len(x), self.k)
+        candidates = yield from sum_sparse(x, top_indices(x, self.p2 * k), self._dtype)
+        return (yield from self._fetch(x, top_indices(candidates, k), context))
+
+
+@dataclass
+class RandomK(_Sparse):
+    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+        return (yield from self._fetch(x, random_indices(len(x), how_many(len(x), self.k), context), context))
+
+
+@dataclass
+class Signum(MomentumCorrected):
+    accumulate_error: bool = False
+
+    averages = False
+    needs_whole_gradients = True  # the ranks that hold zeros would outvote the one that knows
+
+    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+        octets = (-(-len(x) // 8),)
+        coins = torch.randint(256, octets, generator=context.local_generator(), dtype=torch.uint8, device=x.device)
+        own = pack_fields(x < 0, 1) | (pack_fields(x == 0, 1) & coins)
+        # A sign cannot be NaN, so one more byte says whether x is; it is then NaN throughout.
+        ballots, spoilt = yield Gather(own), Gather(x[0].isnan().to(torch.uint8))
+        coins = torch.randint(256, octets, generator=context.shared_generator(), dtype=torch.uint8).to(x.device)
+        votes = unpack_signs(coins, len(x)).mul_(0.5)  # half a vote decides ties and nothing else
+        for ballot in ballots:
+            votes += unpack_signs(ballot, len(x))
+        return Result(votes.sign_().add_(torch.where(spoilt.sum() > 0, torch.nan, 0.0)))

@@ -1,0 +1,79 @@
+"""Any reducer as a communication hook of torch's DistributedDataParallel."""
+
+# No `from __future__ import annotations`: DDP compares the hook's annotations as objects.
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from dgcn.reducers.compressor import Compressor, require
+from dgcn.reducers.reducer import Reducer
+from dgcn.reducers.step import check_gradient
+
+
+class _Steps:
+    """Makes one step of DDP's buckets. State is kept by parameter, so it does not matter that DDP regroups them."""
+
+    def __init__(self, reducer: Reducer, model: torch.nn.Module) -> None:
+        self._reducer = reducer
+        self._names: dict[Tensor, str] = {tensor: name for name, tensor in model.named_parameters()}
+        self._launched: list[tuple[Future[Tensor], Tensor, dict[str, Tensor]]] = []
+
+    def launch(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        reducer, buffer, parameters = self._reducer, bucket.buffer(), bucket.parameters()
+        check_gradient(self._names[parameters[0]], buffer)
+        if bucket.index() == 0:
+            self._step, self._launched = reducer.begin(*reducer.step_mode(None, None)), []
+        pairs = zip(parameters, bucket.gradients(), strict=True)
+        gradients = {self._names[parameter]: _laid_out_like(parameter, view) for parameter, view in pairs}
+        self._step.launch(gradients, bucket.is_last())
+        future: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
+        self._launched.append((future, buffer, gradients))
+        if bucket.is_last():  # DDP waits for no future before this
+            self._finish()
+        return future
+
+    def _finish(self) -> None:
+        sums = self._step.finish()
+        for future, buffer, gradients in self._launched:
+            for name, view in gradients.items():
+                view.copy_(sums[name])
+            future.set_result(buffer)
+        self._launched = []
+        del self._step
+
+
+def _laid_out_like(parameter: Tensor, view: Tensor) -> Tensor:
+    """DDP stores a channels-last gradient in its parameter's order, but shows it as if it were contiguous."""
+    permuted = not parameter.is_contiguous() and torch.empty_like(parameter).stride() == parameter.stride()
+    return view.as_strided(parameter.shape, parameter.stride()) if permuted else view
+
+
+def _hook(steps: _Steps, bucket: dist.GradBucket) -> Future[Tensor]:
+    return steps.launch(bucket)
+
+
+def register_ddp_hook(
+    model: DistributedDataParallel,
+    reducer: str | Compressor = "dense",
+    *,
+    optimizer: torch.optim.Optimizer | None = None,
+    **settings: Any,
+) -> Reducer:
+    """Make `model` average its gradients with a reducer, which is returned for its statistics and state.
+
+    Collective; call it before the first backward pass. The arguments are as in `synchronise`.
+    """
+    require(isinstance(model, DistributedDataParallel), "wrap the model in DistributedDataParallel first")
+    require("bucket_bytes" not in settings, "DistributedDataParallel makes the buckets; set its bucket_cap_mb")
+    built = Reducer(reducer, model.process_group, **{"average": True, **settings})
+    require(built.step_mode(None, None)[1], "with aggregate=false the replicas would drift apart; use DDP's no_sync()")
+    built.agree_on([])
+    if optimizer is not None:
+        built.take_over(optimizer, model.module.named_parameters())
+    model.register_comm_hook(_Steps(built, model.module), _hook)
+    return built

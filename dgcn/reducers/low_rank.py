@@ -1,0 +1,50 @@
+"""PowerSGD: one step of subspace iteration on the sum of the ranks' matrices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dgcn.reducers.compressor import Compressor, Context, Result, require
+from dgcn.reducers.wire import Exchange, Sum
+
+
+@dataclass
+class LowRank(Compressor):
+    rank: int = 1
+    """Of the approximation, not of the process."""
+    warm_start: bool = True
+
+    error_feedback = True
+    spreads_non_finite = True
+
+    def accepts(self, shape: torch.Size) -> bool:
+        return len(shape) > 1
+
+    def check(self, size: int) -> None:
+        require(self.rank >= 1, f"rank must be at least 1, not {self.rank}")
+
+    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+        # The factors are held transposed, one vector in each row, which is the faster way round for thin products.
+        matrix = x.view(len(x), -1)
+        query = self._query(min(self.rank, *matrix.shape), matrix.shape[1], context)
+        left = yield Sum(query @ matrix.T, preliminary=True)
+        # In float64, so that rounding hides how each rank's LAPACK happened to order its sums.
+        left = torch.linalg.qr(left.T.double()).Q.T.float().contiguous()
+        own = left @ matrix
+        right = yield Sum(own)
+        if self.warm_start:
+            context.state["query"] = right.clone()
+        total = left.T * right if len(left) == 1 else left.T @ right
+        return Result(total, matrix.addmm_(left.T, own, alpha=-1))
+
+    def _query(self, rows: int, columns: int, context: Context) -> Tensor:
+        fresh = torch.randn(rows, columns, generator=context.shared_generator()).to(context.device, non_blocking=True)
+        kept = context.state.get("query")
+        if kept is None or kept.shape != fresh.shape:
+            return fresh
+        # A vector that has collapsed to zero would stay there; one that kept the gradient's size would square it.
+        sizes = kept.abs().amax(1, keepdim=True)
+        return torch.where(sizes > 0, kept / sizes, fresh)
