@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from dgcn.partition import native
 from dgcn.partition.entries import Entries, Matrix, Sorter, offsets_of
 from dgcn.partition.hashing import mix
+from dgcn.partition.progress import Progress
 from dgcn.partition.spill import Workspace
 
 SAMPLED_NEIGHBOURS = 24
@@ -21,13 +22,16 @@ PULL = 0.03
 COARSE_ENTRIES = 1 << 21
 
 
-def find_communities(matrix: Matrix, degrees: np.ndarray, symmetric: bool, workspace: Workspace) -> np.ndarray:
+def find_communities(
+    matrix: Matrix, degrees: np.ndarray, symmetric: bool, workspace: Workspace, progress: Progress | None = None
+) -> np.ndarray:
     """int32 per vertex, numbered so that related communities are near. `degrees` counts both directions."""
     sample = Matrix.from_sorted(matrix.size, _sample(matrix, workspace), workspace)
     if not symmetric:
         sample = _with_transposes(sample, workspace)
     sizes = degrees.astype(np.float64)
-    labels = _propagate(sample, sizes, RESOLUTION, PULL, workspace)
+    with (progress or Progress()).bar("finding communities", MAX_SWEEPS, " sweeps") as advance:
+        labels = _propagate(sample, sizes, RESOLUTION, PULL, workspace, advance)
     labels[degrees == 0] = -1
     labels = _compact(labels)
     return _rank_by_kinship(sample, labels, sizes, workspace)[labels]
@@ -61,7 +65,14 @@ def _with_transposes(matrix: Matrix, workspace: Workspace) -> Matrix:
     return Matrix.from_sorted(matrix.size, sorter.sorted(), workspace)
 
 
-def _propagate(matrix: Matrix, sizes: np.ndarray, resolution: float, pull: float, workspace: Workspace) -> np.ndarray:
+def _propagate(
+    matrix: Matrix,
+    sizes: np.ndarray,
+    resolution: float,
+    pull: float,
+    workspace: Workspace,
+    advance: Callable[[int], object] = int,
+) -> np.ndarray:
     labels, volumes = np.arange(matrix.size, dtype=np.int32), sizes.copy()
     tally, crowding = np.zeros(matrix.size, np.float32), resolution / max(sizes.sum(), 1)
     library, address = native.library(), native.address
@@ -75,6 +86,7 @@ def _propagate(matrix: Matrix, sizes: np.ndarray, resolution: float, pull: float
             rows = address(offsets, np.int64), address(columns, np.int32), address(weights, np.float32)
             state = address(sizes, np.float64), labels.ctypes.data, volumes.ctypes.data, tally.ctypes.data
             moved += library.dgcn_propagate(*rows, first, len(offsets) - 1, *state, crowding, pull)
+        advance(1)
         if moved <= SETTLED_SHARE * matrix.size:
             break
     return labels

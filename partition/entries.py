@@ -89,6 +89,12 @@ class Matrix:
     def size(self) -> int:
         return len(self.offsets) - 1
 
+    def close(self) -> None:
+        """Gives back the disk space of the entries."""
+        for part in (self.columns, self.weights):
+            if isinstance(part, Spool):
+                part.close()
+
     def row_chunks(self, entries: int) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray | None]]:
         """Each chunk's first row, offsets from 0, columns and weights."""
         for start, stop in row_spans(self.offsets, entries):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import io
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+from dgcn.partition.progress import Progress
 
 
 def read_into(file: Any, array: np.ndarray) -> None:
@@ -74,6 +76,7 @@ class Workspace(ExitStack):
         self.run_entries = min(max(memory // 96, 64), 1 << 24)
         self.chunk_entries = min(self.run_entries, 1 << 18)
         self.block_bytes = min(max(memory // 32, 1024), 1 << 24)
+        self.bucket_bytes = min(memory // 4, 1 << 28)
 
     def block_rows(self, width: int) -> int:
         return max(1, self.block_bytes // (4 * max(width, 1)))
@@ -83,3 +86,31 @@ class Workspace(ExitStack):
 
     def spool(self, dtype: DTypeLike) -> Spool:
         return Spool(self.file(), dtype)
+
+    def in_order(
+        self, blocks: Iterable[tuple[np.ndarray, np.ndarray]], count: int, width: int, progress: Progress
+    ) -> Iterator[np.ndarray]:
+        """Takes float32 rows with their positions in any order, and yields all `count` rows in a reused buffer."""
+        step = max(1, self.bucket_bytes // (4 * width))
+        bucket = np.empty((min(step, count), width), np.float32)
+        if count <= step:
+            for positions, rows in blocks:
+                bucket[positions] = rows
+            yield bucket
+            return
+        spilled_positions, spilled_rows = self.spool(np.int32), self.spool(np.float32)
+        starts, cuts = np.arange(0, count + step, step), []
+        for positions, rows in blocks:
+            order = np.argsort(positions)
+            cuts.append(len(spilled_positions) + np.searchsorted(positions[order], starts))
+            spilled_positions.append(positions[order])
+            spilled_rows.append(rows[order].reshape(-1))
+        with progress.bar("writing features", count, " rows") as advance:
+            for index, (start, stop) in enumerate(spans(count, step)):
+                for first, last in (cut[index : index + 2] for cut in cuts if cut[index] < cut[index + 1]):
+                    rows = spilled_rows[first * width : last * width].reshape(-1, width)
+                    bucket[spilled_positions[first:last] - start] = rows
+                yield bucket[: stop - start]
+                advance(stop - start)
+        spilled_positions.close()
+        spilled_rows.close()

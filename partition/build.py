@@ -1,0 +1,216 @@
+"""Writing a store, step by step, within a memory cap."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from dgcn.errors import DataError
+from dgcn.partition.arrays import placed_loops
+from dgcn.partition.communities import find_communities
+from dgcn.partition.entries import Matrix, Sorter, offsets_of
+from dgcn.partition.generated import DEFAULT_RANDOM_FEATURES, random_features, random_labels
+from dgcn.partition.hashing import fingerprint, hash_rows
+from dgcn.partition.ids import VertexIds
+from dgcn.partition.labels import Targets, settle_labels, settle_splits
+from dgcn.partition.merge import MergedEdges, merge_edges
+from dgcn.partition.orders import metis_order, plain_order, positions_of
+from dgcn.partition.progress import Progress
+from dgcn.partition.raw import MAX_WIDTH, Context, Features, RawGraph
+from dgcn.partition.readers import read_graph
+from dgcn.partition.request import GraphRequest
+from dgcn.partition.source import TRAIN, GraphFacts
+from dgcn.partition.spill import Workspace, spans
+from dgcn.partition.store import Store, open_store
+from dgcn.partition.transforms import describe, transformed
+from dgcn.partition.writer import StoreWriter, writing_store
+from dgcn.units import readable_bytes, readable_memory
+
+_MEMORY_PER_VERTEX = 80
+_DISK_PER_VERTEX = 40
+
+
+def write_store(
+    request: GraphRequest,
+    path: Path,
+    *,
+    parts: int | None = None,
+    schema: dict[str, Any] | None = None,
+    stamp: str | None = None,
+    progress: Progress | None = None,
+) -> Store:
+    """Replaces whatever is at `path`. `parts` is for the METIS order; `stamp` identifies a cached store's sources."""
+    with writing_store(path) as writer, Workspace(writer.folder, request.memory_bytes) as workspace:
+        context = Context(request, workspace, progress or Progress(), schema)
+        try:
+            fields = _write_arrays(read_graph(context), writer, parts, context)
+        except MemoryError:
+            raise DataError(
+                f"ran out of memory while writing {path}; lower --memory, or use a larger machine"
+            ) from None
+        writer.finish({**fields, "notes": context.notes, "stamp": stamp})
+    return open_store(path)
+
+
+def _write_arrays(graph: RawGraph, writer: StoreWriter, parts: int | None, context: Context) -> dict[str, Any]:
+    request, ids = context.request, graph.ids
+    features = _choose_features(graph, context)
+    _check_room(graph, features, writer.folder, context)
+    targets, splits = _choose_targets(graph, context)
+    trains = splits[:, 0] == TRAIN
+    normalize = graph.normalize if request.normalize_features is None else request.normalize_features
+    features = transformed(features, ids, trains if trains.any() else ~trains, normalize, context)
+
+    edges = merge_edges(graph.edges, ids, context)
+    symmetric = edges.edge_hash.symmetric
+    if isolated := int(np.count_nonzero(edges.degrees == 0)):
+        context.note(f"{isolated:,} vertices are isolated")
+    communities = find_communities(edges.matrix, edges.degrees, symmetric, context.workspace, context.progress)
+    order = request.order or "balanced"
+    origins, cuts = _choose_order(order, edges, communities, parts, context)
+    positions = positions_of(origins)
+
+    feature_hash = _write_features(features, positions, writer, context)
+    _write_edges(edges, origins, positions, writer, context)
+    _write_ids(ids, origins, writer, context.workspace)
+    for name, values in (("labels", targets.values), ("splits", splits), ("communities", communities)):
+        steps = spans(len(ids), context.workspace.block_rows(values[0].size))
+        writer.write(name, values.dtype.str, (values[origins[start:stop]] for start, stop in steps), values.shape[1:])
+    writer.write("origins", "<i8", [origins])
+
+    identity = fingerprint(edges.edge_hash, edges.loop_hash, feature_hash, features.width, targets.values, splits)
+    sizes = len(ids), int(edges.matrix.offsets[-1]), features.width, len(targets.names), splits.shape[1]
+    facts = GraphFacts(*sizes, targets.task, symmetric, edges.weights, identity)
+    schema = context.schema or {
+        "features": describe(features),
+        "directed": edges.directed,
+        "reverse": request.reverse,
+        "duplicates": request.duplicates,
+        "weighted": edges.weights == "given",
+        "edge_columns": [request.source_column, request.target_column, request.weight_column],
+        "task": targets.task,
+        "class_names": targets.names,
+    }
+    if schema["weighted"] and not graph.edges.weighted:
+        context.note("the run was trained on weighted edges, and these all weigh 1")
+    return {**asdict(facts), "order": order, "cuts": cuts, "schema": schema}
+
+
+def _choose_features(graph: RawGraph, context: Context) -> Features:
+    request, features = context.request, graph.features
+    trained = context.schema and context.schema["features"]
+    if features is not None and features.width and not request.random_features:
+        if features.width > MAX_WIDTH:
+            raise DataError(f"{features.name} has {features.width:,} features; the limit is {MAX_WIDTH:,}")
+        return features
+    if trained and trained["random_seed"] is not None:
+        context.note("random features mean the same only on a graph with the same vertices as the run's")
+        return random_features(len(graph.ids), trained["width"], trained["random_seed"], context)
+    width = request.random_features or DEFAULT_RANDOM_FEATURES
+    return random_features(len(graph.ids), width, request.data_seed, context)
+
+
+def _choose_targets(graph: RawGraph, context: Context) -> tuple[Targets, np.ndarray]:
+    if classes := context.request.random_labels:
+        graph = replace(graph, labels=random_labels(len(graph.ids), classes, context))
+        if graph.splits is None:
+            graph = replace(graph, splits=np.full((len(graph.ids), 1), TRAIN, np.uint8))
+    targets = settle_labels(graph.labels, graph.ids, context)
+    return targets, settle_splits(graph.splits, targets, context)
+
+
+def _check_room(graph: RawGraph, features: Features, folder: Path, context: Context) -> None:
+    vertices, edges = len(graph.ids), graph.edges
+    if vertices * _MEMORY_PER_VERTEX > (memory := psutil.virtual_memory().total):
+        raise DataError(
+            f"{edges.name}: {vertices:,} vertices need about {readable_memory(vertices * _MEMORY_PER_VERTEX)} of"
+            f" memory, and this machine has {readable_memory(memory)}"
+        )
+    both_ways = edges.one_way and not context.request.directed
+    # At the peak an entry is in the merged matrix, in a sorted run and in the store.
+    entry_bytes = 28 if edges.weighted or edges.meaning == "pyg" or context.request.duplicates == "sum" else 16
+    edge_bytes, feature_bytes = edges.count * (2 if both_ways else 1) * entry_bytes, vertices * features.width * 4
+    spilled = feature_bytes if feature_bytes > context.workspace.bucket_bytes else 0
+    needed = feature_bytes + max(edge_bytes, edge_bytes // 2 + spilled) + vertices * _DISK_PER_VERTEX
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise DataError(
+            f"storing {vertices:,} vertices with {features.width:,} features and {edges.count:,} edges needs about"
+            f" {readable_bytes(needed)} in {folder.parents[1]}, which has {readable_bytes(free)} free; choose another"
+            " place with --out or DGCN_CACHE"
+        )
+
+
+def _choose_order(
+    name: str, edges: MergedEdges, communities: np.ndarray, parts: int | None, context: Context
+) -> tuple[np.ndarray, list[int] | None]:
+    if name == "metis":
+        return metis_order(edges.matrix, edges.edge_hash.symmetric, parts or 1, context.request.data_seed)
+    if name == "community":
+        return np.argsort(communities, kind="stable"), None
+    return plain_order(name, edges.degrees, context.request.data_seed), None
+
+
+def _write_edges(
+    edges: MergedEdges, origins: np.ndarray, positions: np.ndarray, writer: StoreWriter, context: Context
+) -> None:
+    matrix = edges.matrix
+    writer.write("offsets", "<i8", [offsets_of(np.diff(matrix.offsets)[origins])])
+    with ExitStack() as stack:
+        advance = stack.enter_context(context.progress.bar("writing edges", int(matrix.offsets[-1]), " entries"))
+        columns = stack.enter_context(writer.array("columns", "<i4"))
+        if edges.weights != "none":
+            weights = stack.enter_context(writer.array("weights", "<f4"))
+        for chunk in _renumbered(matrix, positions, context).sorted():
+            columns(chunk.sources)
+            if chunk.weights is not None:
+                weights(chunk.weights)
+            advance(len(chunk.keys))
+    loop_rows, loop_weights = placed_loops(edges.loops, positions)
+    writer.write("loop_rows", "<i8", [loop_rows])
+    writer.write("loop_weights", "<f4", [loop_weights])
+
+
+def _renumbered(matrix: Matrix, positions: np.ndarray, context: Context) -> Sorter:
+    sorter = Sorter(context.workspace)
+    with context.progress.bar("ordering edges", int(matrix.offsets[-1]), " entries") as advance:
+        for chunk in matrix.chunks(context.workspace.chunk_entries):
+            sorter.add(chunk.renumbered(positions))
+            advance(len(chunk.keys))
+    matrix.close()
+    return sorter
+
+
+def _write_features(features: Features, positions: np.ndarray, writer: StoreWriter, context: Context) -> int:
+    """Returns their hash."""
+    total = 0
+
+    def placed() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        nonlocal total
+        with context.progress.bar("reading features", len(positions), " rows") as advance:
+            for vertices, block in features.blocks():
+                total += hash_rows(vertices, block)
+                advance(len(block))
+                yield positions[vertices], block
+
+    buckets = context.workspace.in_order(placed(), len(positions), features.width, context.progress)
+    writer.write("features", "<f4", buckets, (features.width,))
+    return total
+
+
+def _write_ids(ids: VertexIds, origins: np.ndarray, writer: StoreWriter, workspace: Workspace) -> None:
+    if not ids.is_text:
+        steps = spans(len(ids), workspace.block_rows(2))
+        writer.write("ids", "<i8", (ids.take(origins[start:stop]) for start, stop in steps))
+        return
+    ordered: Any = ids.take(origins)
+    _, offsets, text = ordered.buffers()
+    ends = np.frombuffer(offsets, np.int64, len(ids) + 1)
+    writer.write("id_offsets", "<i8", [ends])
+    writer.write("id_bytes", "|u1", [np.frombuffer(text, np.uint8, ends[-1])])

@@ -1,0 +1,141 @@
+"""Finding a named dataset's files, and downloading them once if they are missing."""
+
+from __future__ import annotations
+
+import difflib
+import http.client
+import os
+import shutil
+import urllib.request
+import zipfile
+import zlib
+from pathlib import Path
+
+from dgcn.errors import DataError
+from dgcn.partition.catalogue import DATASETS, Dataset, Download, find_dataset
+from dgcn.partition.paths import cache_folder, locked
+from dgcn.partition.progress import Progress
+from dgcn.partition.request import GraphRequest
+
+_TIMEOUT_SECONDS = 30
+
+
+def fetch(request: GraphRequest, *, show_progress: bool = False) -> Path | None:
+    """The folder of the named dataset, downloaded if need be. None for a path, and for a graph that needs no files.
+
+    With DGCN_MIRROR set, each file comes from DGCN_MIRROR/NAME/FILE.
+    """
+    dataset = find_dataset(request.graph or "")
+    if dataset is None:
+        _refuse_misspelt_name(request.graph)
+    if dataset is None or not dataset.files:
+        return None
+    root, fallback = Path(request.root).expanduser(), cache_folder() / "downloads" / dataset.name
+    folder = root / dataset.name
+    for candidate in (folder, *(root / name for name in dataset.other_folders), fallback):
+        if _is_complete(dataset, candidate):
+            return candidate
+    if not dataset.downloads:
+        raise DataError(
+            f"{dataset.name} cannot be downloaded; put its saved edge tensor at {folder / dataset.files[0]}"
+        )
+    target, progress = folder if _is_writable(folder) else fallback, Progress(show_progress)
+    with locked(target / ".download.lock", progress):
+        for download in dataset.downloads:
+            if not _is_complete(dataset, target) and (download.unpack or not (target / download.target).exists()):
+                url = _address(dataset, download)
+                try:
+                    _download(url, download, target, progress)
+                except (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile, zlib.error) as error:
+                    raise DataError(
+                        f"{_instructions(dataset, folder, url)} ({getattr(error, 'reason', error)})"
+                    ) from None
+    if not _is_complete(dataset, target):
+        raise DataError(
+            f"{_instructions(dataset, folder, _address(dataset, dataset.downloads[0]))} (files are missing)"
+        )
+    return target
+
+
+def edge_tensor(dataset: Dataset, folder: Path) -> Path | None:
+    """The one file of a graph that is only edges."""
+    names = (dataset.files[0], f"processed/{dataset.name}_graph.pt", f"{dataset.name}_graph.pt")
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def _is_complete(dataset: Dataset, folder: Path) -> bool:
+    if dataset.random_data:
+        return edge_tensor(dataset, folder) is not None
+    return all((folder / name).exists() for name in dataset.files)
+
+
+def _is_writable(folder: Path) -> bool:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    # The mode bits count too, since root may write anywhere.
+    return os.access(existing, os.W_OK) and bool(existing.stat().st_mode & 0o222)
+
+
+def _refuse_misspelt_name(text: str | None) -> None:
+    if text and text.replace("-", "_").isidentifier() and not os.path.lexists(text):
+        names = [dataset.name for dataset in DATASETS]
+        near = difflib.get_close_matches(text, names, 1)
+        hint = f"did you mean {near[0]}?" if near else f"the names are {', '.join(names)}"
+        raise DataError(f"{text} is neither a file nor a named graph; {hint}")
+
+
+def _address(dataset: Dataset, download: Download) -> str:
+    if mirror := os.environ.get("DGCN_MIRROR"):
+        return f"{mirror.rstrip('/')}/{dataset.name}/{Path(download.url if download.unpack else download.target).name}"
+    return download.url
+
+
+def _instructions(dataset: Dataset, folder: Path, url: str) -> str:
+    missing = [name for name in dataset.files if not (folder / name).exists()]
+    raw = ", ".join(Path(name).name for name in missing if name != "split")
+    places = [f"{raw} in {folder / 'raw'}"] * bool(raw) + [f"the folder split in {folder}"] * ("split" in missing)
+    return f"{dataset.name} is missing: put {' and '.join(places)}, or choose another --root; cannot download {url}"
+
+
+def _download(url: str, download: Download, folder: Path, progress: Progress) -> None:
+    staging = folder / ".download"
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
+    try:
+        _save(url, staging / "file", progress)
+        if download.unpack:
+            _unpack(staging / "file", staging / "unpacked", folder / download.target)
+        else:
+            (folder / download.target).parent.mkdir(exist_ok=True)
+            os.replace(staging / "file", folder / download.target)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _save(url: str, path: Path, progress: Progress) -> None:
+    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, open(path, "wb") as file:
+        progress.say(f"downloading {url}")
+        if response.headers.get_content_type() == "text/html":
+            raise ValueError("the server sent a web page")
+        size = int(response.headers.get("Content-Length", 0))
+        if size > shutil.disk_usage(path.parent).free:
+            raise ValueError(f"its {size:,} bytes do not fit on the disk")
+        with progress.bar("downloading", size or None, "B") as advance:
+            while block := response.read(1 << 20):
+                advance(file.write(block))
+        if file.tell() < size:
+            raise ValueError(f"the connection closed after {file.tell():,} of {size:,} bytes")
+
+
+def _unpack(archive: Path, staging: Path, target: Path) -> None:
+    """Files and folders appear whole, so that a process without the lock never takes a part for the dataset."""
+    with zipfile.ZipFile(archive) as opened:
+        opened.extractall(staging)
+    top = list(staging.iterdir())
+    target.mkdir(exist_ok=True)
+    for item in top[0].iterdir() if len(top) == 1 and top[0].is_dir() else top:
+        if item.is_dir() and (target / item.name).is_dir():
+            for child in item.iterdir():
+                if not (target / item.name / child.name).is_dir():
+                    os.replace(child, target / item.name / child.name)
+        else:
+            os.replace(item, target / item.name)

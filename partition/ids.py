@@ -1,0 +1,117 @@
+"""The users' vertex ids, and each one's position in the natural order.
+
+Integers sort by value. Text sorts by length and then by bytes, which puts n9 before n10, so that the natural order
+depends neither on the order of rows in a file nor on how the same numbering is spelled.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dgcn.errors import DataError
+from dgcn.partition.entries import MAX_VERTICES
+
+Ids = np.ndarray | pa.Array
+"""int64 in NumPy, or Arrow's large strings."""
+
+_DENSE_TABLE_SLACK = 4
+
+
+class VertexIds:
+    """Distinct ids in the natural order."""
+
+    def __init__(self, values: range | Ids) -> None:
+        if isinstance(values, np.ndarray) and len(values) and int(values[-1]) - int(values[0]) == len(values) - 1:
+            values = range(int(values[0]), int(values[-1]) + 1)
+        self.values = values
+
+    @classmethod
+    def numbered(cls, count: int, name: object, base: int = 0) -> VertexIds:
+        if not 0 < count <= MAX_VERTICES:
+            raise DataError(f"{name} gives the graph {count:,} vertices; a graph has 1 to {MAX_VERTICES:,}")
+        return cls(range(base, base + count))
+
+    @classmethod
+    def among(cls, parts: Iterable[Ids]) -> VertexIds:
+        """Holds a few times the distinct ids in memory, however many pass through."""
+        held: list[Ids] = []
+        known = waiting = 0
+        for part in parts:
+            held.append(part)
+            waiting += len(part)
+            if waiting > max(2 * known, 1 << 20):
+                held = [_distinct(joined(held))]
+                known, waiting = len(held[0]), 0
+        values = _distinct(joined(held))
+        return cls(values if isinstance(values, np.ndarray) else values.take(text_order(values)))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.values, pa.Array)
+
+    def spell(self, position: int) -> str:
+        return spell(self.values, position)
+
+    def take(self, positions: np.ndarray) -> Ids:
+        if isinstance(self.values, range):
+            return positions.astype(np.int64) + self.values.start
+        return self.values.take(positions)
+
+    def find(self, ids: Ids) -> np.ndarray:
+        """Each id's position, or −1."""
+        values = self.values
+        if self.is_text or not isinstance(ids, np.ndarray):
+            known = as_text(self.take(np.arange(len(self))) if isinstance(values, range) else values)
+            return pc.index_in(as_text(ids), value_set=known).fill_null(-1).to_numpy(zero_copy_only=False).copy()
+        if not len(values):
+            return np.full(len(ids), -1)
+        first, last = int(values[0]), int(values[-1])
+        inside = np.clip(ids, first, last)
+        if isinstance(values, range):
+            return np.where(inside == ids, inside - first, -1)
+        if last - first < _DENSE_TABLE_SLACK * len(values):
+            return np.where(inside == ids, self._table[inside - first], -1)
+        positions = np.searchsorted(values, inside)
+        return np.where(values[positions] == ids, positions, -1)
+
+    @functools.cached_property
+    def _table(self) -> np.ndarray:
+        values = np.asarray(self.values)
+        table = np.full(values[-1] - values[0] + 1, -1, np.int32)
+        table[values - values[0]] = np.arange(len(values))
+        return table
+
+
+def spell(ids: range | Ids, index: int) -> str:
+    """One id as a message quotes it."""
+    return repr(ids[int(index)].as_py()) if isinstance(ids, pa.Array) else str(ids[index])
+
+
+def as_text(ids: Ids) -> pa.Array:
+    return (pa.array(ids) if isinstance(ids, np.ndarray) else ids).cast(pa.large_string())
+
+
+def joined(parts: list[Ids]) -> Ids:
+    if all(isinstance(part, np.ndarray) for part in parts):
+        return np.concatenate([np.empty(0, np.int64), *parts])
+    return pa.concat_arrays([as_text(part) for part in parts])
+
+
+def text_order(values: pa.Array) -> pa.Array:
+    keys = pa.table({"length": pc.binary_length(values), "text": values})
+    return pc.sort_indices(keys, [("length", "ascending"), ("text", "ascending")])
+
+
+def _distinct(ids: Ids) -> Ids:
+    if not isinstance(ids, np.ndarray):
+        return pc.unique(ids)
+    ids.sort()
+    return ids[np.append(True, ids[1:] != ids[:-1])] if len(ids) else ids

@@ -1,0 +1,166 @@
+"""What the labels mean, and which vertices train."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dgcn.errors import DataError, UsageError
+from dgcn.partition.arrays import labelled
+from dgcn.partition.hashing import random_words
+from dgcn.partition.ids import VertexIds
+from dgcn.partition.raw import MAX_WIDTH, Context, Labels
+from dgcn.partition.source import TEST, TRAIN, VALIDATION, Task
+
+MOST_INFERRED_CLASSES = 100
+ROLE_NAMES = {TRAIN: "train", VALIDATION: "validation", TEST: "test"}
+
+
+@dataclass(frozen=True)
+class Targets:
+    values: np.ndarray
+    """As `VertexRows.labels`."""
+    task: Task
+    names: list[str]
+
+
+def settle_labels(labels: Labels | None, ids: VertexIds, context: Context) -> Targets:
+    if labels is None or not labels.values.size:
+        return Targets(np.full(len(ids), -1, np.int64), "unlabelled", [])
+    values = labels.values
+    if values.dtype.kind == "f" and np.isinf(values).any():
+        raise DataError(f"{labels.name}: vertex {ids.spell(np.argwhere(np.isinf(values))[0, 0])} has an infinite label")
+    if values.dtype.kind == "f" and np.isnan(values).all():
+        context.note(f"{labels.name} holds no labels")
+        return settle_labels(None, ids, context)
+    task = context.schema["task"] if context.schema else context.request.task or labels.task
+    if values.ndim == 2 and values.shape[1] > 1:
+        targets = _from_columns(labels, task, ids, context)
+    elif task in ("regression", "multilabel"):
+        if labels.names is not None and values.ndim == 1:
+            raise DataError(f"{labels.name} holds one name per vertex, such as {labels.names[0]!r}: not --task {task}")
+        targets = _from_columns(labels, task, ids, context)
+    else:
+        targets = _classes(labels, task is not None, ids, context)
+    if context.schema is not None:
+        return _following(targets, context.schema["class_names"], labels.name)
+    if missing := int(np.count_nonzero(~labelled(targets.values))):
+        context.note(f"{missing:,} vertices have no label")
+    return targets
+
+
+def _classes(labels: Labels, declared: bool, ids: VertexIds, context: Context) -> Targets:
+    values = labels.values.reshape(-1)
+    known = ~np.isnan(values)
+    if labels.names is not None and labels.values.ndim == 1:
+        known &= values >= 0
+        classes, names = np.where(known, values, -1).astype(np.int64), labels.names
+    else:
+        distinct = np.unique(values[known])
+        signs = "-1" in context.schema["class_names"] if context.schema else distinct.tolist() == [-1, 1]
+        if signs:
+            context.note("the labels -1 and 1 are two classes")
+        else:
+            known &= values != -1
+            distinct = distinct[distinct != -1]
+        if not declared:
+            _refuse_quantities(labels.name, distinct[1:] if signs else distinct, values, ids)
+        if len(distinct) and distinct[0] == 0 and distinct[-1] < 2 * len(distinct) and not np.any(distinct % 1):
+            distinct = np.arange(int(distinct[-1]) + 1)  # Class numbers stay as they are, though some go unused.
+        classes = np.where(known, np.searchsorted(distinct, values), -1)
+        names = [str(int(value)) if value % 1 == 0 else str(value) for value in distinct[: MAX_WIDTH + 1]]
+    if len(names) > MAX_WIDTH:
+        raise DataError(f"{labels.name} has more than {MAX_WIDTH:,} classes; for quantities use --task regression")
+    if not known.any():
+        return settle_labels(None, ids, context)
+    if context.schema is None and classes[known].min() == classes.max():
+        raise DataError(
+            f"{labels.name} has only one class, {names[classes.max()]!r}; is --label-column the right column?"
+        )
+    return Targets(classes, "multiclass", names)
+
+
+def _refuse_quantities(name: str, distinct: np.ndarray, values: np.ndarray, ids: VertexIds) -> None:
+    odd = distinct[(distinct % 1 != 0) | (distinct < 0)]
+    if len(distinct) > MOST_INFERRED_CLASSES:
+        cause = f"the labels take {len(distinct):,} different values"
+    elif len(odd):
+        cause = f"vertex {ids.spell(int(np.argmax(values == odd[0])))} has the label {odd[0]:g}"
+    else:
+        return
+    raise DataError(f"{name}: {cause}; say --task regression for quantities, or --task multiclass for classes")
+
+
+def _from_columns(labels: Labels, task: Task | None, ids: VertexIds, context: Context) -> Targets:
+    with np.errstate(over="ignore"):
+        values = labels.values.reshape(len(ids), -1).astype(np.float32)
+    names = labels.names or [str(column) for column in range(values.shape[1])]
+    if task == "regression":
+        if np.isinf(values).any():
+            raise DataError(f"{labels.name} has a label that is too large for float32")
+        return Targets(values, task, names)
+    negative = values == -1
+    values[negative] = np.nan if (values == 0).any() else 0
+    if (odd := (values != 0) & (values != 1) & ~np.isnan(values)).any():
+        row, column = np.argwhere(odd)[0]
+        raise DataError(
+            f"{labels.name}: vertex {ids.spell(row)} has {values[row, column]:g} in label column {names[column]!r},"
+            " which is not 0 or 1; choose one column with --label-column, or say --task regression"
+        )
+    active = np.nansum(values, axis=1)
+    if task == "multiclass" and active.max() > 1:
+        raise DataError(f"{labels.name}: vertex {ids.spell(active.argmax())} has several labels; use --task multilabel")
+    if task == "multiclass" or (task is None and np.all(active[labelled(values)] == 1)):
+        context.note("the label columns were read as one-hot classes; --task multilabel keeps them apart")
+        return Targets(np.where(active == 1, np.argmax(values == 1, axis=1), -1), "multiclass", names)
+    return Targets(values, "multilabel", names)
+
+
+def _following(targets: Targets, names: list[str], file: str) -> Targets:
+    """Renumbers the classes, or reorders the columns, as the trained run has them."""
+    if targets.task == "unlabelled":
+        return targets
+    if targets.task == "multiclass":
+        numbers = {name: number for number, name in enumerate(names)}
+        for used in np.unique(targets.values[targets.values >= 0]):
+            if targets.names[used] not in numbers:
+                raise DataError(f"{file} has the class {targets.names[used]!r}, which the run was not trained on")
+        table = np.array([*(numbers.get(name, -1) for name in targets.names), -1], np.int64)
+        return Targets(table[targets.values], targets.task, names)
+    if set(targets.names) == set(names):
+        return Targets(targets.values.take([targets.names.index(name) for name in names], axis=1), targets.task, names)
+    numbered = [str(column) for column in range(len(names))]
+    if len(targets.names) != len(names) or numbered not in (names, targets.names):
+        raise DataError(f"{file} has the label columns {targets.names[:8]}, but the run was trained on {names[:8]}")
+    return Targets(targets.values, targets.task, names)
+
+
+def settle_splits(splits: np.ndarray | None, targets: Targets, context: Context) -> np.ndarray:
+    known = labelled(targets.values)
+    if splits is None or context.request.split_fractions:
+        return _drawn(targets, known, context)[:, None]
+    if targets.task != "unlabelled" and (dropped := int(np.count_nonzero(splits.any(axis=1) & ~known))):
+        context.note(f"{dropped:,} vertices without a label were dropped from the splits")
+    splits = np.ascontiguousarray(splits * known[:, None], np.uint8)
+    trains = (splits == TRAIN).any(axis=0)
+    if context.schema is None and targets.task != "unlabelled" and not trains.all():
+        raise UsageError(f"split {np.argmin(trains)} has no labelled training vertex; check --splits and --labels")
+    return splits
+
+
+def _drawn(targets: Targets, known: np.ndarray, context: Context) -> np.ndarray:
+    roles, vertices = np.zeros(len(known), np.uint8), np.flatnonzero(known)
+    if not len(vertices):
+        return roles
+    request, stratified = context.request, targets.task == "multiclass"
+    strata = targets.values[vertices] if stratified else np.zeros(len(vertices), np.int64)
+    order = np.lexsort((random_words(0, len(known), request.data_seed, "splits")[vertices], strata))
+    sizes, strata = np.bincount(strata), strata[order]
+    ranks = np.arange(len(order)) - (np.cumsum(sizes) - sizes)[strata]
+    shares = np.where(ranks == 0, 0, (ranks + 0.5) / sizes[strata])  # Every class trains on at least one vertex.
+    drawn = np.array([TRAIN, VALIDATION, TEST, 0], np.uint8)[np.searchsorted(np.cumsum(request.fractions), shares)]
+    roles[vertices[order]] = drawn
+    counts = ", ".join(f"{np.count_nonzero(drawn == role):,} {name}" for role, name in ROLE_NAMES.items())
+    context.note(f"drew {'stratified ' if stratified else ''}splits with seed {request.data_seed}: {counts}")
+    return roles

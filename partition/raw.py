@@ -1,0 +1,91 @@
+"""A graph as a reader hands it over: vertices numbered in the natural order, and nothing yet merged or fitted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from dgcn.partition.entries import Entries
+from dgcn.partition.ids import VertexIds
+from dgcn.partition.progress import Progress
+from dgcn.partition.request import GraphRequest
+from dgcn.partition.source import Task
+from dgcn.partition.spill import Workspace
+
+MAX_WIDTH = 1 << 20
+"""Of features, and of classes."""
+
+FeatureBlocks = Iterator[tuple[np.ndarray, np.ndarray]]
+"""Some vertices and their float32 rows, which the receiver may overwrite; NaN is a missing value."""
+
+
+@dataclass
+class Context:
+    """What every step of writing one store shares."""
+
+    request: GraphRequest
+    workspace: Workspace
+    progress: Progress = field(default_factory=Progress)
+    schema: dict[str, Any] | None = None
+    """A trained run's, which this graph must follow."""
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+@dataclass(frozen=True)
+class Edges:
+    name: str
+    chunks: Callable[[], Iterator[Entries]]
+    count: int
+    """May be an estimate."""
+    weighted: bool = False
+    meaning: Literal["list", "matrix", "pyg", "stored"] = "list"
+    """Decides the direction, and what a repeated edge weighs, where no flag does."""
+    one_way: bool = True
+    """An edge may be listed in one direction only."""
+    counted: bool = False
+    """The weights say how often an unweighted edge was repeated."""
+
+
+@dataclass(frozen=True)
+class Features:
+    name: str
+    width: int
+    blocks: Callable[[], FeatureBlocks]
+    """Yields every vertex once, in any order."""
+    columns: list[str] | None = None
+    """A name for each of the `width` values."""
+    encoding: dict[str, Any] | None = None
+    """How a table's cells became numbers."""
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    """The transforms that `blocks` has applied."""
+    random_seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Labels:
+    name: str
+    values: np.ndarray
+    """Numbers, [vertices] or [vertices, targets], with NaN where missing."""
+    names: list[str] | None = None
+    """The classes that a vector of values indexes, or the columns of a matrix."""
+    task: Task | None = None
+    """What the format says that they are."""
+
+
+@dataclass(frozen=True)
+class RawGraph:
+    ids: VertexIds
+    edges: Edges
+    features: Features | None = None
+    labels: Labels | None = None
+    splits: np.ndarray | None = None
+    """uint8 [vertices, splits]."""
+    normalize: bool = False
+    """The dataset is customarily row-normalised."""

@@ -1,0 +1,120 @@
+"""Feature transforms: fitted on one graph, saved as JSON, and applied unchanged to any other."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dgcn.errors import DataError
+from dgcn.partition.ids import VertexIds
+from dgcn.partition.raw import Context, FeatureBlocks, Features
+
+Step = dict[str, Any]
+
+
+def transformed(features: Features, ids: VertexIds, trains: np.ndarray, normalize: bool, context: Context) -> Features:
+    """`trains` marks the vertices to fit on. The result's blocks raise DataError at a value that is not finite."""
+    request = context.request
+    if context.schema is not None:
+        for step in remaining_steps(describe(features), context.schema["features"], features.name):
+            features = _with_step(features, step, ids)
+        return _finite(features, ids)
+    done = {step["name"] for step in features.steps}
+    if request.impute and not done:
+        fill = _moments(features, trains, context)[0] if request.impute == "mean" else np.zeros(features.width)
+        features = _with_step(features, {"name": "impute", "values": _listed(fill)}, ids)
+        context.note(f"missing features are {'the training mean' if request.impute == 'mean' else 'zero'}")
+    if request.standardize and "standardize" not in done:
+        mean, deviation = _moments(_finite(features, ids), trains, context)
+        scale = np.where(deviation > 1e-7 * np.abs(mean) + 1e-30, deviation, 1)
+        features = _with_step(features, {"name": "standardize", "mean": _listed(mean), "scale": _listed(scale)}, ids)
+        context.note("the features were standardised over the training vertices")
+    if normalize and "normalize" not in done:
+        least = min(float(block.min()) for _, block in _finite(features, ids).blocks() if block.size)
+        features = _with_step(features, {"name": "normalize", "minimum": least}, ids)
+        context.note("each row of features was normalised")
+    return _finite(features, ids)
+
+
+def describe(features: Features) -> dict[str, Any]:
+    """The features' part of a schema."""
+    return {name: getattr(features, name) for name in ("width", "columns", "encoding", "steps", "random_seed")}
+
+
+def remaining_steps(given: dict[str, Any], trained: dict[str, Any], name: str) -> list[Step]:
+    """What turns these features into a trained run's, or DataError if nothing does."""
+    if (given["random_seed"] is None) != (trained["random_seed"] is None):
+        if given["random_seed"] is None:
+            raise DataError(f"the run was trained on random features, so it cannot use those in {name}")
+        raise DataError(
+            f"the run was trained on {trained['width']:,} features, and this graph has none; give --features"
+        )
+    if given["width"] != trained["width"]:
+        raise DataError(f"{name} has {given['width']:,} features, but the run was trained on {trained['width']:,}")
+    if given["random_seed"] != trained["random_seed"]:
+        raise DataError(
+            f"{name} has other random features than the run, which had --data-seed {trained['random_seed']}"
+        )
+    if given["columns"] and trained["columns"]:
+        for position, (column, wanted) in enumerate(zip(given["columns"], trained["columns"], strict=True)):
+            if column != wanted:
+                raise DataError(f"feature {position} of {name} is {column!r}, but the run was trained on {wanted!r}")
+    if given["steps"] != trained["steps"][: len(given["steps"])]:
+        raise DataError(f"the features in {name} were transformed otherwise than the run's; give the original files")
+    return trained["steps"][len(given["steps"]) :]
+
+
+def _listed(values: np.ndarray) -> list[float]:
+    return values.astype(np.float32).tolist()
+
+
+def _with_step(features: Features, step: Step, ids: VertexIds) -> Features:
+    source = features if step["name"] == "impute" else _finite(features, ids)
+    fitted = {key: np.array(value, np.float32) for key, value in step.items() if key != "name"}
+
+    def blocks() -> FeatureBlocks:
+        for vertices, block in source.blocks():
+            if step["name"] == "impute":
+                np.copyto(block, fitted["values"], where=np.isnan(block))
+            elif step["name"] == "standardize":
+                block -= fitted["mean"]
+                block /= fitted["scale"]
+            else:
+                block -= fitted["minimum"]
+                block /= np.maximum(block.sum(axis=1, keepdims=True), 1)
+            yield vertices, block
+
+    return replace(features, blocks=blocks, steps=[*features.steps, step])
+
+
+def _finite(features: Features, ids: VertexIds) -> Features:
+    def blocks() -> FeatureBlocks:
+        for vertices, block in features.blocks():
+            if not np.isfinite(block).all():
+                row, column = np.argwhere(~np.isfinite(block))[0]
+                what = repr(features.columns[column]) if features.columns else column
+                missing = np.isnan(block[row, column])
+                cause = "missing or NaN; fill it with --impute mean or zero" if missing else "infinite in float32"
+                raise DataError(f"{features.name}: feature {what} of vertex {ids.spell(vertices[row])} is {cause}")
+            yield vertices, block
+
+    return replace(features, blocks=blocks)
+
+
+def _moments(features: Features, trains: np.ndarray, context: Context) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and standard deviation over its finite values, merged block by block (Chan's formula)."""
+    count, mean, squares = np.zeros((3, features.width))
+    with context.progress.bar("fitting features", len(trains), " rows") as advance:
+        for vertices, block in features.blocks():
+            rows = block[trains[vertices]].astype(np.float64)
+            known = np.isfinite(rows)
+            added = known.sum(axis=0)
+            added_mean = rows.sum(axis=0, where=known) / np.maximum(added, 1)
+            shift, share = added_mean - mean, added / np.maximum(count + added, 1)
+            squares += np.square(rows - added_mean).sum(axis=0, where=known) + shift**2 * count * share
+            mean += shift * share
+            count += added
+            advance(len(vertices))
+    return mean, np.sqrt(squares / np.maximum(count, 1))
