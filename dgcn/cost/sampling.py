@@ -30,7 +30,7 @@ def survey_graph(
         raise UsageError(f"there is no split {workload.split}: the graph has {facts.num_splits}, counted from 0")
     farthest = workload.layers if workload.input_dropout else workload.layers - 1
     distances = find_distances(source, workload.split, farthest, team)
-    runs = _choose_runs(facts.num_vertices, sample_entries / max(1, facts.num_edges, facts.num_vertices))
+    runs = _choose_runs(facts.num_vertices, sample_entries / max(1, facts.num_edges, facts.num_vertices), team.size)
     vertices = np.concatenate([np.arange(run.start, run.stop, dtype=np.int32) for run in runs])
     with team.reading():
         incoming = _read_incoming(source, [runs[index] for index in team.share(len(runs))], vertices)
@@ -52,10 +52,10 @@ class _Edges:
         return _Edges(team.join(self.slots), team.join(self.neighbours))
 
 
-def _choose_runs(size: int, share: float) -> list[range]:
+def _choose_runs(size: int, share: float, readers: int) -> list[range]:
     """Consecutive vertices read quickly. One run lies at a random place in each of many equal parts of the order."""
     if share >= 1 or size <= _RUNS:
-        return [range(size)]
+        return [range(size * reader // readers, size * (reader + 1) // readers) for reader in range(readers)]
     bounds = np.arange(_RUNS + 1) * size // _RUNS
     length = max(1, int(share * (size // _RUNS)))
     starts = np.random.default_rng(0).integers(bounds[:-1], bounds[1:] - length, endpoint=True)

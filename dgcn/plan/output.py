@@ -1,0 +1,74 @@
+"""Advice as a table or as JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict
+
+from dgcn.cost import Prediction, Survey
+from dgcn.plan.advice import Advice
+from dgcn.units import readable_bytes, readable_memory
+
+_FORMAT_VERSION = 1
+_GROUPS = ("", "", "memory", "activations", "gradients", "busiest", "messages", "GFLOP", "set-up")
+_COLUMNS = ("ranks", "grid", "a rank", "an epoch", "an epoch", "rank", "a rank", "a rank", "once")
+
+
+def as_text(survey: Survey, advice: Advice, memory: float) -> str:
+    sizes, workload = survey.sizes, survey.workload
+    rows = [_GROUPS, _COLUMNS, *map(_cells, advice.predictions)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
+    for line, prediction in enumerate(advice.predictions, 2):
+        if prediction.peak_memory_bytes > memory:
+            table[line] += "  does not fit"
+    bits = "exact" if workload.activation_bits == 32 else f"{workload.activation_bits}-bit"
+    lines = [
+        f"Prediction, not a measurement, from {survey.basis}",
+        f"graph  {sizes.vertices:,} vertices ({sizes.train_share:.1%} train), {sizes.entries:,} edges, "
+        f"{sizes.features:,} features, {sizes.classes:,} classes",
+        f"model  {workload.model}, {workload.layers} layers of width {workload.hidden}, {bits} exchange, dense reducer",
+        "",
+        *table,
+        "",
+        advice.verdict,
+    ]
+    return "\n".join(lines).rstrip()
+
+
+def _cells(prediction: Prediction) -> tuple[str, ...]:
+    gigaflops = (prediction.sparse_flops + prediction.dense_flops) / 1e9
+    return (
+        f"{prediction.shape.size:,}",
+        str(prediction.shape),
+        readable_memory(prediction.peak_memory_bytes),
+        readable_bytes(prediction.activation_bytes),
+        readable_bytes(prediction.gradient_bytes),
+        readable_bytes(prediction.busiest_bytes),
+        f"{prediction.messages:,}",
+        f"{gigaflops:,.0f}" if gigaflops >= 100 else f"{gigaflops:.3g}",
+        readable_bytes(prediction.setup_bytes),
+    )
+
+
+def as_json(survey: Survey, advice: Advice, memory: float) -> str:
+    def figures(prediction: Prediction) -> dict[str, object]:
+        counts = {name: value for name, value in vars(prediction).items() if isinstance(value, int)}
+        return {
+            "ranks": prediction.shape.size,
+            "grid": str(prediction.shape),
+            "peak_memory_bytes": prediction.peak_memory_bytes,
+            "fits": prediction.peak_memory_bytes <= memory if memory < math.inf else None,
+            **counts,
+        }
+
+    document = {
+        "format_version": _FORMAT_VERSION,
+        "basis": survey.basis,
+        "graph": asdict(survey.sizes),
+        "workload": asdict(survey.workload),
+        "predictions": list(map(figures, advice.predictions)),
+        "recommended": advice.recommended and str(advice.recommended),
+    }
+    return json.dumps(document, indent=2)

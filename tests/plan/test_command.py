@@ -1,0 +1,78 @@
+"""`dgcn plan`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from dgcn.plan.__main__ import main
+from tests.support.graphs import Case
+
+COMPLETE = "--vertices 1k --edges 999000 --features 30 --classes 10 --skew 0 --hidden 16"
+
+
+def plan(capsys, line):
+    assert main([*line.split(), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_complete_graph_sends_every_row_to_every_peer(capsys):
+    by_grid = {row["grid"]: row for row in plan(capsys, f"{COMPLETE} --ranks 6")["predictions"]}
+    for grid, peers in {"1x6": 5, "2x3": 3, "3x2": 3, "6x1": 5}.items():
+        assert by_grid[grid]["activation_bytes"] == 2 * peers * 1000 * 10 * 4
+        assert by_grid[grid]["gradient_bytes"] == 2 * 5 * 4 * (31 * 16 + 17 * 10 + 1)
+    (packed,) = plan(capsys, f"{COMPLETE} --grid 2x3 --activation-bits 4")["predictions"]
+    assert packed["activation_bytes"] == 2 * 3 * 1000 * (4 + 5)
+
+
+def test_memory_alone_finds_the_fewest_ranks(capsys):
+    answer = plan(capsys, "--like papers100M --layers 3 --memory 32G")
+    *too_few, enough = answer["predictions"]
+    assert answer["recommended"] == enough["grid"]
+    assert enough["ranks"] == 2 * too_few[-1]["ranks"]
+    assert enough["peak_memory_bytes"] <= 32 << 30 < too_few[-1]["peak_memory_bytes"]
+    assert plan(capsys, "--like arxiv --memory 100M")["recommended"] is None
+
+
+def test_a_graph_file_is_counted(capsys, tmp_path):
+    torch.save(Case(features=11).build().as_pyg(), tmp_path / "graph.pt")
+    answer = plan(capsys, f"--graph {tmp_path / 'graph.pt'}")
+    assert (answer["basis"], answer["graph"]["features"]) == ("every edge", 11)
+    assert [row["ranks"] for row in answer["predictions"]] == [1, 4, 16]
+
+
+def test_thousands_of_ranks_need_no_torch_and_are_labelled_a_prediction():
+    code = "import sys, dgcn.plan.__main__ as plan; plan.main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    command = [sys.executable, "-c", code, "--like", "papers100M", "--ranks", "4096"]
+    output = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+    assert output.startswith("Prediction, not a measurement")
+    assert "64x64" in output
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "give --graph"),
+        ("--vertices 10 --edges 20", "missing are --features, --classes"),
+        ("--like Reddit --vertices 10", "10 vertices cannot have"),
+        ("--like Reddit --vertices 3G", "at most 2,147,483,647 vertices"),
+        ("--like Reddit --vertices 1.5", "whole number"),
+        ("--like Reddit --edges nan", "whole number"),
+        ("--like Reddit --train-share 66", "lie in [0, 1]"),
+        ("--like Reddit --train-share 0", "above 0"),
+        ("--like Reddit --ranks 1e9", "up to 65,536 ranks"),
+        ("--like Reddit --ranks 4 --grid 2x2", "exclude each other"),
+        ("--like Reddit --memory lots", "--memory takes a size"),
+        ("--like Reddit --order metis", "--order needs --graph"),
+        ("--like Facebook", "takes one of Reddit"),
+        ("--graph Cora --vertices 10", "its own sizes"),
+        ("--graph no/such/store", "no/such/store"),
+    ],
+)
+def test_bad_input_gets_one_line_that_names_the_cause(capfd, line, cause):
+    with pytest.raises(SystemExit) as stopped:
+        sys.exit(main(line.split()))
+    (message,) = capfd.readouterr().err.splitlines()
+    assert stopped.value.code and cause in message
