@@ -1,6 +1,8 @@
-"""Quantities for people to read."""
+"""Quantities and names for people to read."""
 
 from __future__ import annotations
+
+BYTE_KINDS = ("adjacency", "activations", "gradients")
 
 
 def readable_bytes(size: float) -> str:
@@ -14,6 +16,11 @@ def readable_memory(size: float) -> str:
 
 def readable_seconds(seconds: float) -> str:
     return f"{_rounded(seconds * 1000)} ms" if seconds < 0.9995 else f"{_rounded(seconds)} s"
+
+
+def printable(text: str) -> str:
+    """Users' names may hold control characters."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def _scaled(size: float, base: int, units: tuple[str, ...]) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from dgcn.errors import DgcnError
 from dgcn.launch import fail_early, run_command
+from dgcn.train import cagnet
 from dgcn.train.config import parse_config
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
         config = parse_config(arguments)
+        if config.download_only:
+            return cagnet.download(config.data)
     except DgcnError as error:
         return fail_early(str(error))
 

@@ -12,10 +12,12 @@ from dgcn.arguments import options_from
 from dgcn.launch import Parser
 from dgcn.launch.options import LaunchOptions, add_launch_arguments
 from dgcn.partition.request import GraphRequest, add_graph_arguments
+from dgcn.train import cagnet
 from dgcn.train.config_file import read_defaults
 from dgcn.train.model_flags import ModelOptions, add_model_arguments
 from dgcn.train.reducer_flags import UpdateOptions, add_update_arguments
 from dgcn.train.run_flags import LoopOptions, OutputOptions, ProductOptions, add_run_arguments, check_run_options
+from dgcn.train.schedules import refuse_flags
 
 _ONE_OFF = ("out", "overwrite", "resume", "quiet")
 _PATHS = ("graph", "root", "edges", "features", "labels", "splits", "init_from")
@@ -32,6 +34,7 @@ class TrainConfig:
     output: OutputOptions
     notes: tuple[str, ...] = ()
     """Remarks on how the command line was read."""
+    download_only: bool = False
 
     def flags(self) -> dict[str, Any]:
         """Every setting, under its flag's name."""
@@ -61,17 +64,19 @@ def make_parser() -> argparse.ArgumentParser:
         add_update_arguments,
         add_run_arguments,
         add_launch_arguments,
+        cagnet.add_cagnet_arguments,
     ):
         add(parser)
     return parser
 
 
 def parse_config(argv: Sequence[str]) -> TrainConfig:
+    line = cagnet.translate(argv)
     parser = make_parser()
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args(line.arguments)
     if arguments.config is not None:
         parser.set_defaults(**read_defaults(arguments.config, parser))
-        arguments = parser.parse_args(argv)
+        arguments = parser.parse_args(line.arguments)
     config = TrainConfig(
         GraphRequest.from_arguments(arguments),
         LaunchOptions.from_arguments(arguments),
@@ -80,6 +85,9 @@ def parse_config(argv: Sequence[str]) -> TrainConfig:
         options_from(ProductOptions, arguments),
         options_from(LoopOptions, arguments),
         options_from(OutputOptions, arguments),
+        line.notes,
+        line.download,
     )
     check_run_options(config.loop, config.output)
+    refuse_flags(config)
     return config

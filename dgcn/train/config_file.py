@@ -24,6 +24,8 @@ def read_defaults(name: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
         if setting not in actions:
             hint = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(setting, actions, 1))
             raise DataError(f"{path}: there is no setting {key!r}{hint}")
+        if setting in defaults:
+            raise DataError(f"{path}: {setting!r} is set twice")
         try:
             defaults[setting] = _checked(actions[setting], value)
         except (argparse.ArgumentTypeError, ValueError) as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dgcn.units import readable_bytes, readable_memory, readable_seconds
+from dgcn.units import printable, readable_bytes, readable_memory, readable_seconds
 
 _LINES_PER_RUN = 20
 _LONGEST_SILENCE = 30.0
@@ -24,12 +24,12 @@ class Console:
 
     def say(self, label: str, text: str) -> None:
         if self.talks:
-            tqdm.write(f"{label:<10}{_printable(text)}", sys.stdout)
+            tqdm.write(f"{label:<10}{_for_terminal(text)}", sys.stdout)
             sys.stdout.flush()
 
     def warn(self, text: str) -> None:
         if self._warns:
-            tqdm.write(f"warning: {_printable(text)}", sys.stderr)
+            tqdm.write(f"warning: {_for_terminal(text)}", sys.stderr)
 
     def start_epochs(self, done: int, epochs: int) -> None:
         self._epochs = epochs
@@ -88,8 +88,6 @@ class Console:
         self.say("", row("total", ["", readable_seconds(seconds), "", "", readable_bytes(size)]))
 
 
-def _printable(text: str) -> str:
-    """Users' names may hold control characters, or ones that this terminal cannot show."""
-    shown = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+def _for_terminal(text: str) -> str:
     encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)

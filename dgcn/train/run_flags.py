@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from dgcn.arguments import at_least, grid_or_auto
 from dgcn.errors import UsageError
 
+KERNELS = ("auto", "native", "torch", "torch-sparse", "torch-scatter")
+
 
 @dataclass(frozen=True)
 class ProductOptions:
@@ -64,7 +66,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add("--schedule", choices=["stationary", "classic"], default=product.schedule, help="which SUMMA (%(default)s)")
     add(
         "--kernel",
-        choices=["auto", "native", "torch", "torch-sparse", "torch-scatter"],
+        choices=KERNELS,
         default=product.kernel,
         help="the local products (%(default)s)",
     )

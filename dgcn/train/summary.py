@@ -17,7 +17,7 @@ from dgcn.comm import gather_json
 from dgcn.grid import Grid
 from dgcn.kernels import Kernel
 from dgcn.train.config import TrainConfig
-from dgcn.train.loop import BYTE_KINDS
+from dgcn.units import BYTE_KINDS
 
 
 def describe_job(grid: Grid, kernel: Kernel, config: TrainConfig, setup_sent: Counter[str]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch_geometric.data import Data
 
 from dgcn.partition import from_arrays
 
@@ -67,6 +68,10 @@ class Whole:
     x: torch.Tensor
     y: torch.Tensor
     splits: torch.Tensor
+
+    def as_pyg(self):
+        masks = {f"{name}_mask": self.splits == role for role, name in enumerate(("train", "val", "test"), 1)}
+        return Data(self.x, self.edge_index, y=self.y, edge_weight=self.edge_weight, **masks)
 
 
 def assert_matches(actual, reference, what, tolerance=1e-5):

@@ -1,0 +1,60 @@
+"""Trains one peer in a process of its own, and prints a line of JSON after each epoch. `peers` starts it."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from safetensors.torch import load_file
+
+from dgcn.train.summary import peak_memory
+from scripts.bench.peer_models import PEERS
+
+NOT_INSTALLED = 3
+LEAST_EPOCHS = 2
+"""The second loss checks the first epoch's gradients, and the second time is free of one-off costs."""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=PEERS)
+    parser.add_argument("folder", type=Path, help="holds adjacency.npz, vertices.npz and initial.safetensors")
+    parser.add_argument("--epochs", type=int, required=True)
+    parser.add_argument("--enough", type=float, required=True, help="seconds after which no more epochs start")
+    parser.add_argument("--device", type=torch.device, required=True)
+    args = parser.parse_args()
+
+    with np.load(args.folder / "vertices.npz") as arrays:
+        x, y, train = (torch.from_numpy(arrays[name]).to(args.device) for name in ("x", "y", "train"))
+    weights = load_file(args.folder / "initial.safetensors")
+    layers = [(weights[f"convs.{i}.lin.weight"], weights[f"convs.{i}.bias"]) for i in range(len(weights) // 2)]
+    try:
+        forward, parameters = PEERS[args.peer](sp.load_npz(args.folder / "adjacency.npz"), x, layers)
+    except ImportError:
+        return NOT_INSTALLED
+    optimizer = torch.optim.Adam(parameters, lr=0.01)
+    y = y[train]
+    del x
+
+    spent = 0.0
+    for epoch in range(args.epochs):
+        if epoch >= LEAST_EPOCHS and spent > args.enough:
+            break
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(forward()[train], y)
+        loss.backward()
+        optimizer.step()
+        value = loss.item()
+        seconds = time.perf_counter() - start
+        spent += seconds
+        memory = torch.cuda.max_memory_allocated() if args.device.type == "cuda" else peak_memory()
+        print(json.dumps({"loss": value, "seconds": seconds, "memory": memory}), flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
