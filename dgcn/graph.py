@@ -2,27 +2,51 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
 
 from dgcn.comm import together
 from dgcn.errors import UsageError
-from dgcn.kernels import make_kernel
 from dgcn.keys import KeyStream
-from dgcn.layout import Layout
-from dgcn.partition.source import TEST, TRAIN, VALIDATION
 from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.hop import Hop, Slice
 from dgcn.summa.wire import Wire
+from dgcn.vertices import Vertices
 
 if TYPE_CHECKING:
     from dgcn.grid import Grid
     from dgcn.partition.source import GraphSource
 
+Form = Literal["edge_index", "torch.sparse", "SparseTensor"]
+"""How the edges were given. PyG's layers treat self-loops and weights differently in each, and so do these."""
 
-class Graph:
+
+class _NotATensor:
+    """Explains itself where code that was written for `edge_index` looks inside."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """It is already on its rank's device."""
+        return self
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise _not_a_tensor("indexing")
+
+    def size(self, *args: Any) -> NoReturn:
+        raise _not_a_tensor("size")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _not_a_tensor(getattr(function, "__name__", "this operation"))
+
+
+def _not_a_tensor(operation: str) -> UsageError:
+    return UsageError(f"cannot distribute {operation} on the edges: no rank has them all, so only layers can take them")
+
+
+class Graph(Vertices, _NotATensor):
     """This rank's slice of the vertices and its block of the adjacency. Layers take it in place of `edge_index`.
 
     `x`, `y` and the masks have one row per vertex of the slice, and `origins` holds each row's index in the original
@@ -40,33 +64,21 @@ class Graph:
         dtype: torch.dtype = torch.float32,
         activation_bits: int = 32,
         overlap: bool = True,
+        form: Form = "edge_index",
     ) -> None:
-        self.grid = grid
-        self.facts = facts = source.facts
-        layout = Layout(grid.shape, tuple(source.slice_bounds(grid.size)))
-        self.positions = span = range(layout.bounds[grid.rank], layout.bounds[grid.rank + 1])
-        """The slice, in the source's vertex order."""
-
+        super().__init__(grid, source, split, kernel, dtype)
+        self.form = form
+        span = self.positions
         with together(grid.world):
-            if not 0 <= split < max(1, facts.num_splits):
-                raise UsageError(f"there is no split {split}: the graph has {facts.num_splits}, counted from 0")
             if activation_bits not in (32, 16, 8, 4, 2):
                 raise UsageError(f"activations travel in 32, 16, 8, 4 or 2 bits, not {activation_bits}")
-            self.kernel = make_kernel(_kernel_for(kernel, dtype), grid.device)
-            vertices = source.read_vertices(span.start, span.stop)
             edges = source.read_edges(span.start, span.stop)
         with grid.timer.phase("delivering the adjacency"):
-            adjacency = Adjacency(grid, layout, self.kernel, facts, edges, torch.from_numpy(vertices.communities))
+            adjacency = Adjacency(grid, self.layout, self.kernel, self.facts, edges, self.communities)
         del edges
         with together(grid.world):
             features = torch.from_numpy(source.read_features(span.start, span.stop)).to(grid.device, dtype)
 
-        self.y = torch.from_numpy(vertices.labels).to(grid.device)
-        self.origins = torch.from_numpy(vertices.origins).to(grid.device)
-        roles = torch.from_numpy(vertices.splits[:, split]) if facts.num_splits else torch.zeros(len(span))
-        self.train_mask, self.val_mask, self.test_mask = (
-            (roles == role).to(grid.device) for role in (TRAIN, VALIDATION, TEST)
-        )
         wire = Wire(self.kernel, grid.timer, KeyStream(seed, f"rounding {grid.rank}"), overlap, activation_bits)
         self._local = Slice(grid, adjacency, wire, features, self.origins, KeyStream(seed, "dropout"))
         self._whole = Hop(self._local)
@@ -78,6 +90,33 @@ class Graph:
     @x.setter
     def x(self, features: Tensor) -> None:
         self._local.features = features
+
+    @property
+    def num_features(self) -> int:
+        return self.x.shape[1]
+
+    @property
+    def num_classes(self) -> int:
+        """Classes, labels of a multi-label task, or regression targets."""
+        return self.facts.num_classes
+
+    @property
+    def edge_index(self) -> Edges:
+        """As in PyG, layers that take this use the edge weights only if they also get `edge_weight`."""
+        return Edges(self).edge_index
+
+    @property
+    def edge_weight(self) -> EdgeWeights | None:
+        return Edges(self).edge_weight
+
+    @property
+    def adj_t(self) -> Edges:
+        """The edges with their weights, like the graph itself."""
+        return Edges(self)
+
+    def prune(self, mask: Tensor) -> Edges:
+        """Edges with which a model returns only the rows in `mask`, and skips what work it can. Keep and reuse them."""
+        return Edges(self).prune(mask)
 
     def begin_epoch(self, epoch: int) -> None:
         """Make dropout and rounding depend on the epoch rather than on all earlier calls, as resuming needs."""
@@ -101,19 +140,79 @@ class Graph:
         return f"Graph({len(self.positions)} of {self.facts.num_vertices} vertices on {self.grid})"
 
 
-def as_hop(graph: Graph | Hop) -> Hop:
-    if isinstance(graph, Graph):
-        return graph._whole
-    if isinstance(graph, Hop):
-        return graph
-    raise UsageError(f"a distributed layer takes a dgcn.Graph in place of edge_index, not a {type(graph).__name__}")
+@dataclass(eq=False)
+class Pruning:
+    """The rows that are wanted, and the hops that have been planned towards them."""
+
+    graph: Graph
+    mask: Tensor
+    rows: Tensor
+    planned: dict[tuple[int, bool], list[Hop]] = field(default_factory=dict)
+
+    def hops(self, depth: int, prune_features: bool) -> list[Hop]:
+        if (depth, prune_features) not in self.planned:
+            self.planned[depth, prune_features] = self.graph.hops(self.mask, depth, prune_features=prune_features)
+        return self.planned[depth, prune_features]
+
+    def select(self, values: Tensor) -> Tensor:
+        """The wanted rows of a tensor over the whole slice."""
+        return values if len(self.rows) == len(values) else values.index_select(0, self.rows)
 
 
-def _kernel_for(name: str, dtype: torch.dtype) -> str:
-    if dtype == torch.float32:
-        return name
-    if dtype != torch.bfloat16:
-        raise UsageError(f"activations are float32 or bfloat16, not {dtype}")
-    if name == "native":
-        raise UsageError("the native kernel computes in float32 only; bfloat16 needs the torch kernel")
-    return "torch" if name == "auto" else name
+@dataclass(frozen=True, eq=False)
+class Edges(_NotATensor):
+    """What a model takes for `edge_index`: a graph, with or without its weights, whole or pruned."""
+
+    graph: Graph
+    weighted: bool = True
+    pruning: Pruning | None = None
+
+    @property
+    def x(self) -> Tensor:
+        return self.graph.x
+
+    @property
+    def edge_index(self) -> Edges:
+        return self if self.edge_weight is None else replace(self, weighted=False)
+
+    @property
+    def edge_weight(self) -> EdgeWeights | None:
+        apart = self.graph.facts.weights == "given" and self.graph.form == "edge_index"
+        return EdgeWeights() if apart else None
+
+    @property
+    def adj_t(self) -> Edges:
+        return self
+
+    def prune(self, mask: Tensor) -> Edges:
+        mask = self.graph.check_mask(mask).clone()
+        return replace(self, pruning=Pruning(self.graph, mask, mask.nonzero().view(-1)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Edges:
+        return self
+
+
+class EdgeWeights(_NotATensor):
+    """Stands for the weights that the graph was built with."""
+
+
+def as_hop(graph: Graph) -> Hop:
+    """The hop over the whole graph."""
+    return graph._whole
+
+
+def as_edges(graph: Graph | Edges, edge_weight: EdgeWeights | None = None) -> Edges:
+    edges = Edges(graph) if isinstance(graph, Graph) else graph
+    if not isinstance(edges, Edges):
+        raise UsageError(
+            f"a distributed layer takes a dgcn.Graph or its edge_index, not a {type(graph).__name__}; "
+            "make one with dgcn.distribute(data, grid)"
+        )
+    if edge_weight is None:
+        return edges
+    if not isinstance(edge_weight, EdgeWeights):
+        raise UsageError(
+            "cannot distribute the argument edge_weight: weights are fixed when the graph is distributed, so set "
+            "data.edge_weight before that, and pass graph.edge_weight"
+        )
+    return replace(edges, weighted=True)

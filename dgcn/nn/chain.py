@@ -15,6 +15,9 @@ from dgcn.summa.hop import Hop, Slice, row_major
 from dgcn.summa.operators import Operator
 from dgcn.summa.wire import Wire
 
+unwatched = torch._C.DisableTorchFunction
+"""Hides the library's own operations from the mode that watches a converted model."""
+
 
 @dataclass(frozen=True)
 class Activation:
@@ -48,15 +51,21 @@ def run_chain(x: Tensor, steps: Sequence[Dense | Sparse], *, training: bool) -> 
     if steps and steps[-1].activation is not None:
         raise ValueError("a chain cannot end with an activation")
     before: Activation | None = None
-    for step in steps:
-        if isinstance(step, Dense):
-            x = _DenseStep.apply(x, step.weight, step.bias, step, before)
-        elif step.bias is None and step.activation is None and before is None:
-            x = step.hop.propagate(x, step.operator, training=training)
-        else:
-            x = _SparseStep.apply(x, step.bias, step, before, step.hop.wire(training=training))
-        before = step.activation
+    with unwatched():
+        for step in steps:
+            if isinstance(step, Dense):
+                x = _DenseStep.apply(x, step.weight, step.bias, step, before)
+            elif step.bias is None and step.activation is None and before is None:
+                x = step.hop.propagate(x, step.operator, training=training)
+            else:
+                x = _SparseStep.apply(x, step.bias, step, before, step.hop.wire(training=training))
+            before = step.activation
     return x
+
+
+def dense(x: Tensor, local: Slice, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x·weightᵀ + bias on the graph's kernel."""
+    return run_chain(x, [Dense(local, weight, bias)], training=False)
 
 
 def _activation_options(activation: Activation | None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dgcn.errors import UsageError
 from dgcn.kernels import DropoutMask
+from dgcn.nn.chain import Activation, unwatched
 from dgcn.summa.hop import Slice, row_major
 
 
@@ -23,24 +24,36 @@ def draw_mask(local: Slice, vertices: Tensor, rate: float) -> DropoutMask | None
     return DropoutMask(rate, local.dropout.draw(), vertices) if rate > 0 else None
 
 
-def apply_mask(x: Tensor, local: Slice, mask: DropoutMask | None) -> Tensor:
-    return x if mask is None else _Dropout.apply(x, local, mask)
+def activate(x: Tensor, local: Slice, mask: DropoutMask | None, *, relu: bool) -> Tensor:
+    """ReLU and dropout in one pass, which keeps no mask for backward."""
+    if mask is None and not relu:
+        return x
+    with unwatched():
+        return _Activate.apply(x, local, mask, relu)
 
 
-def _drop(x: Tensor, local: Slice, mask: DropoutMask) -> Tensor:
+def _activated(x: Tensor, local: Slice, mask: DropoutMask | None, relu: bool) -> Tensor:
     with local.grid.timer.phase("dropout"):
         out = local.kernel.empty(len(x), x.shape[1], x.dtype)
-        local.kernel.activate(row_major(x), out, relu=False, mask=mask)
+        local.kernel.activate(row_major(x), out, relu=relu, mask=mask)
     return out
 
 
-class _Dropout(torch.autograd.Function):
+class _Activate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, local: Slice, mask: DropoutMask) -> Tensor:
-        ctx.arguments = local, mask
-        return _drop(x, local, mask)
+    def forward(ctx: Any, x: Tensor, local: Slice, mask: DropoutMask | None, relu: bool) -> Tensor:
+        out = _activated(x, local, mask, relu)
+        ctx.save_for_backward(out if relu else None)
+        ctx.local, ctx.mask = local, mask
+        return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _drop(gradient, *ctx.arguments), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        (activated,), local = ctx.saved_tensors, ctx.local
+        if activated is None:
+            return _activated(gradient, local, ctx.mask, False), None, None, None
+        with local.grid.timer.phase("dropout"):
+            out = local.kernel.empty(len(gradient), gradient.shape[1], gradient.dtype)
+            local.kernel.relu_backward(row_major(gradient), activated, Activation(ctx.mask).scale, out)
+        return out, None, None, None

@@ -11,7 +11,7 @@ from dgcn.kernels import Kernel
 from dgcn.summa.hop import row_major
 
 
-def cross_entropy_share(logits: Tensor, labels: Tensor, total: int, kernel: Kernel) -> Tensor:
+def cross_entropy_share(logits: Tensor, labels: Tensor, total: float, kernel: Kernel) -> Tensor:
     """The cross-entropy summed over rows with a non-negative label, divided by `total`."""
     return _CrossEntropy.apply(logits, labels, 1 / total, kernel)
 

@@ -3,10 +3,25 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from dgcn.arguments import at_least
+from dgcn.errors import UsageError
+from dgcn.metric_names import METRICS
+
+MODELS = ("gcn", "sage", "gin", "appnp", "gcn2")
+
+_ONLY_FOR = {
+    "residual": ("gcn", "sage", "gin"),
+    "activation": ("gcn", "sage", "gin"),
+    "bias": ("gcn", "sage"),
+    "normalize_adjacency": ("gcn",),
+    "hops": ("appnp",),
+    "alpha": ("appnp", "gcn2"),
+    "theta": ("gcn2",),
+}
 
 
 @dataclass(frozen=True)
@@ -16,28 +31,93 @@ class ModelOptions:
     hidden: int = 256
     dropout: float = 0.5
     input_dropout: float = 0.0
+    norm: str = "none"
+    residual: bool = False
+    recompute: bool = False
+    hops: int = 10
+    alpha: float = 0.1
+    theta: float = 0.5
+    activation: str = "relu"
+    normalize_adjacency: bool = True
     bias: bool = True
     init: str = "glorot"
     split: int = 0
+    metric: str = "auto"
+    class_weights: str = "none"
+
+    def __post_init__(self) -> None:
+        if self.model not in MODELS:
+            raise UsageError(f"--model is one of {', '.join(MODELS)}, not {self.model!r}")
+        for name, models in _ONLY_FOR.items():
+            value = getattr(self, name)
+            if self.model not in models and value != getattr(ModelOptions, name):
+                flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+                raise UsageError(f"{flag} applies to --model {' or '.join(models)}, not to {self.model}")
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> ModelOptions:
+        """From a saved configuration, whose other settings are ignored."""
+        return cls(**{field.name: flags[field.name] for field in fields(cls) if field.name in flags})
+
+    @property
+    def is_plain_gcn(self) -> bool:
+        return self.model == "gcn" and self.norm == "none" and not self.residual and not self.recompute
+
+    @property
+    def parsed_class_weights(self) -> list[float] | Literal["balanced"] | None:
+        if self.class_weights in ("none", "balanced"):
+            return None if self.class_weights == "none" else "balanced"
+        return [float(weight) for weight in self.class_weights.split(",")]
 
     def architecture(self) -> dict[str, Any]:
         """The settings that give trained weights their meaning."""
-        return {"model": self.model, "layers": self.layers, "hidden": self.hidden, "bias": self.bias}
+        particular = [name for name, models in _ONLY_FOR.items() if self.model in models]
+        return {name: getattr(self, name) for name in ("model", "layers", "hidden", "norm", *particular)}
 
     def objective(self) -> dict[str, Any]:
         """The settings that give the best score so far its meaning."""
-        return {"split": self.split}
+        return {"split": self.split, "metric": self.metric, "class_weights": self.class_weights}
+
+
+def _class_weights(text: str) -> str:
+    if text in ("none", "balanced"):
+        return text
+    try:
+        return ",".join(str(at_least(0.0)(weight)) for weight in text.split(","))
+    except argparse.ArgumentTypeError:
+        wanted = "none, balanced, or a weight of at least 0 for each class, such as 1,3.5"
+        raise argparse.ArgumentTypeError(f"takes {wanted}, not {text!r}") from None
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    usual = ModelOptions()
-    add = parser.add_argument_group("model").add_argument
-    add("--model", choices=["gcn"], default=usual.model, help="the architecture (%(default)s)")
-    add("--layers", type=at_least(1), default=usual.layers, metavar="N", help="depth (%(default)s)")
-    add("--hidden", type=at_least(1), default=usual.hidden, metavar="N", help="hidden width (%(default)s)")
-    rate = at_least(0.0, below=1)
-    add("--dropout", type=rate, default=usual.dropout, metavar="P", help="between layers (%(default)s)")
-    add("--input-dropout", type=rate, default=usual.input_dropout, metavar="P", help="on the features (%(default)s)")
-    add("--bias", action=argparse.BooleanOptionalAction, default=usual.bias, help="give each layer a bias (on)")
-    add("--init", choices=["glorot", "uniform"], default=usual.init, help="initial weights; uniform is on [0, 1)")
-    add("--split", type=at_least(0), default=usual.split, metavar="K", help="which of the graph's splits, from 0")
+    def add(group: Any, flag: str, text: str, **options: Any) -> None:
+        default = getattr(ModelOptions, flag[2:].replace("-", "_"))
+        if isinstance(default, bool):
+            options["action"] = argparse.BooleanOptionalAction
+        shown = ("on" if default else "off") if isinstance(default, bool) else default
+        group.add_argument(flag, default=default, help=f"{text} ({shown})", **options)
+
+    count: dict[str, Any] = {"type": at_least(1), "metavar": "N"}
+    share: dict[str, Any] = {"type": at_least(0.0, below=1), "metavar": "P"}
+    group = parser.add_argument_group("model")
+    add(group, "--model", "the architecture", choices=MODELS)
+    add(group, "--layers", "depth", **count)
+    add(group, "--hidden", "hidden width", **count)
+    add(group, "--dropout", "between layers", **share)
+    add(group, "--input-dropout", "on the features", **share)
+    add(group, "--norm", "before each ReLU; batch statistics cover all ranks", choices=["none", "layer", "batch"])
+    add(group, "--residual", "residual blocks between two linear layers")
+    add(group, "--recompute", "save memory in deep models by computing activations twice")
+    add(group, "--hops", "appnp: propagation steps", **count)
+    add(group, "--alpha", "appnp and gcn2: the share of the initial state in each step", **share)
+    add(group, "--theta", "gcn2: the strength of the weights against the identity", type=at_least(0.0), metavar="T")
+    add(group, "--activation", "between layers", choices=["relu", "none"])
+    add(group, "--normalize-adjacency", "gcn: add self-loops and scale by the degrees")
+    add(group, "--bias", "give each graph layer a bias")
+    add(group, "--init", "initial weights: glorot is as in PyG, uniform is on [0, 1)", choices=["glorot", "uniform"])
+
+    group = parser.add_argument_group("task")
+    add(group, "--split", "which of the graph's splits, from 0", type=at_least(0), metavar="K")
+    metrics = f"chooses the best weights and governs --patience: {', '.join(METRICS)}"
+    add(group, "--metric", metrics, choices=["auto", *METRICS], metavar="NAME")
+    add(group, "--class-weights", "balanced, or a weight for each class", type=_class_weights, metavar="W,...")

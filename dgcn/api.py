@@ -1,0 +1,117 @@
+"""The calls that turn a PyG script into a distributed one. All of them are collective."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from dgcn.comm import gather_json, together
+from dgcn.errors import DataError, UsageError
+from dgcn.graph import Graph
+from dgcn.grid import Grid
+from dgcn.launch import LaunchOptions, connect, require_same
+from dgcn.nn.convert import convert
+from dgcn.nn.objective import ClassWeights, Objective, with_total
+from dgcn.partition.source import Task
+from dgcn.shape import GridShape
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def start(
+    shape: str | None = None,
+    *,
+    device: str = "auto",
+    backend: str = "auto",
+    threads: int | None = None,
+    timeout: float = 600.0,
+) -> Grid:
+    """Join the ranks that mpirun, srun or torchrun started, or run alone.
+
+    `shape` is such as "2x3", and by default nearest to a square. The rest are as the flags of `dgcn train`.
+    """
+    parsed = None if shape is None else GridShape.parse(shape)
+    world = connect(LaunchOptions(device=device, backend=backend, threads=threads, timeout=timeout))
+    try:
+        require_same(world, "arguments", {"the grid": parsed})
+        return Grid(world, parsed)
+    except UsageError:
+        world.close()
+        raise
+
+
+def distribute(
+    data: Any,
+    grid: Grid,
+    *,
+    split: int = 0,
+    task: Task | None = None,
+    seed: int | None = None,
+    kernel: str = "auto",
+    dtype: torch.dtype = torch.float32,
+    activation_bits: int = 32,
+    overlap: bool = True,
+) -> Graph:
+    """This rank's part of a PyG `Data`, which every rank passes whole, or of a store, given by its path.
+
+    Args:
+        split: which of the store's splits, or which column of two-dimensional masks.
+        task: for a `Data`, "multiclass", "multilabel" or "regression"; by default it follows from `data.y`.
+        seed: of dropout and stochastic rounding; by default rank 0's seed of torch.
+    """
+    options: dict[str, Any] = {"kernel": kernel, "dtype": dtype, "activation_bits": activation_bits, "overlap": overlap}
+    require_same(grid.world, "arguments", {**options, "kernel": None, "split": split, "task": task, "seed": seed})
+    options["seed"] = gather_json(grid.world, torch.initial_seed())[0] if seed is None else seed
+
+    if not isinstance(data, str | os.PathLike) and not hasattr(type(data), "read_edges"):
+        from dgcn.pyg_data import distribute_data
+
+        return distribute_data(data, grid, split, task, options)
+    with together(grid.world):
+        if task is not None:
+            raise UsageError("a store's task is fixed when it is written; use dgcn partition --task")
+        if isinstance(data, str | os.PathLike):
+            from dgcn.partition import open_store
+
+            data = open_store(os.fspath(data))
+    require_same(grid.world, "graphs", {**vars(data.facts), "slices": data.slice_bounds(grid.size)})
+    return Graph(grid, data, split=split, **options)
+
+
+def wrap(
+    model: Model, grid: Grid, reducer: Any = "dense", *, optimizer: torch.optim.Optimizer | None = None, **settings: Any
+) -> Model:
+    """`convert` the model, move it to the rank's device, and make `backward` sum its gradients over the ranks.
+
+    Every rank starts from rank 0's weights. `reducer`, `optimizer` and `settings` are those of
+    `dgcn.reducers.synchronise`.
+    """
+    from dgcn.reducers import synchronise
+
+    converted = convert(model, grid).to(grid.device)
+    synchronise(converted, grid, reducer, optimizer=optimizer, **settings)
+    return converted
+
+
+def loss(outputs: Tensor, graph: Graph, mask: Tensor | None = None, *, class_weights: ClassWeights = None) -> Tensor:
+    """The task's mean loss over the vertices in `mask` on all ranks; see `dgcn.nn.Objective`."""
+    return Objective(graph, mask, class_weights=class_weights).loss(outputs)
+
+
+def score(outputs: Tensor, graph: Graph, mask: Tensor | None = None, metric: str = "auto") -> float:
+    """A metric over the vertices in `mask` on all ranks; by default accuracy, ROC AUC, micro-F1 or RMSE, by task."""
+    (value,) = Objective(graph, mask).scores(outputs, [metric]).values()
+    return value
+
+
+def mean_loss(terms: Tensor, graph: Graph) -> Tensor:
+    """The mean of all ranks' `terms`, for a loss of your own, such as one of torch's with `reduction="none"`."""
+    if terms.dim() == 0:
+        raise UsageError("mean_loss takes the terms of a loss, not their mean or sum; pass reduction='none'")
+    count = sum(gather_json(graph.grid.world, terms.numel()))
+    if not count:
+        raise DataError("no rank has a term of the loss")
+    return with_total(terms.float().sum() / count, graph.grid.world)

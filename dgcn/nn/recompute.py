@@ -1,0 +1,81 @@
+"""Activation recomputation that replays dropout, rounding and batch statistics exactly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dgcn.summa.hop import Slice
+
+State = tuple[Tensor, ...]
+Stage = Callable[..., State]
+
+
+def run_stages(stages: Sequence[Stage], state: State) -> State:
+    for stage in stages:
+        state = stage(*state)
+    return state
+
+
+def run_recomputed(stages: Sequence[Stage], state: State, model: nn.Module, local: Slice) -> State:
+    """Keep only every √n-th state of n stages; backward computes the others again."""
+    length = max(1, round(math.sqrt(len(stages))))
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    segments = [stages[start : start + length] for start in range(0, len(stages), length)]
+    for segment in segments[:-1]:
+        state = _Segment.apply(segment, model, local, len(state), *state, *parameters)
+    # Backward begins with the last segment, so dropping its activations would save nothing.
+    return run_stages(segments[-1], state) if segments else state
+
+
+class _Segment(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, stages: Sequence[Stage], model: nn.Module, local: Slice, count: int, *inputs: Tensor
+    ) -> State:
+        ctx.save_for_backward(*inputs[:count])
+        ctx.arguments = stages, model, local, inputs[count:]
+        ctx.positions = local.dropout.position, local.wire.rounding.position
+        # With autograd on, products are quantised as they will be the second time.
+        with torch.enable_grad():
+            return tuple(out.detach() for out in run_stages(stages, _leaves(inputs[:count])))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        stages, model, local, parameters = ctx.arguments
+        state = _leaves(ctx.saved_tensors)
+        buffers = [buffer.clone() for buffer in model.buffers()]
+        with _rewound(local, ctx.positions), torch.enable_grad():
+            outputs = run_stages(stages, state)
+        inputs = [*state, *parameters]
+        pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
+        found: Iterator[Tensor | None] = iter(())
+        if pairs:
+            outputs, gradients = zip(*pairs, strict=True)
+            wanted = [tensor for tensor in inputs if tensor.requires_grad]
+            found = iter(torch.autograd.grad(outputs, wanted, gradients, allow_unused=True))
+        for buffer, value in zip(model.buffers(), buffers, strict=True):
+            buffer.data.copy_(value)
+        return None, None, None, None, *(next(found, None) if tensor.requires_grad else None for tensor in inputs)
+
+
+def _leaves(state: Sequence[Tensor]) -> State:
+    """Constants keep their identity, by which the features are recognised."""
+    return tuple(tensor.detach().requires_grad_() if tensor.requires_grad else tensor for tensor in state)
+
+
+@contextmanager
+def _rewound(local: Slice, positions: tuple[tuple[int, int], tuple[int, int]]) -> Iterator[None]:
+    dropout, rounding = local.dropout, local.wire.rounding
+    now = dropout.position, rounding.position
+    dropout.position, rounding.position = positions
+    try:
+        yield
+    finally:
+        dropout.position, rounding.position = now

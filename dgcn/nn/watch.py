@@ -1,0 +1,116 @@
+"""The functional calls in a converted model's `forward`, which no replacement of modules can reach."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from dgcn.errors import UsageError
+from dgcn.graph import Edges, Graph, Pruning, as_edges, as_hop
+from dgcn.nn.chain import dense
+from dgcn.nn.dropout import activate, draw_mask
+from dgcn.nn.norms import batch_norm
+from dgcn.summa.hop import Slice
+
+_MIXING = (
+    *("sum", "nansum", "mean", "nanmean", "std", "var", "std_mean", "var_mean", "median", "prod", "logsumexp"),
+    *("max", "min", "amax", "amin", "cumsum", "softmax", "log_softmax"),
+)
+
+
+def watched_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a module's `forward` under a `_Watch`, if it is given a graph."""
+    graphs = [as_edges(value) for value in (*args, *kwargs.values()) if isinstance(value, Graph | Edges)]
+    if not graphs:
+        return forward(*args, **kwargs)
+
+    def whole(value: Any) -> Any:
+        return replace(value, pruning=None) if isinstance(value, Edges) else value
+
+    with _Watch(as_hop(graphs[0].graph).local):
+        result = forward(*map(whole, args), **{name: whole(value) for name, value in kwargs.items()})
+    return result if graphs[0].pruning is None else _selected(result, graphs[0].pruning)
+
+
+def _selected(result: Any, pruning: Pruning) -> Any:
+    if type(result) in (tuple, list):
+        return type(result)(_selected(part, pruning) for part in result)
+    if not isinstance(result, Tensor) or result.shape[:1] != pruning.mask.shape:
+        raise UsageError("with a pruned graph, a model must return tensors that have a row for each vertex")
+    return pruning.select(result)
+
+
+class _Watch(TorchFunctionMode):
+    """Keys dropout by vertex, runs linear layers and ReLU on the graph's kernel, and refuses to mix vertices."""
+
+    def __init__(self, local: Slice) -> None:
+        super().__init__()
+        self._local = local
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        handler = _HANDLERS.get(func)
+        if handler is not None and args:
+            result = handler(self, *args, **kwargs)
+            if result is not None:
+                return result
+        elif getattr(func, "__name__", None) in _MIXING and args:
+            self._refuse_mixing(func.__name__, args[0], args[1] if len(args) > 1 else kwargs.get("dim"), kwargs)
+        return func(*args, **kwargs)
+
+    def _is_per_vertex(self, x: Any) -> bool:
+        return type(x) is Tensor and x.dim() >= 2 and len(x) == len(self._local.origins) and x.is_floating_point()
+
+    def _suits_kernel(self, x: Any) -> bool:
+        features = self._local.features
+        alike = self._is_per_vertex(x) and (x.dtype, x.device) == (features.dtype, features.device)
+        return alike and x.layout == torch.strided and 0 not in x.shape[1:]
+
+    def _refuse_mixing(self, name: str, x: Any, dim: Any, kwargs: dict[str, Any]) -> None:
+        if not self._is_per_vertex(x) or x.dim() != 2 or isinstance(dim, Tensor) or "other" in kwargs:
+            return
+        dim = kwargs.get("axis", dim)
+        over_everything = "softmax" not in name and (dim is None or isinstance(dim, bool))
+        if over_everything or any(axis in (0, -2) for axis in (dim if isinstance(dim, tuple | list) else [dim])):
+            raise UsageError(f"cannot distribute {name}() over the vertices: it would see only one rank's rows")
+
+    def dropout(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
+        if not training or not 0 < p < 1:
+            return None
+        mask = draw_mask(self._local, self._local.origins, p)  # on every rank, to keep their keys in step
+        if not self._is_per_vertex(x) or x.layout != torch.strided:
+            return None
+        rows = x.flatten(1) if self._suits_kernel(x) else x.flatten(1).float()
+        out = activate(rows, self._local, mask, relu=False).to(x.dtype)
+        out = out if x.dim() == 2 else out.view(x.shape)
+        return x.copy_(out) if inplace else out
+
+    def relu(self, x: Tensor, inplace: bool = False) -> Tensor | None:
+        if inplace or not self._suits_kernel(x) or x.dim() != 2 or not x.is_cpu:
+            return None
+        return activate(x, self._local, None, relu=True)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        if not self._suits_kernel(x) or x.dim() != 2 or torch.is_autocast_enabled(x.device.type):
+            return None
+        fits = weight.shape[1:] == x.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
+        return dense(x, self._local, weight, bias) if fits and weight.dtype == torch.float32 else None
+
+    def batch_norm(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return batch_norm(self._local.grid, x, *args, **kwargs)
+
+
+_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+    functional.dropout: _Watch.dropout,
+    functional.relu: _Watch.relu,
+    torch.relu: _Watch.relu,
+    Tensor.relu: _Watch.relu,
+    functional.linear: _Watch.linear,
+    functional.batch_norm: _Watch.batch_norm,
+}

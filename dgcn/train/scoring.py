@@ -1,0 +1,77 @@
+"""The trainer's loss, scores and warnings, for any schedule."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from dgcn.errors import DataError
+from dgcn.metric_names import LOWER_IS_BETTER, chosen_metric, usual_metrics
+from dgcn.nn import Objective
+from dgcn.train.learner import Validation
+from dgcn.train.model_flags import ModelOptions
+from dgcn.vertices import Vertices
+
+_MAJORITY_MARGIN = 0.002
+"""An accuracy no further above the majority's share than this is no better."""
+
+
+class Scoring:
+    """Outputs have a row for each vertex of the slice, or only for those of the split in question. Collective."""
+
+    def __init__(self, vertices: Vertices, options: ModelOptions) -> None:
+        self._facts = facts = vertices.facts
+        self._metric = chosen_metric(options.metric, facts.task, facts.num_classes)
+        self._weighted = options.parsed_class_weights is not None
+        self.training = Objective(vertices, vertices.train_mask, class_weights=options.parsed_class_weights)
+        if not self.training.size:
+            raise DataError("the graph has no training vertices")
+        held_out = {
+            split: Objective(vertices, mask, class_weights=self.training.class_weights)
+            for split, mask in (("val", vertices.val_mask), ("test", vertices.test_mask))
+        }
+        self._splits = {"train": self.training} | {split: part for split, part in held_out.items() if part.size}
+        self.validates = "val" in self._splits
+
+    def validate(self, outputs: Tensor) -> Validation:
+        extra = ["accuracy"] if self._facts.task == "multiclass" else []
+        scores = self._scores("val", outputs, [self._metric, *extra, "loss"])
+        merit = scores.get(f"val_{self._metric}", math.nan)
+        return Validation(scores, -merit if self._metric in LOWER_IS_BETTER else merit)
+
+    def final_scores(self, outputs: Tensor) -> dict[str, float]:
+        metrics = [self._metric, *usual_metrics(self._facts.task, self._facts.num_classes), "loss"]
+        return {key: value for split in self._splits for key, value in self._scores(split, outputs, metrics).items()}
+
+    def warnings(self, scores: dict[str, float]) -> list[str]:
+        if not scores:
+            return []
+        found = [self._trivial_model(scores, "val" if self.validates else next(reversed(self._splits)))]
+        if self.validates and f"val_{self._metric}" not in scores:
+            found.append(f"{self._metric} is undefined on the validation vertices; choose another --metric")
+        return [warning for warning in found if warning]
+
+    def _scores(self, split: str, outputs: Tensor, metrics: list[str]) -> dict[str, float]:
+        scores = self._splits[split].scores(outputs, metrics)
+        return {f"{split}_{name}": value for name, value in scores.items() if math.isfinite(value)}
+
+    def _trivial_model(self, scores: dict[str, float], split: str) -> str | None:
+        if self._facts.task == "regression":
+            r2 = scores.get(f"{split}_r2", 1)
+            return f"the model does no better than predicting the mean: {split}_r2 is {r2:.4f}" if r2 <= 0 else None
+        advice = "" if self._weighted else ", or --class-weights balanced"
+        if self._facts.task == "multilabel":
+            if scores.get(f"{split}_micro_f1", 1) > 0.01:
+                return None
+            return f"the model only matches the majority class, predicting almost no labels; try more epochs{advice}"
+        counts, part = self.training.class_counts, self._splits[split]
+        baseline = part.class_counts[counts.index(max(counts))] / part.size
+        accuracy = scores[f"{split}_accuracy"]
+        # Class weights trade accuracy away on purpose, so falling below the majority is then no symptom.
+        if accuracy > baseline + _MAJORITY_MARGIN or (self._weighted and accuracy < baseline - _MAJORITY_MARGIN):
+            return None
+        return (
+            f"the model is no better than always predicting the majority class: {split}_accuracy is {accuracy:.4f} "
+            f"against {baseline:.4f}; try more epochs, --residual --norm layer{advice}"
+        )
