@@ -15,6 +15,10 @@ from torch import Tensor
 Kind = Literal["adjacency", "activations", "gradients", "control"]
 Reduction = Literal["sum", "max", "min"]
 
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_REDUCIBLE = frozenset((*_FLOATS, torch.uint8, torch.int8, torch.int32, torch.int64))
+"""What every transport reduces alike. A sum of bools counts on gloo, but is an "or" on NCCL."""
+
 
 class Work(Protocol):
     """A collective in flight. Its tensors must stay untouched until `wait` returns."""
@@ -58,6 +62,10 @@ class Communicator(ABC):
     def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum", *, kind: Kind) -> Work:
         """Reduce in place; every rank gets the same bits. Counted as a ring: 2(W − 1)/W of the tensor."""
         _require_contiguous(tensor)
+        if tensor.dtype == torch.bool and reduction != "sum":
+            tensor = tensor.view(torch.uint8)
+        if tensor.dtype not in _REDUCIBLE:
+            raise ValueError(f"ranks cannot take the {reduction} of {tensor.dtype} tensors")
         if self.size == 1 or tensor.numel() == 0:
             return Done()
         self._count(kind, 2 * (self.size - 1) * tensor.nbytes // self.size)
@@ -80,7 +88,7 @@ class Communicator(ABC):
         if row_bytes == 0:
             return Done()
         self._count(kind, (len(source) - source_rows[self.rank]) * row_bytes)
-        output_bytes, source_bytes = _as_bytes(output, row_bytes), _as_bytes(source, row_bytes)
+        output_bytes, source_bytes = (bytes_of(tensor).view(len(tensor), row_bytes) for tensor in (output, source))
         return self._all_to_all(output_bytes, source_bytes, list(output_rows), list(source_rows))
 
     def all_gather(self, output: Tensor, source: Tensor, *, kind: Kind) -> Work:
@@ -95,7 +103,7 @@ class Communicator(ABC):
         if self.size == 1 or tensor.numel() == 0:
             return Done()
         self._count(kind, (self.size - 1) * tensor.nbytes if self.rank == root else 0)
-        return self._broadcast(tensor.view(-1).view(torch.uint8), root)
+        return self._broadcast(bytes_of(tensor), root)
 
     def barrier(self) -> None:
         token = torch.zeros(1, dtype=torch.int32, device=self.device)
@@ -132,7 +140,6 @@ def _require_contiguous(*tensors: Tensor) -> None:
         raise ValueError("collectives need contiguous tensors")
 
 
-def _as_bytes(tensor: Tensor, row_bytes: int) -> Tensor:
-    if tensor.numel() == 0:
-        return torch.empty((0, row_bytes), dtype=torch.uint8, device=tensor.device)
-    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).view(len(tensor), row_bytes)
+def bytes_of(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory, as a vector. A plain view would trip over the stride of a dimension of one."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
