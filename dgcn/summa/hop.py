@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from dgcn.kernels import Kernel
 from dgcn.keys import KeyStream
 from dgcn.layout import WHOLE_GRAPH_SHARE
 from dgcn.summa.adjacency import Adjacency
+from dgcn.summa.constants import ConstantProducts
 from dgcn.summa.epilogue import Epilogue
 from dgcn.summa.operators import Operator
 from dgcn.summa.plan import Plan, Terms
@@ -32,19 +33,12 @@ class Slice:
     features: Tensor
     origins: Tensor
     dropout: KeyStream
+    keeps_features: bool = True
+    """Otherwise their first constant product overwrites them."""
 
     @property
     def kernel(self) -> Kernel:
         return self.wire.kernel
-
-
-@dataclass
-class _Constants:
-    """Products of the features, valid while those are unchanged."""
-
-    features: Tensor
-    version: int
-    products: dict[Operator, Tensor] = field(default_factory=dict)
 
 
 class Hop:
@@ -60,7 +54,9 @@ class Hop:
         self._whole = whole
         self._plans: dict[tuple[bool, bool], Plan] = {}
         self._terms: dict[tuple[Operator, bool], Terms] = {}
-        self._constants: _Constants | None = None
+        self._constants: ConstantProducts | None = None
+        self._spare_plans: set[tuple[bool, bool]] = set()
+        """Those that only a constant product has used."""
 
     def towards(self, outputs: Tensor | None, *, prune_inputs: bool) -> Hop:
         """From the hop over the whole graph, one that computes only `outputs` (ascending, on the CPU)."""
@@ -112,7 +108,7 @@ class Hop:
         """Whether `propagate` costs nothing from now on. A lone inference pass does not pay for the wide product."""
         if x is not self.local.features or x.requires_grad or x.is_inference():
             return False
-        return training or operator in (self._whole or self)._constant_products()
+        return training or operator in (self._whole or self)._constant_products().by_operator
 
     def wire(self, *, training: bool) -> Wire:
         """Only training steps may quantise."""
@@ -141,26 +137,25 @@ class Hop:
         if x.dtype not in (torch.float32, torch.bfloat16):
             raise UsageError(f"layers take float32 or bfloat16, not {x.dtype}")
 
-    def _constant_products(self) -> dict[Operator, Tensor]:
-        features, known = self.local.features, self._constants
-        if known is None or known.features is not features or known.version != features._version:
-            known = self._constants = _Constants(features, features._version)
-        return known.products
+    def _constant_products(self) -> ConstantProducts:
+        if self._constants is None or not self._constants.belong_to(self.local.features):
+            self._constants = ConstantProducts(self.local.features)
+        return self._constants
 
     def _constant_product(self, operator: Operator) -> Tensor:
-        products = self._constant_products()
-        if operator not in products:
+        constants = self._constant_products()
+        if operator not in constants.by_operator:
             with torch.inference_mode(False):
-                if self._whole is None:
-                    exact = self.wire(training=False)
-                    products[operator] = self.multiply(self.local.features, operator, exact, Epilogue())
+                if self._whole is not None:
+                    constants.by_operator[operator] = self.keep(self._whole._constant_product(operator))
                 else:
-                    products[operator] = self.keep(self._whole._constant_product(operator))
-        return products[operator]
-
-    def forget_plans(self) -> None:
-        """Free the prepared blocks. They are made again if needed."""
-        self._plans.clear()
+                    used = self._plans.keys() - self._spare_plans
+                    exact = partial(
+                        self.multiply, operator=operator, wire=self.wire(training=False), epilogue=Epilogue()
+                    )
+                    constants.compute(operator, exact, in_place=not self.local.keeps_features)
+                    self._spare_plans = self._plans.keys() - used
+        return constants.by_operator[operator]
 
     @cached_property
     def _kept(self) -> Tensor | None:
@@ -192,13 +187,23 @@ class Hop:
         return route(rows, self.outputs), route(columns, self.inputs)
 
     def _plan(self, weighted: bool, transposed: bool) -> Plan:
-        adjacency = self.local.adjacency
-        transposed = transposed and not (adjacency.symmetric and self.outputs is None)
-        if (weighted, transposed) not in self._plans:
+        key = weighted, transposed and not (self.local.adjacency.symmetric and self.outputs is None)
+        self._spare_plans.discard(key)
+        if key not in self._plans:
+            while self._whole is not None and self._whole._spare_plans:
+                del self._whole._plans[self._whole._spare_plans.pop()]
             with self.local.grid.timer.phase("planning"):
-                make = Plan.backward if transposed else Plan.forward
-                self._plans[weighted, transposed] = make(adjacency.block(weighted), *self._routes, self.local.kernel)
-        return self._plans[weighted, transposed]
+                self._plans[key] = self._make_plan(*key)
+        return self._plans[key]
+
+    def _make_plan(self, weighted: bool, transposed: bool) -> Plan:
+        adjacency, kernel = self.local.adjacency, self.local.kernel
+        block, (rows, columns) = adjacency.block(weighted), self._routes
+        if not transposed:
+            return Plan.forward(block, rows, columns, kernel)
+        if adjacency.symmetric and self.local.grid.size == 1:  # the one block is its own transpose
+            return Plan.forward(block, columns, rows, kernel)
+        return Plan.backward(block, rows, columns, kernel)
 
     def _operator_terms(self, operator: Operator, transposed: bool) -> Terms:
         def restrict(vector: Tensor, rows: Tensor | None) -> Tensor:
