@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -40,6 +41,7 @@ class Aggregator:
     """Each step is `begin()`, backward and `finish()`, on every rank.
 
     Building one is collective: it checks that the ranks agree, and copies rank 0's parameters and buffers.
+    The work done during backward runs inside `around_hooks()`, for a timer or a profiler.
     """
 
     _counts_users = False
@@ -53,6 +55,7 @@ class Aggregator:
         double_buffer: bool = False,
         report_unused: bool = True,
         time_every: int = 0,
+        around_hooks: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         require(time_every >= 0, f"the timing interval must not be negative, but is {time_every}")
         self.reducer = reducer
@@ -69,6 +72,7 @@ class Aggregator:
         """The local gradients are the sums, and need not even be copied."""
         self._report_unused = report_unused
         self._time_every = time_every
+        self._around_hooks = around_hooks
         self._unused_steps: Counter[str] = Counter()
         self._timing: dict[str, Any] | None = None
         self._hooks: list[Any] = []
@@ -233,7 +237,8 @@ class Aggregator:
 
     def _accumulated(self, name: str, parameter: Tensor) -> None:
         if self._backward is not None and parameter.grad is not None:
-            self.submit(name, parameter.grad)
+            with self._around_hooks():
+                self.submit(name, parameter.grad)
 
     def _local_gradient(self, name: str) -> Tensor | None:
         return self._parameters[name].grad

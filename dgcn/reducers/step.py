@@ -6,7 +6,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import torch
@@ -88,8 +88,11 @@ class Step:
         """The sums. The memory is updated unless the step is discarded or a sum is not finite."""
         self.wait()
         reducer = self._reducer
-        if not discard:
-            self._commit()
+        stored = reducer.states
+        changed = {name: state for name, state in self._states.items() if state or stored.get(name)}
+        if changed and not discard:
+            with self._guarded():
+                self._commit(changed)
         reducer.totals.steps += 1
         reducer.compressed_steps += self._compressing
         reducer.open_step = None
@@ -98,7 +101,9 @@ class Step:
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
-            with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            with torch.no_grad(), ExitStack() as stack:
+                for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                    stack.enter_context(torch.autocast(device, enabled=False))
                 yield
         except BaseException as error:
             self._reducer.failure = f"{type(error).__name__}: {error}"
@@ -197,11 +202,8 @@ class Step:
             self._reducer.totals.slow_buckets += 1
             _log.info("the bucket of %s took %.0f ms", ", ".join(names), 1000 * flight.seconds)
 
-    def _commit(self) -> None:
+    def _commit(self, changed: dict[str, State]) -> None:
         stored = self._reducer.states
-        changed = {name: state for name, state in self._states.items() if state or stored.get(name)}
-        if not changed:
-            return
         verdict = _zero_or_nan(self._sums.values())
         if not verdict.is_cuda:
             if not math.isnan(verdict):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.optim.sgd import sgd
 
 from dgcn.comm import Communicator
 from dgcn.errors import DataError, UsageError
-from dgcn.reducers import Aggregate, Aggregator, Header, make_reducer
+from dgcn.reducers import Aggregate, Aggregator, Header, Reducer, make_reducer
 from dgcn.timing import PhaseTimer
 from dgcn.train.reducer_flags import UpdateOptions
 
@@ -78,28 +79,44 @@ def _check(options: UpdateOptions) -> None:
         raise UsageError("--flush-every must be a multiple of --aggregate-every, since a flush communicates")
 
 
+def checked_reducer(options: UpdateOptions, world: Communicator, seed: int = 0) -> Reducer:
+    """The reducer that the flags ask for, unless they cannot work together. It does not communicate."""
+    _check(options)
+    reducer = make_reducer(
+        options.reducer,
+        world,
+        seed=seed,
+        warmup=options.dense_warmup,
+        pack_bytes=int(options.pack_kib * 2**10),
+        bucket_bytes=int(options.bucket_mib * 2**20),
+        max_in_flight=options.buckets_in_flight,
+    )
+    compressor: Any = reducer.compressor
+    if reducer.momentum_corrected:
+        if compressor.momentum:
+            raise UsageError(f"{reducer.name} takes its momentum from --optimizer sgd --momentum {compressor.momentum}")
+        if not compressor.aggregate:
+            raise UsageError("with aggregate=false the weights would never change; use --aggregate-every N")
+        if options.aggregate_every > 1 and not compressor.accumulate_error:
+            raise UsageError(f"--aggregate-every would lose gradients, because {reducer.name} is not accumulating them")
+    elif options.aggregate_every > 1 or options.flush_every:
+        flag = "--flush-every" if options.flush_every else "--aggregate-every"
+        raise UsageError(f"{flag} needs a momentum-corrected reducer such as sketch, and {reducer.name} is not one")
+    return reducer
+
+
 class Updater:
     """Building one is collective, and gives every rank the weights and buffers of rank 0."""
 
     def __init__(
         self, model: nn.Module, world: Communicator, options: UpdateOptions, seed: int, timer: PhaseTimer | None = None
     ) -> None:
-        _check(options)
         self._options = options
         self._world = world
         self._timer = timer or PhaseTimer(world.traffic, world.device)
         self._steps = 0
         self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
-        self._reducer = make_reducer(
-            options.reducer,
-            world,
-            seed=seed,
-            warmup=options.dense_warmup,
-            pack_bytes=int(options.pack_kib * 2**10),
-            bucket_bytes=int(options.bucket_mib * 2**20),
-            max_in_flight=options.buckets_in_flight,
-        )
-        self._check_schedule()
+        self._reducer = checked_reducer(options, world, seed)
         self.needs_whole_gradients = self._reducer.needs_whole_gradients
         self._aggregator = Aggregator(
             model,
@@ -107,6 +124,7 @@ class Updater:
             overlap=options.backward_overlap,
             double_buffer=options.double_buffer,
             time_every=options.time_reduction_every,
+            around_hooks=partial(self._timer.phase, "gradient reduction"),
         )
         parameters = list(self._parameters.values())
         self.optimizer: torch.optim.Optimizer = (
@@ -115,16 +133,6 @@ class Updater:
             else _SGD(parameters, options.lr, options.momentum, weight_decay=options.weight_decay)
         )
         self._reducer.take_over(self.optimizer, self._parameters.items())
-
-    def _check_schedule(self) -> None:
-        options, reducer = self._options, self._reducer
-        if (options.aggregate_every > 1 or options.flush_every) and not reducer.momentum_corrected:
-            flag = "--flush-every" if options.flush_every else "--aggregate-every"
-            raise UsageError(f"{flag} needs a momentum-corrected reducer such as sketch, and {reducer.name} is not one")
-        if not getattr(reducer.compressor, "aggregate", True):
-            raise UsageError("with aggregate=false the weights would never change; use --aggregate-every N")
-        if options.aggregate_every > 1 and not getattr(reducer.compressor, "accumulate_error", True):
-            raise UsageError(f"--aggregate-every would lose gradients, because {reducer.name} is not accumulating them")
 
     def step(self, loss: Tensor) -> Tensor:
         """Train on this rank's share of the loss; return the whole loss of this step."""
