@@ -11,10 +11,10 @@ from torch import Tensor
 from dgcn.classic.matrices import DenseMatrix, even_cuts, span
 from dgcn.classic.summa import Summa
 from dgcn.comm import together
-from dgcn.layout import Layout
 from dgcn.partition.source import GraphSource
 from dgcn.summa.blocks import deliver_block, swap
 from dgcn.summa.operators import Incoming, Operator
+from dgcn.vertices import Vertices
 
 
 class BlockedGraph:
@@ -23,17 +23,14 @@ class BlockedGraph:
     Building is collective.
     """
 
-    def __init__(self, summa: Summa, source: GraphSource, operator: Operator) -> None:
-        self.summa = summa
-        grid, facts = summa.grid, source.facts
-        layout = Layout(grid.shape, tuple(source.slice_bounds(grid.size)))
-        self.positions = own = range(layout.bounds[grid.rank], layout.bounds[grid.rank + 1])
+    def __init__(self, vertices: Vertices, source: GraphSource, operator: Operator) -> None:
+        grid, facts, layout, own = vertices.grid, vertices.facts, vertices.layout, vertices.positions
+        self.summa = summa = Summa(grid, vertices.kernel)
         self._heights = layout.sizes(grid.shape.row_ranks(grid.row))
         self._rows = rows = tuple(sum(layout.sizes(grid.shape.row_ranks(row))) for row in range(summa.side))
 
         with together(grid.world):
             edges = source.read_edges(own.start, own.stop)
-            origins = source.read_vertices(own.start, own.stop).origins
         with grid.timer.phase("delivering the adjacency"):
             block = deliver_block(edges, facts.num_vertices, self._place, rows, grid.row_group, summa.kernel)
             self._forward = summa.sparse_from_block(block, rows, rows)
@@ -43,7 +40,7 @@ class BlockedGraph:
         del edges
         self._left, self._right = (None if v is None else self.share(v.float()) for v in (scales.left, scales.right))
         self._diagonal = self.share(scales.diagonal.float())
-        self.origins = self.share(torch.from_numpy(origins))
+        self.origins = self.share(vertices.origins)
 
         with together(grid.world):
             features = torch.from_numpy(source.read_features(own.start, own.stop)).to(grid.device)

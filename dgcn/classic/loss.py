@@ -25,15 +25,13 @@ def log_softmax(block: Tensor, row_group: Communicator) -> Tensor:
 class SplitCrossEntropy:
     """The mean cross-entropy over training vertices. A vertex counts on the rank that holds its label's column."""
 
-    def __init__(self, graph: BlockedGraph, labels: Tensor, classes: int) -> None:
-        """`labels` covers this rank's slice, and is −1 for a vertex that does not train. Collective."""
+    def __init__(self, graph: BlockedGraph, labels: Tensor, classes: int, total: int) -> None:
+        """`labels` covers this rank's slice, and is −1 for a vertex outside the `total` that train. Collective."""
         grid = graph.summa.grid
-        count = (labels >= 0).sum().view(1)
-        grid.world.all_reduce(count, kind="control").wait()
         labels = graph.share(labels)
         panel = span(even_cuts(classes, graph.summa.side), grid.column)
         self.row_group = grid.row_group
-        self.scale = 1 / int(count)
+        self.scale = 1 / total
         self.row_scales = (labels >= 0)[:, None] * self.scale
         rows = ((labels >= panel.start) & (labels < panel.stop)).nonzero().view(-1)
         self.targets = rows, labels[rows] - panel.start

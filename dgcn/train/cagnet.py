@@ -70,7 +70,8 @@ def translate(argv: Sequence[str]) -> CommandLine:
 def download(request: GraphRequest) -> int:
     from dgcn.partition import fetch
 
-    print(f"{request.graph} is in {fetch(request)}")
+    folder = fetch(request, show_progress=True)
+    print(f"{request.graph} is in {folder}" if folder else "nothing to download: only named datasets are fetched")
     return 0
 
 

@@ -15,7 +15,14 @@ if TYPE_CHECKING:
     from dgcn.train.config import TrainConfig
     from dgcn.train.learner import Learner
 
-_CLASSIC_NEEDS = {"model": "gcn", "activation_bits": 32, "dtype": "float32"}
+_CLASSIC_NEEDS = {
+    "model": "gcn",
+    "norm": "none",
+    "residual": False,
+    "recompute": False,
+    "activation_bits": 32,
+    "dtype": "float32",
+}
 
 
 def refuse_flags(config: TrainConfig) -> None:
