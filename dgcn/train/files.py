@@ -2,36 +2,54 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from dgcn.errors import DataError, DgcnError
 
 PARTIAL = ".partial"
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(path.name + PARTIAL)
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once the block has ended well and the bytes are on disk."""
+    partial = path.with_name(f"{path.name}.{os.urandom(4).hex()}{PARTIAL}")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
+        with partial.open("xb") as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise DgcnError(f"cannot write {path}: {error.strerror}; what was saved before is intact") from None
+        raise write_error(path, error) from None
     finally:
-        partial.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
+        with suppress(OSError):
+            partial.unlink()
+    with suppress(OSError):  # some network file systems cannot sync a folder
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def write_error(path: Path, error: OSError) -> DgcnError:
+    return DgcnError(f"cannot write {path}: {error.strerror or error}; what was saved before is intact")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def starts_with(path: Path, start: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(start)) == start
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -48,7 +66,7 @@ def read_json(path: Path) -> dict[str, Any]:
         value = json.loads(path.read_bytes())
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is damaged: {error}") from None
     if not isinstance(value, dict):
         raise DataError(f"{path} is damaged: it holds no JSON object")

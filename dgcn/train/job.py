@@ -5,32 +5,35 @@ from __future__ import annotations
 import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 from signal import Signals
 from statistics import median
 from typing import Any
 
 from dgcn.comm import Communicator, gather_json, together
-from dgcn.errors import DataError
+from dgcn.errors import DataError, UsageError
 from dgcn.grid import Grid
-from dgcn.launch import StopSignals, outside_timeout, require_same
+from dgcn.launch import StopSignals
+from dgcn.metric_names import chosen_metric
 from dgcn.partition import ensure_store
 from dgcn.partition.store import Store
-from dgcn.train.checkpoints import Checkpoint, encode
+from dgcn.train import schedules
+from dgcn.train.board import require_tensorboard
+from dgcn.train.checkpoints import all_finite
 from dgcn.train.config import TrainConfig
 from dgcn.train.console import Console
-from dgcn.train.files import write_atomically, write_json
+from dgcn.train.files import write_json
 from dgcn.train.grid_choice import choose_grid
 from dgcn.train.loop import diverged, rehearse, run_epochs
 from dgcn.train.phases import PhaseTotals
 from dgcn.train.recorder import Recorder, Tally
-from dgcn.train.run_folder import FORMAT_VERSION, MODEL, SUMMARY, RunFolder
-from dgcn.train.schedules import make_learner
-from dgcn.train.starting_point import find_checkpoint, initial_weights, make_record
+from dgcn.train.run_folder import FORMAT_VERSION, SUMMARY, RunFolder
+from dgcn.train.start_up import open_everywhere, require_same_flags
+from dgcn.train.starting_point import Earlier, find_earlier, inherited_schema, make_record
 from dgcn.train.state import TrainingState, copy_weights
 from dgcn.train.summary import describe_job
-from dgcn.train.updates import Updater
-
-_MAY_DIFFER_BY_RANK = {"root", "graph", "edges", "features", "labels", "splits", "threads", "device", "quiet"}
+from dgcn.train.updates import Updater, checked_reducer
+from dgcn.train.weights import load_weights, write_weights
 
 
 @dataclass(frozen=True)
@@ -44,62 +47,66 @@ def train(world: Communicator, config: TrainConfig) -> Outcome:
     """Collective."""
     with ExitStack() as stack:
         job = _Job(world, config, stack)
+        if summary := gather_json(world, job.earlier.summary)[0]:
+            job.console.say("finished", f"already, after {summary['epochs']} epochs; nothing is left to do")
+            return Outcome(summary)
+        job.lay_out()
         with StopSignals() as signals:
             return job.run(signals)
 
 
 class _Job:
     def __init__(self, world: Communicator, config: TrainConfig, stack: ExitStack) -> None:
+        """Everything that can refuse the job before the graph is loaded."""
         self.started, self.sent_before = time.perf_counter(), world.traffic.sent.copy()
         self.world, self.config = world, config
         self.console = Console(speaks=world.rank == 0, quiet=config.output.quiet)
-        shared = {f"--{name.replace('_', '-')}": v for name, v in config.flags().items() if name not in _MAY_DIFFER_BY_RANK}
-        require_same(world, "arguments", shared)
-        fixed_grid = None if config.product.grid == "auto" else Grid(world, config.product.grid)
+        require_same_flags(world, config.flags())
+        self.fixed_grid = schedules.fixed_grid(world, config)
 
         self.folder: RunFolder | None = None
+        schema = None
         with together(world):
+            checked_reducer(config.updates, world)
             if world.rank == 0:
+                if config.output.tensorboard:
+                    require_tensorboard()
                 name = str(config.data.graph or config.data.edges)
-                self.folder = stack.enter_context(closing(RunFolder(config.output, name)))
-        store = self._open_store(fixed_grid)
-        self.record = make_record(store, config)
-        self.checkpoint: Checkpoint | None = None
+                self.folder = stack.enter_context(closing(RunFolder(config.output, name, self.console.warn)))
+                schema = inherited_schema(self.folder.path, config)
+        self.store = self._open_store(gather_json(world, schema)[0])
+        self.record = make_record(self.store, config, world.size)
+        self.earlier = Earlier()
         with together(world):
-            if self.folder is not None:
-                self.checkpoint = find_checkpoint(self.folder, self.record, config, self.console)
+            if self.folder is not None and config.output.resume:
+                self.earlier = find_earlier(self.folder.path, self.record, config, self.console.warn)
 
-        if fixed_grid is None:
-            shape, reason = choose_grid(world, store, config)
+    def lay_out(self) -> None:
+        world = self.world
+        if self.fixed_grid is None:
+            shape, reason = choose_grid(world, self.store, self.config)
             self.grid = Grid(world, shape)
         else:
-            self.grid, reason = fixed_grid, "as asked"
+            self.grid, reason = self.fixed_grid, "as asked"
         if world.size > 1:
             self.console.say("grid", f"{self.grid.shape} over {world.transport}: {reason}")
-        self.learner = make_learner(self.grid, store, config)
+        self.learner = schedules.make_learner(self.grid, self.store, self.config)
         self.console.say("kernel", self.learner.kernel.description)
 
     def run(self, signals: StopSignals) -> Outcome:
         config, grid, learner = self.config, self.grid, self.learner
-        resuming = gather_json(self.world, self.checkpoint is not None)[0]
-        if config.output.init_from is not None and not resuming:
-            learner.model.load_state_dict(initial_weights(self.world, learner.model, config))
-        initial = copy_weights(learner.model)
-        if config.loop.epochs:
-            rehearse(learner, grid)
-        state = self._new_state()
-        if state.restore(self.world, self.checkpoint):
-            self.console.say("resuming", f"after epoch {state.epoch}")
-        self.checkpoint = None
+        state = self._first_state()
         phases = PhaseTotals(grid)
-        with closing(Recorder(phases, grid, config.output, self.folder, self.console)) as recorder:
-            self._begin_folder(recorder, state.epoch)
+        with closing(Recorder(phases, grid, config, self.record, self.folder, self.console)) as recorder:
+            recorder.begin(state.epoch)
             setup_seconds, setup_sent = time.perf_counter() - self.started, self.world.traffic.sent - self.sent_before
 
             repeats = [Tally(phases) for _ in range(config.loop.runs - 1)]
             for number, tally in enumerate(repeats, 1):
                 self.console.say("run", f"{number} of {config.loop.runs}")
+                initial = copy_weights(learner.model)
                 if signal := run_epochs(learner, state, grid, config, tally, signals):
+                    self.console.warn(f"{Signals(signal).name} stopped run {number}; only the last run is ever saved")
                     return Outcome({}, signal)
                 state.updater.close()
                 learner.model.load_state_dict(initial)
@@ -109,17 +116,20 @@ class _Job:
             signal = run_epochs(learner, state, grid, config, recorder, signals)
         state.updater.drain()
         if signal:
-            hint = f"; continue with --resume --out {self.folder.path}" if self.folder else ""
+            hint = f"; to continue, repeat the command with --resume --out {self.folder.path}" if self.folder else ""
             self.console.warn(f"{Signals(signal).name} stopped the run, which is saved at epoch {state.epoch}{hint}")
             return Outcome({}, signal)
 
-        scores = self._final_scores(state)
+        scores, facts = self._final_scores(state, recorder.saved_epoch), self.store.facts
         runs = [seconds for tally in (*repeats, recorder) if (seconds := tally.median_seconds) is not None]
         summary = {
             "format_version": FORMAT_VERSION,
-            **{"test_accuracy": None, "val_accuracy": None, **scores},
+            "test_accuracy": None,
+            "val_accuracy": None,
+            **scores,
+            "metric": chosen_metric(config.model.metric, facts.task, facts.num_classes),
             "epochs": state.epoch,
-            "best_epoch": state.best and state.best.epoch,
+            "best_epoch": state.best_epoch,
             "stopped_early": state.epoch < config.loop.epochs,
             "epoch_seconds": median(runs) if runs else None,
             "runs": runs,
@@ -133,42 +143,46 @@ class _Job:
         self._finish(summary, scores)
         return Outcome(summary)
 
-    def _open_store(self, grid: Grid | None) -> Store:
+    def _open_store(self, schema: dict[str, Any] | None) -> Store:
         config, console = self.config, self.console
         for note in config.notes:
             console.say("note", note)
-        shape = None if grid is None else grid.shape
-        store = outside_timeout(self.world, lambda: ensure_store(config.data, grid=shape, show_progress=console.talks))
-        facts = store.facts
-        require_same(self.world, "data", {**vars(facts), "order": store.order, "slices": store.slice_bounds(self.world.size)})
-        if facts.task == "unlabelled":
+        shape = None if self.fixed_grid is None else self.fixed_grid.shape
+        store = open_everywhere(
+            self.world,
+            lambda: ensure_store(config.data, grid=shape, schema=schema, show_progress=console.talks),
+            console,
+        )
+        if store.facts.task == "unlabelled":
             raise DataError(f"{store.path} has no labels to train on; give them with --labels")
-        sizes = f"{facts.num_vertices:,} vertices, {facts.num_edges:,} edges, {facts.num_features:,} features"
-        console.say("graph", f"{sizes}, {facts.num_classes:,} {'classes' if facts.task == 'multiclass' else 'targets'}")
-        console.say("store", str(store.path))
-        for note in store.notes:
-            console.say("note", note)
         if self.folder is not None:
             console.say("output", str(self.folder.path))
         return store
 
+    def _first_state(self) -> TrainingState:
+        checkpoint, self.earlier = self.earlier.checkpoint, Earlier()  # the file's tensors need not outlive this call
+        resuming = gather_json(self.world, checkpoint is not None)[0]
+        if (origin := self.config.output.init_from) is not None and not resuming:
+            load_weights(self.world, self.learner.model, Path(origin).expanduser(), self.console.warn)
+        if self.config.loop.epochs:
+            rehearse(self.learner, self.grid)
+        if self.config.loop.patience and self.learner.validate() is None:
+            raise UsageError("--patience needs validation vertices, and this graph has none")
+        state = self._new_state()
+        if resuming:
+            state.restore(self.world, checkpoint)
+            self.console.say("resuming", f"after epoch {state.epoch}")
+        return state
+
     def _new_state(self) -> TrainingState:
-        model = self.learner.model
-        return TrainingState(model, Updater(model, self.world, self.config.updates, self.config.loop.seed, self.grid.timer))
+        model, config = self.learner.model, self.config
+        return TrainingState(model, Updater(model, self.world, config.updates, config.loop.seed, self.grid.timer))
 
-    def _begin_folder(self, recorder: Recorder, epoch: int) -> None:
-        with together(self.world):
-            if self.folder is not None:
-                for line in self.folder.begin(self.record, self.config.reproducible_flags(), epoch):
-                    recorder.note(line)
-                if self.config.output.tensorboard:
-                    recorder.open_tensorboard(epoch + 1)
-
-    def _final_scores(self, state: TrainingState) -> dict[str, float]:
+    def _final_scores(self, state: TrainingState, saved_epoch: int) -> dict[str, float]:
         if state.best is not None:
             state.model.load_state_dict(state.best.weights)
-        if not state.is_finite():
-            raise diverged(f"the weights are not finite after epoch {state.epoch}")
+        if not all_finite(state.model.state_dict()):
+            raise diverged(f"the weights are not finite after epoch {state.epoch}", saved_epoch)
         if not self.config.loop.eval_every:
             return {}
         with self.grid.timer.direction("final evaluation"):
@@ -177,7 +191,8 @@ class _Job:
     def _finish(self, summary: dict[str, Any], scores: dict[str, float]) -> None:
         with together(self.world):
             if self.folder is not None:
-                write_atomically(self.folder.path / MODEL, encode(self.learner.model.state_dict(), {"format": "pt"}))
+                self.folder.sync_metrics()
+                summary["model_sha256"] = write_weights(self.folder.path, self.learner.model)
                 write_json(self.folder.path / SUMMARY, summary)
         self.console.show_summary(summary, scores)
         for warning in self.learner.warnings(scores):

@@ -15,12 +15,15 @@ from dgcn.timing import Stopwatch
 from dgcn.train.config import TrainConfig
 from dgcn.train.learner import Learner
 from dgcn.train.rates import rate_factor
+from dgcn.train.run_flags import LoopOptions
 from dgcn.train.state import Best, TrainingState, copy_weights
-
-BYTE_KINDS = ("adjacency", "activations", "gradients")
+from dgcn.units import BYTE_KINDS
 
 
 class Observer(Protocol):
+    saved_epoch: int
+    """That of the last checkpoint, or 0."""
+
     def wants_checkpoint(self, epoch: int) -> bool:
         """One rank's wish is enough."""
 
@@ -53,13 +56,13 @@ def run_epochs(
 ) -> int:
     """Train until the last epoch, until patience runs out or until a signal, whose number is then returned."""
     options = config.loop
-    while not _finished(state, config):
+    while not finished(state.epoch, state.best_epoch, options):
         state.epoch = epoch = state.epoch + 1
         for group in state.updater.optimizer.param_groups:
             group["lr"] = config.updates.lr * rate_factor(options, epoch)
         step = _train_step(learner, state, grid, config, observer, signals)
         if not math.isfinite(step.loss):
-            raise diverged(f"the loss is {step.loss} at epoch {epoch}")
+            raise diverged(f"the loss is {step.loss} at epoch {epoch}", observer.saved_epoch)
 
         line: dict[str, Any] = {"epoch": epoch, "loss": step.loss, "seconds": step.seconds, "bytes": step.sent}
         if options.eval_every and (epoch % options.eval_every == 0 or epoch == options.epochs):
@@ -71,25 +74,26 @@ def run_epochs(
                     state.best = Best(epoch, validation.merit, copy_weights(state.model))
 
         # The last checkpoint lets a finished run be extended, and a requeued job see that nothing is left to do.
-        last = _finished(state, config) and config.output.checkpoint_every != 0
-        observer.epoch_done(line, state, checkpoint=step.checkpoint or last or bool(step.signal))
-        if step.signal and not _finished(state, config):
+        last = finished(epoch, state.best_epoch, options)
+        closing = last and config.output.checkpoint_every != 0
+        observer.epoch_done(line, state, checkpoint=step.checkpoint or closing or bool(step.signal))
+        if step.signal and not last:
             return step.signal
     return 0
 
 
-def diverged(symptom: str) -> DgcnError:
-    return DgcnError(f"{symptom}, so training stops; any earlier checkpoint is kept. Try a lower --lr")
+def diverged(symptom: str, saved_epoch: int) -> DgcnError:
+    kept = f"the checkpoint of epoch {saved_epoch} is kept" if saved_epoch else "there is no checkpoint yet"
+    return DgcnError(f"{symptom}, so training stops; {kept}. Try a lower --lr")
 
 
-def _finished(state: TrainingState, config: TrainConfig) -> bool:
-    options = config.loop
-    if state.epoch >= options.epochs:
+def finished(epoch: int, best_epoch: int | None, options: LoopOptions) -> bool:
+    if epoch >= options.epochs:
         return True
-    if not options.patience or state.best is None:
+    if not options.patience or best_epoch is None:
         return False
-    last_evaluated = state.epoch - state.epoch % options.eval_every
-    return last_evaluated - state.best.epoch >= options.patience
+    last_evaluated = epoch - epoch % options.eval_every
+    return last_evaluated - best_epoch >= options.patience
 
 
 def _train_step(

@@ -7,17 +7,17 @@ from statistics import median
 from typing import Any
 
 from dgcn.comm import together
-from dgcn.errors import UsageError
 from dgcn.grid import Grid
-from dgcn.train.checkpoints import write_checkpoint
+from dgcn.train.board import Board
+from dgcn.train.checkpoints import all_finite, set_aside_after, write_checkpoint
+from dgcn.train.config import TrainConfig
 from dgcn.train.console import Console
 from dgcn.train.loop import diverged
 from dgcn.train.phases import PhaseTotals
-from dgcn.train.run_flags import OutputOptions
-from dgcn.train.run_folder import CHECKPOINTS, TENSORBOARD, RunFolder
+from dgcn.train.run_folder import CHECKPOINTS, TENSORBOARD, RunFolder, RunRecord
 from dgcn.train.state import TrainingState
 
-_CHECKPOINT_SECONDS = 180
+CHECKPOINT_SECONDS = 180.0
 
 
 class Tally:
@@ -26,6 +26,7 @@ class Tally:
     def __init__(self, phases: PhaseTotals) -> None:
         self.seconds: list[float] = []
         self.bytes: dict[str, int] = {}
+        self.saved_epoch = 0
         self._phases = phases
 
     @property
@@ -48,36 +49,45 @@ class Recorder(Tally):
     """`folder` is None on all ranks but the first."""
 
     def __init__(
-        self, phases: PhaseTotals, grid: Grid, options: OutputOptions, folder: RunFolder | None, console: Console
+        self,
+        phases: PhaseTotals,
+        grid: Grid,
+        config: TrainConfig,
+        record: RunRecord,
+        folder: RunFolder | None,
+        console: Console,
     ) -> None:
         super().__init__(phases)
-        self._grid, self._folder, self._console = grid, folder, console
-        self._every = options.checkpoint_every
+        self._grid, self._config, self._record, self._folder, self._console = grid, config, record, folder, console
         self._last_saved = time.monotonic()
-        self._board: Any = None
+        self._board: Board | None = None
 
-    def open_tensorboard(self, first_epoch: int) -> None:
-        try:
-            from torch.utils.tensorboard import SummaryWriter
-        except ImportError:
-            raise UsageError("--tensorboard needs the tensorboard package: pip install tensorboard") from None
-        if self._folder is not None:
-            self._board = SummaryWriter(str(self._folder.path / TENSORBOARD), purge_step=first_epoch)
+    def begin(self, epoch: int) -> None:
+        """Collective: the first change to the folder, for a run that has done `epoch` epochs."""
+        self.saved_epoch = epoch
+        with together(self._grid.world):
+            if self._folder is not None:
+                for line in self._folder.begin(self._record, self._config.reproducible_flags(), epoch):
+                    self.note(line)
+                set_aside_after(self._folder.path / CHECKPOINTS, epoch)
+                if self._config.output.tensorboard:
+                    self._board = Board(self._folder.path / TENSORBOARD, epoch + 1, self._console.warn)
 
     def wants_checkpoint(self, epoch: int) -> bool:
-        if self._every is None:
-            return time.monotonic() - self._last_saved >= _CHECKPOINT_SECONDS
-        return self._every > 0 and epoch % self._every == 0
+        every = self._config.output.checkpoint_every
+        if self._folder is not None and self._folder.behind:
+            return True  # a checkpoint is where all ranks learn that the disk is full
+        if every is None:
+            return time.monotonic() - self._last_saved >= CHECKPOINT_SECONDS
+        return every > 0 and epoch % every == 0
 
     def epoch_done(self, line: dict[str, Any], state: TrainingState, *, checkpoint: bool) -> None:
         super().epoch_done(line, state, checkpoint=checkpoint)
         self._console.show_epoch(line)
         if self._folder is not None:
-            self._folder.append_metrics(line, sync=checkpoint)
+            self._folder.append_metrics(line)
         if self._board is not None:
-            scalars = {name: value for name, value in line.items() if name not in ("epoch", "bytes")}
-            for name, value in (scalars | {f"bytes/{kind}": size for kind, size in line["bytes"].items()}).items():
-                self._board.add_scalar(name, value, line["epoch"])
+            self._board.add(line, flush=checkpoint)
         if checkpoint:
             self._save(state)
 
@@ -87,11 +97,13 @@ class Recorder(Tally):
             self._board.close()
 
     def _save(self, state: TrainingState) -> None:
-        if not state.is_finite():
-            raise diverged(f"the weights are not finite after epoch {state.epoch}")
         with self._grid.timer.phase("a checkpoint"):
-            checkpoint = state.gather(self._grid.world)
+            checkpoint = state.gather(self._grid.world, self._record.identity)
             with together(self._grid.world):
                 if self._folder is not None:
+                    for section, what in (("model", "the weights are"), ("updater", "the optimiser's state is")):
+                        if not all_finite(checkpoint.sections[section]):
+                            raise diverged(f"{what} not finite after epoch {state.epoch}", self.saved_epoch)
+                    self._folder.sync_metrics()  # first, so that a checkpoint never outlives the lines before it
                     write_checkpoint(self._folder.path / CHECKPOINTS, checkpoint)
-        self._last_saved = time.monotonic()
+        self.saved_epoch, self._last_saved = state.epoch, time.monotonic()

@@ -8,14 +8,15 @@ import os
 import re
 import shutil
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from dgcn.errors import DataError, DgcnError, UsageError
-from dgcn.train.files import PARTIAL, read_json, to_json, write_atomically, write_json
+from dgcn.errors import DataError, UsageError
+from dgcn.train.files import PARTIAL, read_json, to_json, write_atomically, write_error, write_json
+from dgcn.train.lock import LOCK, lock_folder
 from dgcn.train.run_flags import OutputOptions
 
 FORMAT_VERSION = 1
@@ -27,10 +28,8 @@ SUMMARY = "summary.json"
 MODEL = "model.safetensors"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
-_LOCK = ".lock"
 _OURS = (SUMMARY, MODEL, CHECKPOINTS, TENSORBOARD, METRICS, CONFIG, RECORD)
-_LOCK_PATIENCE = 3.0
-"""Seconds, for the rank of a job that was just killed to go."""
+_NEEDED = {"facts": ("num_features", "num_classes", "task", "fingerprint"), "schema": ("features", "class_names")}
 
 
 @dataclass(frozen=True)
@@ -42,100 +41,145 @@ class RunRecord:
     facts: dict[str, Any]
     schema: dict[str, Any]
     store: str
+    world_size: int
 
     @classmethod
     def read(cls, run: Path) -> RunRecord:
         path = run / RECORD
         if not path.exists():
-            raise DataError(f"{run} is not a run folder: it has no {RECORD}")
-        record = read_json(path)
-        version = record.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise DataError(f"{run} has format {version}, and this dgcn reads up to {FORMAT_VERSION}; upgrade dgcn")
-        for name, kind in (("identity", dict), ("facts", dict), ("schema", dict), ("store", str)):
-            if not isinstance(record.get(name), kind):
-                raise DataError(f"{path} is damaged: it has no {name}")
-        return cls(record["identity"], record["facts"], record["schema"], record["store"])
+            raise DataError(f"{run} is not a run folder: {f'it has no {RECORD}' if run.exists() else 'it is missing'}")
+        record = read_versioned(path)
+        for field, kind in zip(fields(cls), (dict, dict, dict, str, int), strict=True):
+            if not isinstance(record.get(field.name), kind):
+                raise DataError(f"{path} is damaged: it has no {field.name}")
+        for part, names in _NEEDED.items():
+            for name in (name for name in names if name not in record[part]):
+                raise DataError(f"{path} is damaged: it has no {name} among its {part}")
+        return cls(**{field.name: record[field.name] for field in fields(cls)})
 
 
 class RunFolder:
     """A folder that this job alone may write, until `close`."""
 
-    def __init__(self, options: OutputOptions, graph_name: str) -> None:
+    def __init__(self, options: OutputOptions, graph_name: str, warn: Callable[[str], None]) -> None:
         self.path = _fresh_folder(graph_name) if options.out is None else Path(options.out).expanduser()
         self._options = options
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"--out {self.path} is a file, not a folder")
         self._made_here = options.out is None or not self.path.exists()
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = FileLock(self.path / _LOCK, thread_local=False)
+        self._unwritten: list[dict[str, Any]] = []
+        self._metrics_size = 0
+        self._lock = lock_folder(self.path, warn)
         try:
-            self._lock.acquire(timeout=_LOCK_PATIENCE)
-        except Timeout:
-            raise UsageError(f"another job is writing to {self.path}") from None
-        present = [name for name in _OURS if (self.path / name).exists()]
-        if present and not (options.overwrite or (options.resume and RECORD in present)):
+            self._refuse_to_destroy()
+        except BaseException:
             self.close()
-            remedy = "add --resume to continue it, --overwrite to replace it, or " if RECORD in present else ""
-            raise UsageError(f"{self.path} already holds a run ({present[0]}); {remedy}choose another --out")
+            raise
 
-    def earlier_record(self) -> RunRecord | None:
-        return RunRecord.read(self.path) if self._options.resume and (self.path / RECORD).exists() else None
+    def _refuse_to_destroy(self) -> None:
+        present = [name for name in _OURS if os.path.lexists(self.path / name)]
+        # Other programs also write a config.json and checkpoints, which not even --overwrite may remove.
+        is_run = RECORD in present and b'"format_version"' in (self.path / RECORD).read_bytes()
+        is_run = is_run or any((self.path / CHECKPOINTS).glob("epoch-*.safetensors"))
+        if present and not is_run:
+            raise UsageError(f"{self.path} is not a run folder, but holds {present[0]}; choose another --out")
+        if present and not (self._options.overwrite or self._options.resume):
+            remedy = "add --resume to continue it, --overwrite to replace it, or choose another --out"
+            raise UsageError(f"{self.path} already holds a run; {remedy}")
 
     def begin(self, record: RunRecord, flags: dict[str, Any], epoch: int) -> list[dict[str, Any]]:
         """Make the folder describe a run that has done `epoch` epochs, and return their metrics."""
-        if self._options.overwrite:
-            for name in _OURS:
-                _remove(self.path / name)
-        for leftover in (*self.path.glob(f"*{PARTIAL}"), *self.path.glob(f"{CHECKPOINTS}/*{PARTIAL}")):
-            if leftover.name.removesuffix(PARTIAL) in _OURS or leftover.parent.name == CHECKPOINTS:
+        for name in _OURS:
+            for leftover in self.path.glob(f"{name}/epoch-*{PARTIAL}" if name == CHECKPOINTS else f"{name}.*{PARTIAL}"):
                 leftover.unlink()
+            # The record stays to mark the folder as a run, in case the job is killed here.
+            if self._options.overwrite and name != RECORD:
+                _remove(self.path / name)
         write_json(self.path / RECORD, {"format_version": FORMAT_VERSION, **asdict(record)})
         write_json(self.path / CONFIG, flags)
         kept = [line for line in read_metrics(self.path) if line["epoch"] <= epoch]
-        write_atomically(self.path / METRICS, "".join(to_json(line) + "\n" for line in kept).encode())
+        content = _as_lines(kept)
+        write_atomically(self.path / METRICS, content)
+        self._metrics_size = len(content)
         return kept
 
-    def append_metrics(self, line: dict[str, Any], *, sync: bool) -> None:
+    @property
+    def behind(self) -> bool:
+        """Whether some metrics could not be written."""
+        return bool(self._unwritten)
+
+    def append_metrics(self, line: dict[str, Any]) -> None:
+        """Never fails, since the other ranks would not know; `sync_metrics` tries again, and does."""
+        self._unwritten.append(line)
+        with suppress(OSError):
+            self._write_metrics(sync=False)
+
+    def sync_metrics(self) -> None:
         try:
-            with (self.path / METRICS).open("a") as file:
-                file.write(to_json(line) + "\n")
-                if sync:
-                    file.flush()
-                    os.fsync(file.fileno())
+            self._write_metrics(sync=True)
         except OSError as error:
-            raise DgcnError(f"cannot write {self.path / METRICS}: {error.strerror}") from None
+            raise write_error(self.path / METRICS, error) from None
+
+    def _write_metrics(self, *, sync: bool) -> None:
+        content = _as_lines(self._unwritten)
+        try:
+            with (self.path / METRICS).open("r+b") as file:
+                file.seek(self._metrics_size)
+                file.write(content)
+                file.flush()
+                if sync:
+                    os.fsync(file.fileno())
+        except OSError:
+            os.truncate(self.path / METRICS, self._metrics_size)  # half a line would trip the user's own scripts
+            raise
+        self._metrics_size += len(content)
+        self._unwritten.clear()
 
     def close(self) -> None:
-        if self._made_here and {entry.name for entry in self.path.iterdir()} <= {_LOCK}:
-            shutil.rmtree(self.path, ignore_errors=True)
-        self._lock.release()
+        with self._lock, suppress(OSError):
+            if self._made_here and os.listdir(self.path) == [LOCK]:
+                shutil.rmtree(self.path)
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    require_known_format(path, content.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    return content
+
+
+def require_known_format(path: Path, version: object, newest: int) -> None:
+    if not isinstance(version, int):
+        raise DataError(f"{path} is damaged: its format_version is {version!r}")
+    if version > newest:
+        raise UsageError(f"{path} has format {version}, and this dgcn reads up to {newest}; upgrade dgcn")
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
-    """The lines of metrics.jsonl, without any that a crash cut short."""
+    """The lines of metrics.jsonl, each epoch once, without any that a crash cut short."""
     path = run / METRICS
-    lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else []:
-        try:
+    lines = {}
+    content = path.read_bytes() if path.exists() else b""
+    for text in content.decode(json.detect_encoding(content), "replace").splitlines():
+        with suppress(ValueError, RecursionError):
             line = json.loads(text)
-        except ValueError:
-            continue
-        if isinstance(line, dict) and isinstance(line.get("epoch"), int):
-            lines.append(line)
-    return lines
+            if isinstance(line, dict) and isinstance(line.get("epoch"), int):
+                lines[line["epoch"]] = line
+    return [lines[epoch] for epoch in sorted(lines)]
+
+
+def _as_lines(lines: list[dict[str, Any]]) -> bytes:
+    return "".join(to_json(line) + "\n" for line in lines).encode()
 
 
 def _fresh_folder(graph_name: str) -> Path:
     label = re.sub(r"[^\w-]+", "-", Path(graph_name).name.split(".")[0]).strip("-")[:40] or "graph"
     stem = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+    Path("runs").mkdir(exist_ok=True)
     for attempt in itertools.count(1):
         path = Path("runs") / (stem if attempt == 1 else f"{stem}-{attempt}")
-        try:
-            path.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        break
+        with suppress(FileExistsError):
+            path.mkdir()
+            break
     return path
 
 

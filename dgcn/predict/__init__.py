@@ -1,0 +1,1 @@
+"""`dgcn predict`: exact full-graph inference with a trained run."""

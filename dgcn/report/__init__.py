@@ -1,0 +1,1 @@
+"""`dgcn report`: runs side by side, as one HTML page and one CSV file."""

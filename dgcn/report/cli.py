@@ -1,0 +1,62 @@
+"""The command line of `dgcn report`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from dgcn.errors import DgcnError, UsageError
+from dgcn.launch import Parser
+from dgcn.launch.failure import describe, show
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="dgcn report",
+        description="Compare runs on one self-contained HTML page, and write its table as CSV beside it.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder that holds runs")
+    add = parser.add_argument_group("output").add_argument
+    add("--out", default="report.html", metavar="FILE.html", help="the page; the table goes to FILE.csv (%(default)s)")
+    add("--title", default="dgcn runs", metavar="TEXT", help="the page's heading (%(default)s)")
+    add("--overwrite", action="store_true", help="replace files even if they are not an earlier report")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
+    try:
+        _report(arguments)
+    except (DgcnError, OSError, KeyboardInterrupt) as error:
+        failure = describe(error)
+        show(failure)
+        return failure.status
+    return 0
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from dgcn.report.comparison import Comparison
+    from dgcn.report.page import PAGE_START, render_page
+    from dgcn.report.runs import read_runs
+    from dgcn.report.table import CSV_START, render_csv
+    from dgcn.train.files import starts_with, write_atomically
+
+    page = Path(arguments.out).expanduser()
+    if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
+        raise UsageError(f"--out names the page, so it is a file that ends in .html, not {arguments.out!r}")
+    table = page.with_suffix(".csv")
+    for path, start in ((page, PAGE_START), (table, CSV_START)):
+        if path.exists() and not arguments.overwrite and not starts_with(path, start.encode()):
+            raise UsageError(
+                f"{path} exists and is not a report; add --overwrite to replace it, or choose another --out"
+            )
+
+    comparison = Comparison(read_runs([Path(name).expanduser() for name in arguments.runs]))
+    contents = {page: render_page(comparison, arguments.title).encode(), table: render_csv(comparison)}
+    page.parent.mkdir(parents=True, exist_ok=True)
+    for path, content in contents.items():
+        write_atomically(path, content)
+    count = len(comparison.runs)
+    print(f"wrote {page} and {table} ({count} {'run' if count == 1 else 'runs'})")

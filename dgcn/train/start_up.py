@@ -1,0 +1,33 @@
+"""How training and prediction both start: all ranks with the same flags and the same graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dgcn.comm import Communicator
+from dgcn.launch import outside_timeout, require_same
+from dgcn.partition.store import Store
+from dgcn.train.console import Console
+
+_MAY_DIFFER_BY_RANK = {"root", "graph", "edges", "features", "labels", "splits", "threads", "device", "quiet"}
+
+
+def require_same_flags(world: Communicator, flags: Mapping[str, Any]) -> None:
+    shared = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if name not in _MAY_DIFFER_BY_RANK}
+    require_same(world, "arguments", shared)
+
+
+def open_everywhere(world: Communicator, open_here: Callable[[], Store], console: Console) -> Store:
+    """Collective. `open_here` may take long, since it may have to write the store first."""
+    store = outside_timeout(world, open_here)
+    facts = store.facts
+    require_same(world, "data", {**vars(facts), "order": store.order, "slices": store.slice_bounds(world.size)})
+    sizes = [f"{facts.num_vertices:,} vertices", f"{facts.num_edges:,} edges", f"{facts.num_features:,} features"]
+    if facts.task != "unlabelled":
+        sizes.append(f"{facts.num_classes:,} {'classes' if facts.task == 'multiclass' else 'targets'}")
+    console.say("graph", ", ".join(sizes))
+    console.say("store", str(store.path))
+    for note in store.notes:
+        console.say("note", note)
+    return store

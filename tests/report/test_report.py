@@ -1,0 +1,183 @@
+"""The report of real runs, read back as a browser and a spreadsheet would."""
+
+import base64
+import json
+import shutil
+from html.parser import HTMLParser
+from statistics import fmean, stdev
+from xml.etree import ElementTree
+
+import pytest
+
+from dgcn.report import charts
+from dgcn.report.cli import main
+from dgcn.report.comparison import Comparison
+from dgcn.report.runs import read_runs
+from scripts.bench import sweep
+from tests.support.commands import read_metrics, train_on
+from tests.support.graphs import Case
+from tests.support.runs import attempt, crash, read_rows, read_summary, save_graph, snapshot
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.images = [], [], {}
+        self.feed(path.read_text(encoding="utf-8"))
+        self.text = "\n".join(self.texts)
+
+    def handle_starttag(self, tag, attributes):
+        attributes = dict(attributes)
+        self.tags.append((tag, attributes))
+        if tag == "img":
+            svg = base64.b64decode(attributes["src"].removeprefix("data:image/svg+xml;base64,"), validate=True)
+            self.images[attributes["alt"]] = ElementTree.fromstring(svg)
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+@pytest.fixture(scope="module")
+def usual(tmp_path_factory):
+    graph = save_graph(Case(vertices=200, edges=600), tmp_path_factory.mktemp("graph") / "graph.pt")
+    return ["--graph", str(graph), "--hidden", "16", "--epochs", "4", "--pack-kib", "0"]
+
+
+@pytest.fixture(scope="module")
+def runs(ranks, usual, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    for size, reducer in ((1, "dense"), (2, "dense"), (2, "topk")):
+        for seed in (0, 1):
+            flags = ["--reducer", reducer, "--seed", seed, "--timing", "--dense-warmup", 1]
+            train_on(ranks, size, folder / f"{size}-{reducer}-{seed}", *usual, *flags)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def report(runs, tmp_path_factory):
+    page = tmp_path_factory.mktemp("report") / "new" / "page.html"
+    assert main([str(runs), str(runs / "1-dense-0"), "--out", str(page)]) == 0
+    return page
+
+
+def test_the_csv_holds_each_run_s_figures_once(runs, report):
+    rows = read_rows(report.with_suffix(".csv"))
+    assert [row["run"] for row in rows] == sorted(folder.name for folder in runs.iterdir())
+    for row in rows:
+        summary, lines = read_summary(runs / row["run"]), read_metrics(runs / row["run"])
+        assert row["run"] == f"{row['ranks']}-{row['reducer']}-{row['seed']}"
+        for name in ("test_accuracy", "val_accuracy", "epoch_seconds", "epochs", "best_epoch"):
+            assert float(row[name]) == summary[name]
+        for kind in ("adjacency", "activations", "gradients"):
+            assert float(row[f"{kind}_bytes"]) == fmean(line["bytes"][kind] for line in lines)
+        assert int(row["peak_memory_bytes"]) == max(summary["peak_memory_bytes"])
+
+
+def test_the_page_has_every_view_and_needs_nothing_else(runs, report):
+    page = Page(report)
+    assert set(page.images) == {
+        "training loss by epoch",
+        "validation accuracy by epoch",
+        "time per epoch against rank count",
+        "test accuracy against all bytes per epoch",
+        "test accuracy against gradient bytes per epoch",
+    }
+    bars = {attributes["title"].partition(":")[0] for tag, attributes in page.tags if tag == "i"}
+    assert {"activations", "gradients", "gradient reduction"} <= bars
+    assert not [tag for tag, attributes in page.tags if tag in ("script", "link") or "href" in attributes]
+    scores = [read_summary(runs / f"2-topk-{seed}")["test_accuracy"] for seed in (0, 1)]
+    assert f"{fmean(scores):.4f} ± {stdev(scores):.4f}" in page.texts
+    assert all(f"{float(row['test_accuracy']):.4f}" in page.texts for row in read_rows(report.with_suffix(".csv")))
+
+
+def test_the_charts_plot_the_means_over_seeds(runs, monkeypatch):
+    monkeypatch.setattr(charts, "_svg", lambda axes: [line.get_xydata().tolist() for line in axes.lines])
+    comparison = Comparison(read_runs([runs]))
+    pair = [read_metrics(runs / f"2-topk-{seed}") for seed in (0, 1)]
+    means = [[first["epoch"], fmean([first["loss"], second["loss"]])] for first, second in zip(*pair, strict=True)]
+    assert means in charts.curves(comparison, "loss", "")
+
+    def mean(setting, name):
+        return fmean(read_summary(runs / f"{setting}-{seed}")[name] for seed in (0, 1))
+
+    assert [[size, mean(f"{size}-dense", "epoch_seconds")] for size in (1, 2)] in charts.time_against_ranks(comparison)
+    sent = fmean(line["bytes"]["gradients"] for lines in pair for line in lines)
+    assert [[sent, mean("2-topk", "test_accuracy")]] in charts.score_against_bytes(
+        comparison, "accuracy", ["gradients"], ""
+    )
+
+
+def test_names_from_users_stay_text(runs, report, tmp_path):
+    names = ["=1+1", '"><img src=x onerror=alert(1)>', "$\\frac$ &amp; <b>"]
+    for number, name in enumerate([*names, "bell\a\udcff"]):
+        run = shutil.copytree(runs / f"2-topk-{number % 2}", tmp_path / "runs" / name)
+        config, summary = json.loads((run / "config.json").read_text()), read_summary(run)
+        (run / "config.json").write_text(json.dumps({**config, "reducer": name, "graph": name, name: "</dl><script>"}))
+        summary["timing"][name] = {"seconds": {"mean": 1}}
+        (run / "summary.json").write_text(json.dumps({**summary, "grid": name}))
+    assert main([str(tmp_path / "runs"), "--out", str(tmp_path / "page.html"), "--title", "</title><script>"]) == 0
+    page = Page(tmp_path / "page.html")
+    assert {*names, "bell\\x07\\udcff", "</title><script>"} <= set(page.texts)
+    for names_in in (lambda tags: {tag for tag, _ in tags}, lambda tags: {key for _, keys in tags for key in keys}):
+        assert names_in(page.tags) <= names_in(Page(report).tags)
+    cells = [cell for row in read_rows(tmp_path / "page.csv") for cell in (*row, *row.values())]
+    assert "'=1+1" in cells
+    assert not [cell for cell in cells if cell.startswith("=")]
+
+
+def test_unfinished_unscored_and_empty_runs_are_reported_as_such(ranks, usual, tmp_path):
+    runs, page = tmp_path / "runs", tmp_path / "page.html"
+    train_on(ranks, 1, runs / "empty", *usual, "--epochs", 0, "--eval-every", 0)
+    assert main([str(runs), "--out", str(page)]) == 0
+    assert not Page(page).images
+    train_on(ranks, 1, runs / "extended", *usual, "--epochs", 2)
+    attempt(ranks, 1, runs / "extended", *usual, "--resume", after={3: crash})
+    attempt(ranks, 2, runs / "killed", *usual, after={1: crash})
+    with (runs / "killed" / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"epoch": 2, "lo')
+    assert main([str(runs), "--out", str(page)]) == 0
+    rows = [
+        [row[name] for name in ("status", "ranks", "epochs", "test_accuracy")]
+        for row in read_rows(tmp_path / "page.csv")
+    ]
+    assert rows == [["finished", "1", "0", ""], ["unfinished", "1", "3", ""], ["unfinished", "2", "1", ""]]
+    assert "Train with --timing to record it." in Page(page).texts
+
+
+def test_each_run_is_shown_with_its_own_metric(ranks, usual, runs, tmp_path):
+    summary = train_on(ranks, 1, tmp_path / "f1", *usual, "--metric", "macro_f1")
+    assert main([str(tmp_path / "f1"), str(runs / "1-dense-0"), "--out", str(tmp_path / "page.html")]) == 0
+    assert float(read_rows(tmp_path / "page.csv")[0]["test_macro_f1"]) == summary["test_macro_f1"]
+    assert {"validation macro F1 by epoch", "validation accuracy by epoch"} <= set(Page(tmp_path / "page.html").images)
+
+
+@pytest.mark.parametrize(
+    ("files", "arguments", "cause"),
+    [
+        ({}, ["absent"], "absent is not a run: it does not exist"),
+        ({"notes.txt": ""}, ["."], "is not a run, and holds none"),
+        ({"summary.json": "{"}, ["."], "summary.json is damaged"),
+        ({"summary.json": '{"format_version": 2}'}, ["."], "upgrade dgcn"),
+        ({"summary.json": "{}"}, [".", "--out", "table.csv"], "ends in .html"),
+        ({"summary.json": "{}", "report.csv": "id,label\n"}, ["."], "report.csv exists and is not a report"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(tmp_path, monkeypatch, capsys, files, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    before = snapshot(tmp_path)
+    assert main(arguments) != 0
+    assert cause in capsys.readouterr().err
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.cluster
+def test_a_sweep_reports_what_finished_and_names_what_failed(usual, tmp_path, capfd):
+    flags = ["--out", str(tmp_path), "--ranks", "2", "--seeds", "1", "--reducers", "topk:k=3", "nonsense", *usual]
+    assert sweep.main(flags) == 1
+    assert "1 of 2 runs failed: ranks2-nonsense-seed0" in capfd.readouterr().err
+    assert [(row["run"], row["ranks"]) for row in read_rows(tmp_path / "report.csv")] == [
+        ("ranks2-topk-k-3-seed0", "2")
+    ]
+    assert read_summary(tmp_path / "ranks2-topk-k-3-seed0")["config"]["reducer"] == "topk:k=3"

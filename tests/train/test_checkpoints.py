@@ -1,0 +1,185 @@
+"""Checkpoint files, and what a run keeps when they are damaged, the disk fills up or the loss is lost."""
+
+import json
+import math
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from dgcn.comm import LocalCommunicator
+from dgcn.errors import DataError, UsageError
+from dgcn.train import recorder
+from dgcn.train.checkpoints import Checkpoint, flatten, read_newest, write_checkpoint
+from tests.support.commands import read_metrics, train_on
+from tests.support.graphs import Case
+from tests.support.runs import (
+    attempt,
+    attempt_here,
+    checkpoint_files,
+    crash,
+    learned,
+    limit_files,
+    save_graph,
+    saved_epochs,
+    snapshot,
+)
+
+
+@pytest.fixture(scope="module")
+def usual(tmp_path_factory):
+    graph = save_graph(Case(), tmp_path_factory.mktemp("graph") / "graph.pt")
+    return ["--graph", graph, "--hidden", 32, "--epochs", 8, "--checkpoint-every", 2, "--resume"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(ranks, usual, tmp_path_factory):
+    run = tmp_path_factory.mktemp("unbroken")
+    train_on(ranks, 2, run, *usual)
+    return run
+
+
+def example(epoch):
+    tensors = {
+        "a/b.weight": torch.arange(6.0).view(2, 3).T + epoch,
+        "count": torch.tensor(epoch),
+        "half": torch.ones(2, dtype=torch.bfloat16),
+        "none": torch.empty(0, 3),
+    }
+    return Checkpoint({"epoch": epoch, "best_merit": 1 / 3}, {"model": tensors, "rank0": {"on": torch.tensor([True])}})
+
+
+def assert_same(found, expected):
+    assert found.progress == expected.progress
+    torch.testing.assert_close(flatten(found.sections), flatten(expected.sections), rtol=0, atol=0)
+
+
+def test_the_two_newest_are_kept_and_read_back_exactly(tmp_path):
+    for epoch in (1, 9, 10, 100):
+        write_checkpoint(tmp_path / "checkpoints", example(epoch))
+    assert saved_epochs(tmp_path) == [10, 100]
+    assert_same(read_newest(tmp_path / "checkpoints", pytest.fail), example(100))
+
+
+def test_any_damage_is_either_noticed_or_harmless(tmp_path):
+    for epoch in (1, 2):
+        write_checkpoint(tmp_path / "checkpoints", example(epoch))
+    newest = checkpoint_files(tmp_path)[-1]
+    whole = newest.read_bytes()
+
+    @settings(max_examples=300)
+    @given(st.integers(0, len(whole) - 1), st.integers(0, 8))
+    def check(place, bit):
+        flipped = whole[:place] + bytes([whole[place] ^ (1 << bit % 8)]) + whole[place + 1 :]
+        newest.write_bytes(flipped if bit < 8 else whole[:place])
+        warnings = []
+        assert_same(read_newest(newest.parent, warnings.append), example(1 if warnings else 2))
+
+    check()
+
+
+def test_a_later_format_is_refused_rather_than_skipped(tmp_path):
+    write_checkpoint(tmp_path, example(1))
+    save_file({}, tmp_path / "epoch-000000002.safetensors", {"format_version": "2"})
+    with pytest.raises(UsageError, match="has format 2, and this dgcn reads up to 1"):
+        read_newest(tmp_path, pytest.fail)
+
+
+def test_a_pickle_is_never_loaded(tmp_path):
+    torch.save({"epoch": 1}, tmp_path / "epoch-000000001.safetensors")
+    with pytest.raises(DataError, match="is damaged"):
+        read_newest(tmp_path, pytest.fail)
+
+
+def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(ranks, usual, unbroken, tmp_path):
+    attempt(ranks, 2, tmp_path, *usual, after={7: crash})
+    newest = checkpoint_files(tmp_path)[-1]
+    newest.write_bytes(newest.read_bytes()[:-5] + b"12345")
+    output = attempt(ranks, 2, tmp_path, *usual).output
+    assert output.count(f"warning: checkpoint {newest} is damaged") == 1
+    assert "after epoch 4" in output
+    assert newest.with_suffix(".damaged").exists()
+    assert learned(tmp_path) == learned(unbroken)
+
+
+def test_a_run_is_not_started_again_just_because_all_checkpoints_are_damaged(ranks, usual, tmp_path):
+    attempt(ranks, 2, tmp_path, *usual, after={5: crash})
+    for path in checkpoint_files(tmp_path):
+        path.write_bytes(b"")
+    before = snapshot(tmp_path)
+    assert "there is no whole one before it" in attempt(ranks, 2, tmp_path, *usual).error
+    assert snapshot(tmp_path) == before
+
+
+def test_without_a_count_checkpoints_follow_the_clock(usual, tmp_path):
+    now = [0.0]
+
+    def pass_a_minute(world, state):
+        now[0] += 61
+
+    argv = [*map(str, usual[:4]), "--out", str(tmp_path)]
+    with mock.patch.object(recorder, "time", mock.Mock(monotonic=lambda: now[0])):
+        attempt_here(LocalCommunicator(), argv, {**dict.fromkeys(range(1, 9), pass_a_minute), 9: crash})
+    assert saved_epochs(tmp_path) == [4, 7]
+
+
+def spoil_weights(value, world, state):
+    for parameter in state.model.parameters():
+        parameter.data.fill_(value)
+
+
+def spoil_optimiser(key, world, state):
+    for entry in state.updater.optimizer.state.values():
+        entry[key].fill_(math.inf)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "symptom"),
+    [
+        (partial(spoil_weights, math.nan), "the loss is nan at epoch 6"),
+        (partial(spoil_weights, 1e30), "at epoch 6"),
+        (partial(spoil_optimiser, "exp_avg"), "the weights are not finite after epoch 6"),
+        (partial(spoil_optimiser, "exp_avg_sq"), "the optimiser's state is not finite after epoch 6"),
+    ],
+)
+def test_what_is_not_finite_stops_the_run_and_is_never_saved(ranks, usual, unbroken, tmp_path, spoil, symptom):
+    error = attempt(ranks, 2, tmp_path, *usual, after={5: spoil}).error
+    assert f"{symptom}, so training stops; the checkpoint of epoch 4 is kept" in error
+    assert saved_epochs(tmp_path) == [2, 4]
+    assert not (tmp_path / "model.safetensors").exists()
+    for line in (tmp_path / "metrics.jsonl").read_text().splitlines():
+        json.loads(line, parse_constant=pytest.fail)
+    train_on(ranks, 2, tmp_path, *usual)
+    assert learned(tmp_path) == learned(unbroken)
+
+
+def test_a_rate_that_diverges_stops_the_run(ranks, usual, tmp_path):
+    error = attempt(ranks, 2, tmp_path, *usual, "--optimizer", "sgd", "--lr", 1e30, "--checkpoint-every", 1).error
+    assert "so training stops; the checkpoint of epoch 1 is kept" in error
+    assert all(tensor.isfinite().all() for tensor in load_file(checkpoint_files(tmp_path)[-1]).values())
+
+
+@pytest.mark.parametrize(
+    ("epoch", "lines", "victim", "kept"),
+    [(4, 4.5, "metrics.jsonl", [2, 4]), (4, 9, "epoch-000000006", [2, 4]), (8, 1, "model.safetensors", [6, 8])],
+)
+def test_a_full_disk_loses_nothing_already_saved(ranks, usual, unbroken, tmp_path, epoch, lines, victim, kept):
+    size = int(lines / 8 * (unbroken / "metrics.jsonl").stat().st_size)
+    error = attempt(ranks, 2, tmp_path, *usual, after={epoch: partial(limit_files, size)}).error
+    assert victim in error
+    assert "what was saved before is intact" in error
+    assert saved_epochs(tmp_path) == kept
+    assert len(read_metrics(tmp_path)) >= epoch
+    assert not list(tmp_path.rglob("*.partial"))
+    train_on(ranks, 2, tmp_path, *usual)
+    assert learned(tmp_path) == learned(unbroken)
+
+
+def test_a_disk_that_is_full_for_a_moment_costs_no_line(ranks, usual, unbroken, tmp_path):
+    limits = {4: partial(limit_files, 10), 5: partial(limit_files, None)}
+    assert attempt(ranks, 2, tmp_path, *usual, after=limits).error is None
+    assert learned(tmp_path) == learned(unbroken)
