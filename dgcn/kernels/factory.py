@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import os
 
 import torch
 
 from dgcn.errors import UsageError
 from dgcn.kernels.base import Kernel
+from dgcn.kernels.native_kernel import NativeKernel
+from dgcn.kernels.native_library import NativeUnavailableError, load_library
 from dgcn.kernels.torch_kernel import TorchKernel
 from dgcn.kernels.torch_products import TorchScatterProduct, TorchSparseProduct
 
@@ -15,13 +18,25 @@ KERNEL_NAMES = ("auto", "native", "torch", "torch-sparse", "torch-scatter")
 
 
 def make_kernel(name: str = "auto", device: torch.device | str = "cpu") -> Kernel:
-    """`auto` is the native kernel on a CPU where it was built, and torch anywhere else."""
+    """`auto` is the native kernel on a CPU where it was built, and torch anywhere else.
+
+    The variable DGCN_ISA (avx512, avx2 or portable) overrides the native kernel's choice of instruction set.
+    """
     device = torch.device(device)
     if name not in KERNEL_NAMES:
         raise UsageError(f"unknown kernel {name!r}; choose one of {', '.join(KERNEL_NAMES)}")
     if name in ("torch-sparse", "torch-scatter"):
         return _extension_kernel(name, device)
-    return TorchKernel(device)
+    if name == "native" and device.type != "cpu":
+        raise UsageError(f"the native kernel runs on the CPU, not on {device.type}; choose the torch kernel")
+    if name == "torch" or device.type != "cpu":
+        return TorchKernel(device)
+    try:
+        return NativeKernel(load_library(), os.environ.get("DGCN_ISA"))
+    except NativeUnavailableError as error:
+        if name == "native":
+            raise UsageError(f"the native kernel is unavailable: {error}") from error
+        return TorchKernel(device, description=f"torch on cpu, slower than the native kernel ({error})")
 
 
 def _extension_kernel(name: str, device: torch.device) -> Kernel:

@@ -1,0 +1,200 @@
+"""The CPU kernel in C++ (kernels/)."""
+
+from __future__ import annotations
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from dgcn.errors import UsageError
+from dgcn.kernels import native_requests as requests
+from dgcn.kernels.base import Block, DropoutMask, Product, packed_row_bytes
+from dgcn.kernels.native_library import INSTRUCTION_SETS, Context, supported_instruction_sets
+from dgcn.kernels.native_product import NativeProduct
+from dgcn.kernels.native_requests import Operands, address, check_shape, is_plain, matrix
+from dgcn.kernels.noise import mix_key
+from dgcn.kernels.torch_kernel import TorchKernel
+from dgcn.kernels.torch_quantiser import check_bits, check_packed
+
+
+class NativeKernel(TorchKernel):
+    """Works on float32 rows. Dense work on any other type or layout goes to the torch twin."""
+
+    def __init__(self, library: ctypes.CDLL, instruction_set: str | None = None) -> None:
+        instruction_set = instruction_set or supported_instruction_sets(library)[0]
+        self.context = Context(library, instruction_set)
+        self._library, self._run = library, self.context.run
+        threads = "OpenMP" if library.dgcn_uses_openmp() else "plain threads"
+        super().__init__(torch.device("cpu"), "native", f"native ({INSTRUCTION_SETS[instruction_set]}, {threads})")
+
+    def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
+        return NativeProduct(self.context, block, row_keys, column_keys)
+
+    def select(self, block: Block, rows: Tensor | None, column_map: Tensor | None, num_columns: int) -> Block:
+        if rows is None and column_map is None:
+            return Block(block.offsets, block.columns, block.values, num_columns)
+        operands = Operands()
+        count = block.num_rows if rows is None else len(rows)
+        offsets = _vector(count + 1, torch.int64)
+        fields = (
+            *operands.block(block),
+            operands.vector(rows, torch.int64, count, "the rows"),
+            count,
+            operands.vector(column_map, torch.int32, block.num_columns, "the column map"),
+            num_columns,
+            address(offsets),
+        )
+        self._run(self._library.dgcn_select, requests.SELECT.pack(*fields, 0, 0))
+        columns, values = _entries_like(block, int(offsets[-1]))
+        if len(columns):
+            self._run(self._library.dgcn_select, requests.SELECT.pack(*fields, address(columns), address(values)))
+        return Block(offsets, columns, values, num_columns)
+
+    def transpose(self, block: Block) -> Block:
+        operands = Operands()
+        fields = operands.block(block)
+        arrays = _vector(block.num_columns + 1, torch.int64), *_entries_like(block, block.num_entries)
+        self._run(self._library.dgcn_transpose, requests.TRANSPOSE.pack(*fields, *map(address, arrays)))
+        return Block(*arrays, block.num_rows)
+
+    def used_columns(self, block: Block, rows: Tensor | None) -> Tensor:
+        operands = Operands()
+        count = block.num_rows if rows is None else len(rows)
+        fields = *operands.block(block), operands.vector(rows, torch.int64, count, "the rows"), count
+        used = _vector(block.num_columns, torch.bool)
+        self._run(self._library.dgcn_used_columns, requests.USED_COLUMNS.pack(*fields, address(used)))
+        return used
+
+    def empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.context.empty(rows, width, dtype)
+
+    def take_rows(self, x: Tensor, index: Tensor | None, scale: Tensor | None, out: Tensor | None = None) -> Tensor:
+        if not is_plain(x) or not (out is None or is_plain(out)):
+            return super().take_rows(x, index, scale, out)
+        shape = (x if index is None else index).shape[0], x.shape[1]
+        if out is None:
+            out = self.empty(*shape)
+        check_shape(out, shape, "the rows taken")
+        operands = Operands()
+        fields = _row_choice(operands, index, shape[0], scale, x.shape[0])
+        self._run(self._library.dgcn_take_rows, requests.MOVE_ROWS.pack(*matrix(x), *matrix(out), *fields))
+        return out
+
+    def add_rows(self, out: Tensor, index: Tensor | None, rows: Tensor, scale: Tensor | None) -> None:
+        if not (is_plain(out) and is_plain(rows)):
+            return super().add_rows(out, index, rows, scale)
+        check_shape(rows, ((out if index is None else index).shape[0], out.shape[1]), "the rows to add")
+        operands = Operands()
+        fields = _row_choice(operands, index, rows.shape[0], scale, out.shape[0])
+        self._run(self._library.dgcn_add_rows, requests.MOVE_ROWS.pack(*matrix(rows), *matrix(out), *fields))
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        relu: bool = False,
+        mask: DropoutMask | None = None,
+        gate: Tensor | None = None,
+        gate_scale: float = 1.0,
+    ) -> Tensor:
+        if not is_plain(x) or weight.dtype is not torch.float32 or not weight.is_cpu:
+            return super().linear(x, weight, bias, relu=relu, mask=mask, gate=gate, gate_scale=gate_scale)
+        if weight.ndim != 2 or weight.shape[1] != x.shape[1]:
+            raise UsageError(f"a weight of shape {list(weight.shape)} cannot take rows of {x.shape[1]} features")
+        shape = x.shape[0], weight.shape[0]
+        operands, out = Operands(), self.empty(*shape)
+        epilogue = operands.epilogue(shape, bias, relu, mask, gate, gate_scale)
+        request = requests.LINEAR.pack(*matrix(x), *matrix(out), address(weight), *weight.stride(), *epilogue)
+        self._run(self._library.dgcn_linear, request)
+        return out
+
+    def weight_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
+        if not (is_plain(gradient) and is_plain(x)):
+            return super().weight_gradient(gradient, x)
+        return self._gradients(gradient, x, None)
+
+    def linear_gradients(self, gradient: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not (is_plain(gradient) and is_plain(x)):
+            return super().linear_gradients(gradient, x)
+        sums = _vector(gradient.shape[1], torch.float32)
+        return self._gradients(gradient, x, sums), sums
+
+    def _gradients(self, gradient: Tensor, x: Tensor, sums: Tensor | None) -> Tensor:
+        check_shape(gradient, (x.shape[0], gradient.shape[1]), "the gradient")
+        # Not from the pool: this becomes a parameter's gradient, which users may resize or share.
+        weight = x.new_empty(gradient.shape[1], x.shape[1])
+        request = requests.GRADIENTS.pack(*matrix(gradient), *matrix(x), address(weight), address(sums))
+        self._run(self._library.dgcn_gradients, request)
+        return weight
+
+    def column_sum(self, x: Tensor) -> Tensor:
+        if not is_plain(x):
+            return super().column_sum(x)
+        sums = _vector(x.shape[1], torch.float32)
+        self._run(self._library.dgcn_column_sum, requests.COLUMN_SUM.pack(*matrix(x), address(sums)))
+        return sums
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        if not is_plain(logits) or logits.numel() == 0:
+            return super().cross_entropy(logits, labels, scale)
+        operands, loss, gradient = Operands(), logits.new_empty(()), self.empty(*logits.shape)
+        targets = operands.vector(labels, torch.int64, logits.shape[0], "the labels")
+        request = requests.CROSS_ENTROPY.pack(*matrix(logits), *matrix(gradient), targets, scale, address(loss))
+        self._run(self._library.dgcn_cross_entropy, request)
+        return loss, gradient
+
+    def activate(self, x: Tensor, out: Tensor, *, relu: bool, mask: DropoutMask | None) -> None:
+        if not (is_plain(x) and is_plain(out)):
+            return super().activate(x, out, relu=relu, mask=mask)
+        self._finish(x, out, relu, mask, None, 1.0)
+
+    def relu_backward(self, gradient: Tensor, activated: Tensor, scale: float, out: Tensor) -> None:
+        if not (is_plain(gradient) and is_plain(out)):
+            return super().relu_backward(gradient, activated, scale, out)
+        self._finish(gradient, out, False, None, activated, scale)
+
+    def _finish(
+        self, x: Tensor, out: Tensor, relu: bool, mask: DropoutMask | None, gate: Tensor | None, gate_scale: float
+    ) -> None:
+        operands, shape = Operands(), (x.shape[0], x.shape[1])
+        check_shape(out, shape, "the result")
+        epilogue = operands.epilogue(shape, None, relu, mask, gate, gate_scale)
+        self._run(self._library.dgcn_activate, requests.ACTIVATE.pack(*matrix(x), *matrix(out), *epilogue))
+
+    def quantise_rows(self, x: Tensor, bits: int, key: int) -> Tensor:
+        if not is_plain(x):
+            return super().quantise_rows(x, bits, key)
+        check_bits(bits)
+        packed = self.empty(x.shape[0], packed_row_bytes(x.shape[1], bits), torch.uint8)
+        self._run(self._library.dgcn_quantise, requests.QUANTISE.pack(*matrix(x), *matrix(packed), bits, mix_key(key)))
+        return packed
+
+    def dequantise_rows(self, packed: Tensor, width: int, bits: int, out: Tensor | None = None) -> Tensor:
+        if not (packed.is_cpu and packed.is_contiguous()) or not (out is None or is_plain(out)):
+            return super().dequantise_rows(packed, width, bits, out)
+        check_packed(packed, width, bits)
+        if out is None:
+            out = self.empty(packed.shape[0], width)
+        check_shape(out, (packed.shape[0], width), "the result")
+        self._run(self._library.dgcn_dequantise, requests.QUANTISE.pack(*matrix(out), *matrix(packed), bits, 0))
+        return out
+
+
+def _vector(length: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(length, dtype=dtype, device="cpu")
+
+
+def _entries_like(block: Block, count: int) -> tuple[Tensor, Tensor | None]:
+    return _vector(count, torch.int32), None if block.values is None else _vector(count, torch.float32)
+
+
+def _row_choice(
+    operands: Operands, index: Tensor | None, chosen: int, scale: Tensor | None, rows: int
+) -> tuple[int, int]:
+    return (
+        operands.vector(index, torch.int64, chosen, "the index"),
+        operands.vector(scale, torch.float32, rows, "the scale"),
+    )

@@ -1,0 +1,131 @@
+// The requests that dgcn/kernels/native_*.py sends. Every field takes 8 bytes, so that Python can pack them in a row.
+#pragma once
+
+#include <cstdint>
+
+namespace dgcn {
+
+using Index = std::int64_t;
+
+// Goes up with every change to this file, so that Python refuses a stale build.
+constexpr Index kInterfaceVersion = 1;
+
+enum Status : int { kDone, kOutOfMemory, kBadIndex, kBadBlock, kBadLabel, kBadRequest };
+
+template <class Element>
+struct Rows {
+  Element* data;
+  Index rows, width, stride;
+
+  Element* row(Index index) const { return data + index * stride; }
+};
+using Matrix = Rows<float>;
+
+struct Block {
+  const Index* offsets;
+  const std::int32_t* columns;
+  const float* values;  // null means ones
+  Index rows, num_columns, entries;
+};
+
+// Bias, ReLU, dropout and gate, in that order. A null pointer leaves its step out.
+struct Epilogue {
+  const float* bias;
+  Index relu;
+  const Index* vertices;
+  std::uint64_t key;
+  Index threshold, first_feature;
+  double survivor_scale;
+  const float* gate;
+  Index gate_stride;
+  double gate_scale;
+};
+
+struct Layout;
+
+struct Prepare {
+  Block block;
+  const std::int32_t *row_keys, *column_keys;
+  Layout** layout;
+};
+
+// Run once with null `columns` to fill `offsets`, then again to fill the rest.
+struct Select {
+  Block block;
+  const Index* rows;
+  Index num_rows;
+  const std::int32_t* column_map;
+  Index num_columns;
+  Index* offsets;
+  std::int32_t* columns;
+  float* values;
+};
+
+struct Transpose {
+  Block block;
+  Index* offsets;
+  std::int32_t* columns;
+  float* values;
+};
+
+struct UsedColumns {
+  Block block;
+  const Index* rows;
+  Index num_rows;
+  std::uint8_t* used;
+};
+
+struct Multiply {
+  const Layout* layout;
+  Matrix x, out;
+  const float *column_scale, *row_scale;
+  Index accumulate;
+  const float* diagonal;
+  const Index* diagonal_rows;
+  Epilogue epilogue;
+};
+
+struct Linear {
+  Matrix x, out;
+  const float* weight;
+  Index output_stride, input_stride;
+  Epilogue epilogue;
+};
+
+struct Gradients {
+  Matrix gradient, x;
+  float* weight;  // [gradient.width, x.width]
+  float* bias;    // may be null
+};
+
+struct ColumnSum {
+  Matrix x;
+  float* sums;
+};
+
+struct MoveRows {
+  Matrix from, to;
+  const Index* index;
+  const float* scale;
+};
+
+struct Activate {
+  Matrix x, out;
+  Epilogue epilogue;
+};
+
+struct CrossEntropy {
+  Matrix logits, gradient;
+  const Index* labels;
+  double scale;
+  float* loss;
+};
+
+struct Quantise {
+  Matrix values;
+  Rows<std::uint8_t> packed;
+  Index bits;
+  std::uint64_t key;
+};
+
+}  // namespace dgcn

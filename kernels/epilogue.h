@@ -1,0 +1,84 @@
+// Bias, ReLU, dropout and the gate, applied to results that are still in registers.
+#pragma once
+
+#include "noise.h"
+#include "vector.h"
+
+namespace dgcn {
+namespace {
+
+// Writes finished rows of one output matrix.
+class Finisher {
+ public:
+  Finisher(const Epilogue& epilogue, const Matrix& out, bool may_stream)
+      : steps_(epilogue),
+        out_(out),
+        survivor_scale_(static_cast<float>(epilogue.survivor_scale)),
+        gate_scale_(static_cast<float>(epilogue.gate_scale)),
+        streams_(may_stream && suits_streaming(out)) {}
+
+  // Finishes kVectors vectors of `row` from `column`. Only the last may reach past the end of the row.
+  template <int kVectors>
+  DGCN_INLINE void write(Floats (&values)[kVectors], Index row, Index column) const {
+    const int last_lanes = lanes_within(out_.width - column - (kVectors - 1) * kLanes);
+    if (steps_.bias) {
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) values[v] += load_part<kVectors>(steps_.bias + column, v, last_lanes);
+    }
+    if (steps_.relu) {
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) values[v] = values[v] < 0 ? Floats{} : values[v];
+    }
+    if (steps_.vertices) {
+      const std::uint64_t seed = row_seed(steps_.key, steps_.vertices[row]);
+      const auto threshold = static_cast<std::int32_t>(steps_.threshold);
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Ints drawn = noise(seed, feature_words(steps_.first_feature + column + v * kLanes));
+        values[v] = drawn < threshold ? Floats{} : values[v] * survivor_scale_;
+      }
+    }
+    if (steps_.gate) {
+      const float* gate = steps_.gate + row * steps_.gate_stride + column;
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        values[v] = load_part<kVectors>(gate, v, last_lanes) > 0 ? values[v] * gate_scale_ : Floats{};
+      }
+    }
+    float* target = out_.row(row) + column;
+    if (streams_) {
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) stream(target + v * kLanes, values[v]);
+      return;
+    }
+    DGCN_UNROLL
+    for (int v = 0; v < kVectors - 1; ++v) store(target + v * kLanes, values[v]);
+    store_first(target + (kVectors - 1) * kLanes, values[kVectors - 1], last_lanes);
+  }
+
+  // Fetches what `write` will touch in `count` columns of a row.
+  DGCN_INLINE void anticipate(Index row, Index column, Index count) const {
+    if (steps_.vertices) prefetch(steps_.vertices + row);
+    if (steps_.gate) prefetch_floats(steps_.gate + row * steps_.gate_stride + column, count);
+    if (!streams_) prefetch_floats(out_.row(row) + column, count);
+  }
+
+  // Ends a task.
+  DGCN_INLINE void flush() const {
+    if (streams_) end_streams();
+  }
+
+  template <int kVectors>
+  static DGCN_INLINE Floats load_part(const float* source, int vector, int last_lanes) {
+    return vector + 1 < kVectors ? load(source + vector * kLanes) : load_first(source + vector * kLanes, last_lanes);
+  }
+
+ private:
+  const Epilogue steps_;
+  const Matrix out_;
+  const float survivor_scale_, gate_scale_;
+  const bool streams_;
+};
+
+}  // namespace
+}  // namespace dgcn

@@ -1,0 +1,100 @@
+// The C functions that dgcn/kernels/native_library.py loads. No exception passes them.
+#include <cstring>
+
+#include "blocks.h"
+#include "routines.h"
+
+#define DGCN_EXPORT extern "C" __attribute__((visibility("default")))
+
+using namespace dgcn;
+
+namespace {
+
+struct Context {
+  const Routines* routines;
+  Pool pool;
+};
+
+// Null unless this processor and its operating system can run the instruction set.
+const Routines* routines_for(const char* name) {
+#ifdef __x86_64__
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && std::strcmp(name, "avx512") == 0) return &kAvx512Routines;
+  if (avx2 && std::strcmp(name, "avx2") == 0) return &kAvx2Routines;
+#endif
+  return std::strcmp(name, "portable") == 0 ? &kPortableRoutines : nullptr;
+}
+
+template <class Request, class Body>
+int serve(const char* bytes, Index size, const Body& body) {
+  if (size != sizeof(Request)) return kBadRequest;
+  Request request;
+  std::memcpy(&request, bytes, sizeof(request));
+  try {
+    body(request);
+  } catch (Status status) {
+    return status;
+  } catch (const std::exception&) {  // only containers throw these, for want of memory
+    return kOutOfMemory;
+  }
+  return kDone;
+}
+
+}  // namespace
+
+DGCN_EXPORT Index dgcn_interface_version() { return kInterfaceVersion; }
+
+DGCN_EXPORT int dgcn_uses_openmp() {
+#ifdef _OPENMP
+  return 1;
+#else
+  return 0;
+#endif
+}
+
+DGCN_EXPORT int dgcn_supports(const char* instruction_set) { return routines_for(instruction_set) != nullptr; }
+
+DGCN_EXPORT Context* dgcn_open(const char* instruction_set) {
+  const Routines* routines = routines_for(instruction_set);
+  return routines ? new (std::nothrow) Context{routines, {}} : nullptr;
+}
+
+DGCN_EXPORT void dgcn_close(Context* context) { delete context; }
+
+DGCN_EXPORT void* dgcn_take(Context* context, Index bytes) {
+  try {
+    return context->pool.take(bytes);
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+}
+
+DGCN_EXPORT void dgcn_give(Context* context, void* data) { context->pool.give(data); }
+DGCN_EXPORT Index dgcn_held_bytes(Context* context) { return context->pool.held_bytes(); }
+DGCN_EXPORT void dgcn_free_layout(Layout* layout) { delete layout; }
+
+#define DGCN_OPERATION(name, Request, statement)                                              \
+  DGCN_EXPORT int dgcn_##name(Context* context, const char* bytes, Index size, int threads) { \
+    return serve<Request>(bytes, size, [&](const Request& request) { statement; });           \
+  }
+// Set-up is when memory peaks, so idle buffers go back first.
+#define DGCN_SET_UP(name, Request, statement) DGCN_OPERATION(name, Request, context->pool.release_idle(); statement)
+#define DGCN_ROUTINE(name, Request) \
+  DGCN_OPERATION(name, Request, context->routines->name(request, context->pool, threads))
+
+DGCN_SET_UP(prepare, Prepare, *request.layout = make_layout(request, threads).release())
+DGCN_SET_UP(select, Select, dgcn::select(request, threads))
+DGCN_SET_UP(transpose, Transpose, transpose(request, threads))
+DGCN_SET_UP(used_columns, UsedColumns, used_columns(request, threads))
+DGCN_ROUTINE(multiply, Multiply)
+DGCN_ROUTINE(linear, Linear)
+DGCN_ROUTINE(gradients, Gradients)
+DGCN_ROUTINE(column_sum, ColumnSum)
+DGCN_ROUTINE(take_rows, MoveRows)
+DGCN_ROUTINE(add_rows, MoveRows)
+DGCN_ROUTINE(activate, Activate)
+DGCN_ROUTINE(cross_entropy, CrossEntropy)
+DGCN_ROUTINE(quantise, Quantise)
+DGCN_ROUTINE(dequantise, Quantise)

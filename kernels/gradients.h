@@ -1,0 +1,235 @@
+// gradientᵀ·x for two tall matrices, and column sums. Each thread sums a fixed range of rows, so results repeat.
+#pragma once
+
+#include "dense.h"
+
+namespace dgcn {
+namespace {
+
+// Adds the column sums of some rows to `sums`, which is padded to whole vectors.
+inline void add_column_sums(const Matrix& x, Index first, Index last, float* sums) {
+  for (Index column = 0; column < x.width; column += kLanes) {
+    const int lanes = lanes_within(x.width - column);
+    Floats even{}, odd{};
+    Index row = first;
+    for (; row + 1 < last; row += 2) {
+      even += load_first(x.row(row) + column, lanes);
+      odd += load_first(x.row(row + 1) + column, lanes);
+    }
+    if (row < last) even += load_first(x.row(row) + column, lanes);
+    store(sums + column, load(sums + column) + (even + odd));
+  }
+}
+
+// Column sums in float64, fed with the float32 sums of a few rows at a time.
+class ColumnTotals {
+ public:
+  ColumnTotals(Index parts, Index width) : width_(width), stride_(round_up(width, kLineFloats) + kLineFloats),
+                                           recent_(parts * stride_), totals_(parts * stride_) {}
+
+  void add(Index part, const Matrix& x, Index first, Index last) {
+    float* recent = recent_.data() + part * stride_;
+    double* totals = totals_.data() + part * stride_;
+    add_column_sums(x, first, last, recent);
+    for (Index column = 0; column < width_; ++column) totals[column] += recent[column];
+    std::fill_n(recent, stride_, 0.0f);
+  }
+
+  void write(float* out) const {
+    for (Index column = 0; column < width_; ++column) {
+      double total = 0;
+      for (std::size_t place = column; place < totals_.size(); place += stride_) total += totals_[place];
+      out[column] = static_cast<float>(total);
+    }
+  }
+
+ private:
+  const Index width_, stride_;
+  std::vector<float> recent_;
+  std::vector<double> totals_;
+};
+
+void column_sum(const ColumnSum& request, Pool&, int threads) {
+  constexpr Index kChunk = 64;
+  const Matrix& x = request.x;
+  const int parts = threads_for(x.rows * ceil_div(x.width, kLanes) * 2, threads);
+  ColumnTotals totals(parts, x.width);
+  for_tasks(parts, parts, [&](Index part) {
+    const Index last = x.rows * (part + 1) / parts;
+    for (Index top = x.rows * part / parts; top < last; top += kChunk) {
+      totals.add(part, x, top, std::min(last, top + kChunk));
+    }
+  });
+  totals.write(request.sums);
+}
+
+// sums[i, j] = Σ scalars[row, i]·vectors[row, j]. Either operand may play either part.
+struct OuterProducts {
+  Matrix scalars, vectors;
+
+  Index stride() const { return round_up(vectors.width, kLanes); }
+  Index sum_floats() const { return round_up(scalars.width * stride(), kLineFloats); }
+
+  // Roughly the vector operations per row.
+  Index cost() const { return (std::max<Index>(scalars.width, 8) + 8) * ceil_div(vectors.width, kLanes); }
+};
+
+// Adds the products of `rows` rows with the columns from `column` of `scalars`.
+template <int kRows, int kVectors>
+DGCN_INLINE void add_outer_tile(
+    const float* scalars, Index scalar_stride, const float* strip, Index rows, float* sums, Index stride,
+    Lookahead (&lookaheads)[2]) {
+  Floats totals[kRows][kVectors] = {};
+  DGCN_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    DGCN_UNROLL
+    for (int v = 0; v < kVectors; v += kLineVectors) prefetch(sums + r * stride + v * kLanes);
+  }
+  for (const float* end = strip + rows * kVectors * kLanes; strip < end; strip += kVectors * kLanes) {
+    lookaheads[0].advance();
+    lookaheads[1].advance();
+    Floats factors[kVectors];
+    DGCN_UNROLL
+    for (int v = 0; v < kVectors; ++v) factors[v] = load(strip + v * kLanes);
+    DGCN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Floats element = splat(scalars[r]);
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) totals[r][v] = multiply_add(element, factors[v], totals[r][v]);
+    }
+    scalars += scalar_stride;
+  }
+  DGCN_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    DGCN_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      float* target = sums + r * stride + v * kLanes;
+      store(target, load(target) + totals[r][v]);
+    }
+  }
+}
+
+template <int kVectors>
+__attribute__((noinline)) void add_outer_strip(
+    const OuterProducts products, Index top, Index rows, Index column, float* strip, float* sums,
+    Lookahead (&shared_lookaheads)[2]) {
+  constexpr int kRows = tile_height(kVectors);
+  const Matrix &scalars = products.scalars, &vectors = products.vectors;
+  for (Index row = 0; row < rows; ++row) {
+    DGCN_UNROLL
+    for (int offset = 0; offset < kVectors * kLanes; offset += kLanes) {
+      const int lanes = lanes_within(vectors.width - column - offset);
+      store(strip + row * kVectors * kLanes + offset, load_first(vectors.row(top + row) + column + offset, lanes));
+    }
+  }
+  Lookahead lookaheads[2] = {shared_lookaheads[0], shared_lookaheads[1]};
+  const Index stride = products.stride();
+  const float* first = scalars.row(top);
+  sums += column;
+  Index done = 0;
+  for (; done + kRows <= scalars.width; done += kRows) {
+    add_outer_tile<kRows, kVectors>(first + done, scalars.stride, strip, rows, sums + done * stride, stride, lookaheads);
+  }
+  for (; done + 2 <= scalars.width; done += 2) {
+    add_outer_tile<2, kVectors>(first + done, scalars.stride, strip, rows, sums + done * stride, stride, lookaheads);
+  }
+  if (done < scalars.width) {
+    add_outer_tile<1, kVectors>(first + done, scalars.stride, strip, rows, sums + done * stride, stride, lookaheads);
+  }
+  std::copy_n(lookaheads, 2, shared_lookaheads);
+}
+
+inline void add_dense_rows(const OuterProducts& products, Index top, Index rows, float* strip_buffer, float* sums) {
+  const Strips strips(products.vectors.width);
+  Index steps = 0;
+  for (Index strip = 0; strip < strips.count; ++strip) {
+    steps += ceil_div(products.scalars.width, tile_height(static_cast<int>(strips.floats(strip) / kLanes))) * rows;
+  }
+  Lookahead lookaheads[2] = {{products.scalars, top + rows, rows, steps}, {products.vectors, top + rows, rows, steps}};
+  for (Index strip = 0; strip < strips.count; ++strip) {
+    with_constant<kTileVectors>(strips.floats(strip) / kLanes, [&](auto vectors) {
+      const Index column = strips.first_column(strip);
+      add_outer_strip<decltype(vectors)::value>(products, top, rows, column, strip_buffer, sums, lookaheads);
+    });
+  }
+}
+
+inline void add_sparse_rows(const OuterProducts& products, Index top, Index rows, std::int32_t* positions, float* sums) {
+  const Matrix &scalars = products.scalars, &vectors = products.vectors;
+  const Index stride = products.stride();
+  for (Index row = top; row < top + rows; ++row) {
+    const float* elements = scalars.row(row);
+    const Index count = list_nonzeros(elements, scalars.width, positions);
+    for (Index column = 0; column < stride; column += kTileFloats) {
+      with_constant<kTileVectors>((stride - column) / kLanes, [&](auto constant) {
+        constexpr int kVectors = decltype(constant)::value;
+        Floats factors[kVectors];
+        DGCN_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Index first = column + v * kLanes;
+          factors[v] = load_first(vectors.row(row) + first, lanes_within(vectors.width - first));
+        }
+        for (Index nonzero = 0; nonzero < count; ++nonzero) {
+          float* target = sums + positions[nonzero] * stride + column;
+          const Floats element = splat(elements[positions[nonzero]]);
+          DGCN_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            store(target + v * kLanes, multiply_add(element, factors[v], load(target + v * kLanes)));
+          }
+        }
+      });
+    }
+  }
+}
+
+void gradients(const Gradients& request, Pool& pool, int threads) {
+  const Index chunk = knob("K_GCHUNK", 96);
+  const Matrix &gradient = request.gradient, &x = request.x;
+  const OuterProducts by_output{gradient, x}, by_input{x, gradient};
+  const bool skips_zeros = zeros_pay(x, gradient.width);
+  const bool transposed = knob("K_TRANS", skips_zeros || by_input.cost() <= by_output.cost());
+  const OuterProducts& products = transposed ? by_input : by_output;
+  const Index most_parts = std::min<Index>(threads, ceil_div(x.rows + 1, chunk));
+  const int parts = threads_for(x.rows * products.cost() / 2, static_cast<int>(most_parts));
+  const Index size = products.sum_floats(), stride = products.stride();
+  const Scratch<float> sums(pool, parts * size), strips(pool, parts * chunk * kTileFloats);
+  const Scratch<std::int32_t> positions(pool, parts * nonzero_list_size(x.width));
+  ColumnTotals bias(parts, request.bias ? gradient.width : 0);
+
+  in_team(parts, [&](Worker& worker) {
+    worker.share(parts, [&](Index part) {
+      float* own_sums = sums.data + part * size;
+      std::fill_n(own_sums, size, 0.0f);
+      const Index last = x.rows * (part + 1) / parts;
+      for (Index top = x.rows * part / parts; top < last; top += chunk) {
+        const Index rows = std::min(chunk, last - top);
+        if (skips_zeros) {
+          add_sparse_rows(products, top, rows, positions.data + part * nonzero_list_size(x.width), own_sums);
+        } else {
+          add_dense_rows(products, top, rows, strips.data + part * chunk * kTileFloats, own_sums);
+        }
+        if (request.bias) bias.add(part, gradient, top, top + rows);
+      }
+    });
+    worker.share_ranges(products.scalars.width, 4 * kLineFloats, [&](Index first, Index last) {
+      for (Index part = 1; part < parts; ++part) {
+        const float* other = sums.data + part * size;
+        for (Index place = first * stride; place < last * stride; ++place) sums.data[place] += other[place];
+      }
+      if (transposed) {
+        for (Index output = 0; output < gradient.width; ++output) {
+          float* target = request.weight + output * x.width;
+          for (Index input = first; input < last; ++input) target[input] = sums.data[input * stride + output];
+        }
+      } else {
+        for (Index output = first; output < last; ++output) {
+          std::copy_n(sums.data + output * stride, x.width, request.weight + output * x.width);
+        }
+      }
+    });
+  });
+  if (request.bias) bias.write(request.bias);
+}
+
+}  // namespace
+}  // namespace dgcn

@@ -1,0 +1,17 @@
+// One instruction set's copy of every routine, for DGCN_LANES floats per vector, listed in DGCN_ROUTINES.
+#pragma once
+
+#include "gradients.h"
+#include "linear.h"
+#include "loss.h"
+#include "product.h"
+#include "quantise.h"
+#include "rows.h"
+
+namespace dgcn {
+
+const Routines DGCN_ROUTINES = {
+    multiply, linear, gradients, column_sum, take_rows, add_rows, activate, cross_entropy, quantise, dequantise,
+};
+
+}  // namespace dgcn

@@ -1,0 +1,19 @@
+#ifdef __x86_64__
+
+#include "routines.h"
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,bmi,bmi2,popcnt"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,bmi,bmi2,popcnt")
+#endif
+
+#define DGCN_LANES 8
+#define DGCN_ROUTINES kAvx2Routines
+#include "isa.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
+#endif

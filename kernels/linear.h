@@ -1,0 +1,133 @@
+// out = x·weightᵀ for a tall x. The weight is packed once into strips; x is read where it lies.
+#pragma once
+
+#include "dense.h"
+#include "epilogue.h"
+
+namespace dgcn {
+namespace {
+
+// Strip s holds [inputs, its floats], and starts at inputs × its first column.
+inline void pack_weight(const Linear& request, const Strips& strips, Index first, Index last, float* packed) {
+  for (Index strip = 0; strip < strips.count; ++strip) {
+    const Index column = strips.first_column(strip), floats = strips.floats(strip);
+    const Index outputs = std::min(floats, request.out.width - column);
+    for (Index input = first; input < last; ++input) {
+      const float* source = request.weight + column * request.output_stride + input * request.input_stride;
+      float* target = packed + column * request.x.width + input * floats;
+      for (Index output = 0; output < outputs; ++output) target[output] = source[output * request.output_stride];
+      std::fill(target + outputs, target + floats, 0.0f);
+    }
+  }
+}
+
+template <int kVectors>
+__attribute__((noinline)) void dense_strip(
+    const Matrix x, const float* strip, Index first, Index last, Index column, const Finisher& finisher,
+    Lookahead& shared_lookahead) {
+  constexpr int kRows = tile_height(kVectors);
+  Lookahead lookahead = shared_lookahead;
+  for (Index top = first; top < last; top += kRows) {
+    const float* rows[kRows];
+    DGCN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      rows[r] = x.row(std::min(top + r, last - 1));
+      finisher.anticipate(top + kRows + r, column, kVectors * kLanes);
+    }
+    Floats sums[kRows][kVectors] = {};
+    const float* weights = strip;
+    for (Index input = 0; input < x.width; ++input, weights += kVectors * kLanes) {
+      lookahead.advance();
+      Floats factors[kVectors];
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) factors[v] = load(weights + v * kLanes);
+      DGCN_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Floats element = splat(rows[r][input]);
+        DGCN_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(element, factors[v], sums[r][v]);
+      }
+    }
+    DGCN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      if (top + r < last) finisher.write(sums[r], top + r, column);
+    }
+  }
+  shared_lookahead = lookahead;
+}
+
+inline void dense_rows(const Linear& request, const float* packed, const Finisher& finisher, Index first, Index last, Index chunk) {
+  const Matrix& x = request.x;
+  const Strips strips(request.out.width);
+  Index steps = 0;
+  for (Index strip = 0; strip < strips.count; ++strip) {
+    steps += chunk / tile_height(static_cast<int>(strips.floats(strip) / kLanes)) * x.width;
+  }
+  for (Index top = first; top < last; top += chunk) {
+    Lookahead lookahead(x, top + chunk, chunk, steps);
+    for (Index strip = 0; strip < strips.count; ++strip) {
+      const Index column = strips.first_column(strip);
+      with_constant<kTileVectors>(strips.floats(strip) / kLanes, [&](auto vectors) {
+        const Index bottom = std::min(last, top + chunk);
+        dense_strip<decltype(vectors)::value>(x, packed + column * x.width, top, bottom, column, finisher, lookahead);
+      });
+    }
+  }
+}
+
+inline void sparse_rows(
+    const Linear& request, const float* packed, const Finisher& finisher, Index first, Index last,
+    std::int32_t* positions) {
+  const Matrix& x = request.x;
+  const Strips strips(request.out.width);
+  for (Index row = first; row < last; ++row) {
+    const float* elements = x.row(row);
+    const Index count = list_nonzeros(elements, x.width, positions);
+    for (Index strip = 0, column = 0; strip < strips.count; ++strip) {
+      const Index floats = strips.first_column(strip + 1) - column;
+      with_constant<kTileVectors>(floats / kLanes, [&](auto vectors) {
+        constexpr int kVectors = decltype(vectors)::value;
+        Floats sums[kVectors] = {};
+        for (Index nonzero = 0; nonzero < count; ++nonzero) {
+          const float* weights = packed + column * x.width + Index{positions[nonzero]} * kVectors * kLanes;
+          const Floats element = splat(elements[positions[nonzero]]);
+          DGCN_UNROLL
+          for (int v = 0; v < kVectors; ++v) sums[v] = multiply_add(element, load(weights + v * kLanes), sums[v]);
+        }
+        finisher.write(sums, row, column);
+      });
+      column += floats;
+    }
+  }
+}
+
+void linear(const Linear& request, Pool& pool, int threads) {
+  const Matrix& x = request.x;
+  if (x.rows == 0 || request.out.width == 0) return;
+  const Strips strips(request.out.width);
+  threads = threads_for(x.rows * (x.width + 8) * strips.vectors / 2, threads);
+  const bool skips_zeros = zeros_pay(x, request.out.width);
+  const Scratch<float> packed(pool, x.width * strips.vectors * kLanes);
+  const Scratch<std::int32_t> positions(pool, threads * nonzero_list_size(x.width));
+  const Finisher finisher(request.epilogue, request.out, true);
+  const Index chunk = knob("K_CHUNK", 24);
+  const Index task_rows = std::min<Index>(round_up(ceil_div(x.rows, 8 * threads), chunk), 64 * chunk);
+
+  in_team(threads, [&](Worker& worker) {
+    worker.share_ranges(x.width, 128, [&](Index first, Index last) {
+      pack_weight(request, strips, first, last, packed.data);
+    });
+    worker.share_ranges(x.rows, task_rows, [&](Index first, Index last) {
+      if (skips_zeros) {
+        std::int32_t* own_positions = positions.data + worker.number * nonzero_list_size(x.width);
+        sparse_rows(request, packed.data, finisher, first, last, own_positions);
+      } else {
+        dense_rows(request, packed.data, finisher, first, last, chunk);
+      }
+      finisher.flush();
+    });
+  });
+}
+
+}  // namespace
+}  // namespace dgcn

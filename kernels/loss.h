@@ -1,0 +1,98 @@
+// Softmax cross-entropy and its gradient in one pass.
+#pragma once
+
+#include "vector.h"
+
+namespace dgcn {
+namespace {
+
+// e^x for x ≤ 0, to about one unit in the last place. Results under 2^-100 become 0, since denormal gradients would
+// slow every later product.
+DGCN_INLINE Floats exponential(Floats x) {
+  constexpr float kRounder = 12582912.0f;  // 1.5 × 2^23: adding it leaves the nearest integer in the low bits
+  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder)), twos = shifted - kRounder;
+  // ln 2 comes in two parts, the first short enough for an exact product.
+  const Floats rest = multiply_add(twos, splat(2.12194440e-4f), multiply_add(twos, splat(-0.693359375f), x));
+  Floats series = splat(1.0f / 5040);
+  DGCN_UNROLL
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = multiply_add(series, rest, splat(term));
+  }
+  const Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return x < -69.3f ? Floats{} : series * power;
+}
+
+// The lanes past the row's end read as −∞.
+DGCN_INLINE Floats load_logits(const float* row, Index column, Index width) {
+  const int lanes = lanes_within(width - column);
+  return lane_numbers() < lanes ? load_first(row + column, lanes) : splat(-std::numeric_limits<float>::infinity());
+}
+
+constexpr Index kLossBatch = 16;
+
+// Returns the loss of up to kLossBatch rows. Each stage takes all of them, so that their latencies overlap.
+inline double cross_entropy_batch(const CrossEntropy& request, Index top, Index rows, float* powers) {
+  const Matrix logits = request.logits, gradient = request.gradient;
+  const Index width = logits.width, stride = round_up(width, kLanes);
+  const float scale = static_cast<float>(request.scale);
+  float peaks[kLossBatch], totals[kLossBatch];
+  for (Index r = 0; r < rows; ++r) {
+    Floats peak = load_logits(logits.row(top + r), 0, width);
+    for (Index column = kLanes; column < width; column += kLanes) {
+      peak = Greatest()(peak, load_logits(logits.row(top + r), column, width));
+    }
+    peaks[r] = fold<Greatest>(peak);
+  }
+  for (Index r = 0; r < rows; ++r) {
+    Floats total{};
+    for (Index column = 0; column < width; column += kLanes) {
+      const Floats power = exponential(load_logits(logits.row(top + r), column, width) - peaks[r]);
+      store(powers + r * stride + column, power);
+      total += power;
+    }
+    totals[r] = fold<Sum>(total);
+  }
+  // Each total lies between 1 and the width, so one logarithm of their product serves the batch.
+  double margins = 0, product = 1;
+  for (Index r = 0; r < rows; ++r) {
+    const Index label = request.labels[top + r];
+    if (label >= width) throw kBadLabel;
+    if (label < 0) {
+      std::fill_n(gradient.row(top + r), width, 0.0f);
+      continue;
+    }
+    margins += peaks[r] - logits.row(top + r)[label];
+    product *= totals[r];
+    const float share = 1 / totals[r];
+    for (Index column = 0; column < width; column += kLanes) {
+      const Floats chance = load(powers + r * stride + column) * share;
+      const Floats error = lane_numbers() == static_cast<std::int32_t>(label - column) ? chance - 1 : chance;
+      store_first(gradient.row(top + r) + column, error * scale, lanes_within(width - column));
+    }
+  }
+  return margins + std::log(product);
+}
+
+void cross_entropy(const CrossEntropy& request, Pool& pool, int threads) {
+  constexpr Index kTaskRows = 32 * kLossBatch;
+  const Index rows = request.logits.rows, batch_floats = kLossBatch * round_up(request.logits.width, kLanes);
+  threads = threads_for(rows * (30 + request.logits.width), threads);
+  const Scratch<float> powers(pool, threads * batch_floats);
+  std::vector<double> losses(ceil_div(rows, kTaskRows));
+  in_team(threads, [&](Worker& worker) {
+    float* own_powers = powers.data + worker.number * batch_floats;
+    worker.share_ranges(rows, kTaskRows, [&](Index first, Index last) {
+      double loss = 0;
+      for (Index top = first; top < last; top += kLossBatch) {
+        loss += cross_entropy_batch(request, top, std::min(kLossBatch, last - top), own_powers);
+      }
+      losses[first / kTaskRows] = loss;
+    });
+  });
+  double total = 0;
+  for (double loss : losses) total += loss;
+  *request.loss = static_cast<float>(total);
+}
+
+}  // namespace
+}  // namespace dgcn

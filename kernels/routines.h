@@ -1,0 +1,41 @@
+// The routines that are compiled once per instruction set. Each isa_*.cpp includes this file, and with it every
+// standard header, before it changes the target: code that the linker may merge must run on any processor.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <vector>
+
+#include "api.h"
+#include "layout.h"
+#include "pool.h"
+#include "team.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace dgcn {
+
+template <class Request>
+using Routine = void (*)(const Request&, Pool&, int threads);
+
+struct Routines {
+  Routine<Multiply> multiply;
+  Routine<Linear> linear;
+  Routine<Gradients> gradients;
+  Routine<ColumnSum> column_sum;
+  Routine<MoveRows> take_rows, add_rows;
+  Routine<Activate> activate;
+  Routine<CrossEntropy> cross_entropy;
+  Routine<Quantise> quantise, dequantise;
+};
+
+extern const Routines kPortableRoutines, kAvx2Routines, kAvx512Routines;
+
+}  // namespace dgcn

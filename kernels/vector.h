@@ -1,0 +1,148 @@
+// Vectors of DGCN_LANES floats. This is the only file that knows instruction sets apart.
+#pragma once
+
+#include "routines.h"
+
+#define DGCN_INLINE inline __attribute__((always_inline))
+// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#define DGCN_UNROLL _Pragma("GCC unroll 32")
+
+namespace dgcn {
+namespace {
+
+constexpr int kLanes = DGCN_LANES;
+constexpr int kLineVectors = kLineFloats / kLanes;
+
+// How many registers may hold running sums.
+#if DGCN_LANES == 16 || defined(__aarch64__)
+constexpr int kSumRegisters = 24;
+#else
+constexpr int kSumRegisters = 12;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef float UnalignedFloats __attribute__((vector_size(4 * kLanes), aligned(4)));
+
+DGCN_INLINE Floats splat(float value) { return value - Floats{}; }
+DGCN_INLINE Floats load(const float* source) { return *reinterpret_cast<const UnalignedFloats*>(source); }
+DGCN_INLINE void store(float* target, Floats value) { *reinterpret_cast<UnalignedFloats*>(target) = value; }
+
+// `load_first` and `store_first` touch only `count` floats; the other lanes load as zeros.
+// `stream` writes past the cache to an aligned target, and needs `end_streams` before another thread reads.
+// `nonzero_lanes` has a bit for each lane that is not zero.
+#if DGCN_LANES == 16
+
+DGCN_INLINE Ints lane_numbers() { return Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
+DGCN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+DGCN_INLINE Floats load_first(const float* source, int count) {
+  return _mm512_maskz_loadu_ps(_bzhi_u32(0xFFFF, count), source);
+}
+DGCN_INLINE void store_first(float* target, Floats value, int count) {
+  _mm512_mask_storeu_ps(target, _bzhi_u32(0xFFFF, count), value);
+}
+DGCN_INLINE void stream(float* target, Floats value) { _mm512_stream_ps(target, value); }
+DGCN_INLINE void end_streams() { _mm_sfence(); }
+DGCN_INLINE unsigned nonzero_lanes(Floats value) { return _mm512_cmp_ps_mask(value, Floats{}, _CMP_NEQ_UQ); }
+
+#elif DGCN_LANES == 8
+
+DGCN_INLINE Ints lane_numbers() { return Ints{0, 1, 2, 3, 4, 5, 6, 7}; }
+DGCN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+DGCN_INLINE Floats load_first(const float* source, int count) {
+  return count == kLanes ? load(source) : (Floats)_mm256_maskload_ps(source, (__m256i)(lane_numbers() < count));
+}
+DGCN_INLINE void store_first(float* target, Floats value, int count) {
+  if (count == kLanes) return store(target, value);
+  _mm256_maskstore_ps(target, (__m256i)(lane_numbers() < count), value);
+}
+DGCN_INLINE void stream(float* target, Floats value) { _mm256_stream_ps(target, value); }
+DGCN_INLINE void end_streams() { _mm_sfence(); }
+DGCN_INLINE unsigned nonzero_lanes(Floats value) { return _mm256_movemask_ps((__m256)(value != 0)); }
+
+#else
+
+DGCN_INLINE Ints lane_numbers() { return Ints{0, 1, 2, 3}; }
+DGCN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#ifdef __aarch64__
+  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+  return a * b + c;
+#endif
+}
+DGCN_INLINE Floats load_first(const float* source, int count) {
+  if (count == kLanes) return load(source);
+  return Floats{count > 0 ? source[0] : 0, count > 1 ? source[1] : 0, count > 2 ? source[2] : 0, 0};
+}
+DGCN_INLINE void store_first(float* target, Floats value, int count) {
+  if (count == kLanes) return store(target, value);
+  if (count > 0) target[0] = value[0];
+  if (count > 1) target[1] = value[1];
+  if (count > 2) target[2] = value[2];
+}
+DGCN_INLINE void stream(float* target, Floats value) { store(target, value); }
+DGCN_INLINE void end_streams() {}
+DGCN_INLINE unsigned nonzero_lanes(Floats value) {
+  const Ints bits = (value != 0) & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+}
+
+#endif
+
+// The lanes of the vector that starts `remaining` floats before the end of a row.
+DGCN_INLINE int lanes_within(Index remaining) { return remaining < kLanes ? static_cast<int>(remaining) : kLanes; }
+
+struct Sum {
+  template <class Value>
+  DGCN_INLINE Value operator()(Value a, Value b) const { return a + b; }
+};
+struct Least {
+  template <class Value>
+  DGCN_INLINE Value operator()(Value a, Value b) const { return a < b ? a : b; }
+};
+struct Greatest {
+  template <class Value>
+  DGCN_INLINE Value operator()(Value a, Value b) const { return a > b ? a : b; }
+};
+
+// Folds the lanes into one value, by halves.
+template <class Combine, int kCount = kLanes, class Vector>
+DGCN_INLINE float fold(Vector value) {
+  if constexpr (kCount == 4) {
+    return Combine()(Combine()(value[0], value[2]), Combine()(value[1], value[3]));
+  } else {
+    typedef float Half __attribute__((vector_size(2 * kCount)));
+    Half low, high;
+    std::memcpy(&low, &value, sizeof(Half));
+    std::memcpy(&high, reinterpret_cast<const char*>(&value) + sizeof(Half), sizeof(Half));
+    return fold<Combine, kCount / 2>(Combine()(low, high));
+  }
+}
+
+DGCN_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+DGCN_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+DGCN_INLINE void prefetch_floats(const float* first, Index count) {
+  for (Index offset = 0; offset < count; offset += kLineFloats) prefetch(first + offset);
+  prefetch(first + count - 1);
+}
+
+// Whether `out` is too large to stay in the cache, and made of whole cache lines.
+inline bool suits_streaming(const Matrix& out) {
+  const Index kLeastFloats = knob("K_STREAM", Index{4} << 20);
+  const bool aligned = reinterpret_cast<std::uintptr_t>(out.data) % 64 == 0 && out.stride % kLineFloats == 0;
+  return aligned && out.width % kLineFloats == 0 && out.rows * out.width >= kLeastFloats;
+}
+
+// Calls body(std::integral_constant<int, count>()), for a count from 1 to kMost.
+template <int kMost, class Body>
+DGCN_INLINE void with_constant(Index count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMost>());
+}
+
+}  // namespace
+}  // namespace dgcn

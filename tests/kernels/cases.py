@@ -1,0 +1,102 @@
+"""Seeded operands, and the results that dense float64 algebra gives for them."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.sparse import csr_matrix
+
+from dgcn.kernels import Block, DropoutMask
+from dgcn.kernels.noise import counter_noise
+
+WIDTHS = (1, 2, 3, 7, 8, 15, 16, 17, 31, 33, 41, 48, 64, 65, 100, 128, 130)
+GUARD = 777.0
+
+
+class Cases:
+    def __init__(self, seed, device="cpu"):
+        self.rng, self.device = np.random.default_rng(seed), device
+
+    def choice(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def maybe(self, value):
+        return self.choice(value, None)
+
+    def floats(self, *shape):
+        return torch.from_numpy(self.rng.standard_normal(shape, dtype=np.float32)).to(self.device)
+
+    def integers(self, low, high, count):
+        return torch.from_numpy(self.rng.integers(low, high, count)).to(self.device)
+
+    def matrix(self, rows, width, density=1.0):
+        """Contiguous, or a span of a wider matrix whose other columns hold GUARD."""
+        values = self.floats(rows, width)
+        if density < 1:
+            values *= torch.from_numpy(self.rng.random((rows, width)) < density).to(self.device)
+        left, right = self.choice((0, 0), (3, 2))
+        whole = torch.full((rows, left + width + right), GUARD, device=self.device)
+        return whole[:, left : left + width].copy_(values)
+
+    def block(self, rows, columns, degree, weighted):
+        """Skewed row lengths, with empty rows, repeats, and columns in no order."""
+        lengths = (self.rng.lognormal(-0.5, 1, rows) * degree).astype(np.int64) * (columns > 0)
+        lengths[self.rng.random(rows) < 0.15] = 0
+        indices = (self.rng.random(lengths.sum()) ** 2 * columns).astype(np.int32)
+        values = self.floats(len(indices)).cpu() if weighted else None
+        return Block(torch.from_numpy(np.append(0, lengths.cumsum())), torch.from_numpy(indices), values, columns)
+
+    def mask(self, rows):
+        key = int(self.rng.integers(2**63))
+        return DropoutMask(self.choice(0.1, 0.5), key, self.integers(0, 2**40, rows), self.choice(0, 5))
+
+    def epilogue(self, rows, width):
+        return {
+            "bias": self.maybe(self.floats(width)),
+            "relu": self.choice(False, True),
+            "mask": self.maybe(self.mask(rows)),
+            "gate": self.maybe(self.matrix(rows, width, 0.8)),
+            "gate_scale": 2.0,
+        }
+
+
+def exact(x):
+    return x.detach().cpu().double()
+
+
+def to_scipy(block):
+    values = np.ones(block.num_entries) if block.values is None else block.values.double().numpy()
+    arrays = values, block.columns.numpy(), block.offsets.numpy()
+    return csr_matrix(arrays, (block.num_rows, block.num_columns), copy=True)
+
+
+def dense(block):
+    return torch.from_numpy(to_scipy(block).toarray())
+
+
+def finished(total, bias=None, relu=False, mask=None, gate=None, gate_scale=1.0):
+    if bias is not None:
+        total = total + exact(bias)
+    if relu:
+        total = total.relu()
+    if mask is not None:
+        noise = counter_noise(mask.key, mask.vertices.cpu(), mask.first_feature, total.shape[1])
+        total = total * (noise >= round(mask.rate * 2**24)) / (1 - mask.rate)
+    if gate is not None:
+        total = total * (exact(gate) > 0) * gate_scale
+    return total
+
+
+def mask_on_cpu(mask):
+    return replace(mask, vertices=mask.vertices.cpu())
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    assert actual.shape == expected.shape
+    if expected.numel():
+        assert (exact(actual) - expected).abs().max() <= tolerance * max(expected.abs().max(), 1e-3)
+
+
+def assert_guards_intact(x):
+    if x.stride(0) > x.shape[1] and x._base is not None:
+        assert (x._base[:, :3] == GUARD).all() and (x._base[:, -2:] == GUARD).all()

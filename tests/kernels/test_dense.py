@@ -1,0 +1,102 @@
+import pytest
+import torch
+
+from tests.kernels.cases import WIDTHS, Cases, assert_close, assert_guards_intact, exact, finished
+
+ROWS = (0, 1, 5, 6, 8, 25, 97, 203)
+
+
+def each_case(kernel, count):
+    return (Cases(seed, kernel.device) for seed in range(count))
+
+
+def check_linear(kernel, cases, x, outputs):
+    rows, inputs = x.shape
+    weight = cases.choice(cases.floats(outputs, inputs), cases.floats(inputs, outputs).t())
+    options = cases.epilogue(rows, outputs)
+    assert_close(kernel.linear(x, weight, **options), finished(exact(x) @ exact(weight).t(), **options))
+
+
+def check_gradients(kernel, gradient, x):
+    weight, bias = kernel.linear_gradients(gradient, x)
+    assert_close(weight, exact(gradient).t() @ exact(x))
+    assert_close(bias, exact(gradient).sum(0))
+    assert_close(kernel.column_sum(gradient), exact(gradient).sum(0))
+    assert torch.equal(kernel.weight_gradient(gradient, x), weight)
+
+
+def test_linear_with_random_options(kernel):
+    for cases in each_case(kernel, 150):
+        x = cases.matrix(cases.choice(*ROWS), cases.choice(0, *WIDTHS, 300), cases.choice(1, 1, 0.3, 0.02))
+        check_linear(kernel, cases, x, cases.choice(0, *WIDTHS, 256))
+
+
+def test_gradients(kernel):
+    for cases in each_case(kernel, 150):
+        rows = cases.choice(*ROWS)
+        gradient = cases.matrix(rows, cases.choice(0, *WIDTHS, 256), cases.choice(1, 0.25))
+        check_gradients(kernel, gradient, cases.matrix(rows, cases.choice(0, *WIDTHS, 300), cases.choice(1, 0.3, 0.02)))
+
+
+@pytest.mark.parametrize("density", [1, 0.25, 0.02])
+def test_tall_products_on_several_threads(kernel, density):
+    cases = Cases(0, kernel.device)
+    torch.set_num_threads(3)
+    x, gradient = cases.matrix(3001, 150, density), cases.matrix(3001, 80, max(density, 0.25))
+    check_linear(kernel, cases, x, 80)
+    check_gradients(kernel, gradient, x)
+    assert torch.equal(kernel.weight_gradient(gradient, x), kernel.weight_gradient(gradient, x))
+
+
+def test_non_finite_features_are_not_skipped_as_zeros(kernel):
+    cases = Cases(0, kernel.device)
+    x = cases.matrix(40, 200, 0.01)
+    x[3, 199], x[9, 0] = torch.nan, torch.inf
+    assert kernel.linear(x, cases.floats(64, 200)).isfinite().all(1).logical_not().nonzero().tolist() == [[3], [9]]
+    assert (~kernel.weight_gradient(cases.floats(40, 64), x).isfinite().all(0)).nonzero().tolist() == [[0], [199]]
+
+
+def test_bfloat16_gradients_are_summed_in_float32(kernel):
+    ones = torch.ones(1001, 4, dtype=torch.bfloat16, device=kernel.device)
+    weight, bias = kernel.linear_gradients(ones, ones)
+    assert weight.dtype == bias.dtype == torch.float32
+    assert (weight == 1001).all() and (bias == 1001).all()
+    assert kernel.linear(ones, weight).dtype == torch.bfloat16
+
+
+def test_take_and_add_rows(kernel):
+    for cases in each_case(kernel, 60):
+        rows, width = cases.choice(*ROWS), cases.choice(0, *WIDTHS)
+        x, scale = cases.matrix(rows, width), cases.maybe(cases.floats(rows))
+        index = cases.maybe(torch.from_numpy(cases.rng.permutation(rows)[: rows // 2]).to(kernel.device))
+        chosen = torch.arange(rows) if index is None else index.cpu()
+        factors = 1 if scale is None else exact(scale)[chosen, None]
+        taken = kernel.take_rows(x, index, scale, cases.maybe(cases.matrix(len(chosen), width)))
+        assert_close(taken, exact(x)[chosen] * factors)
+        expected = exact(x).index_add(0, chosen, exact(taken) * factors)
+        kernel.add_rows(x, index, taken, scale)
+        assert_close(x, expected)
+        assert_guards_intact(x)
+        assert_guards_intact(taken)
+
+
+def test_cross_entropy(kernel):
+    for cases in each_case(kernel, 60):
+        rows, classes = cases.choice(*ROWS, 1100), cases.choice(*WIDTHS)
+        logits, labels = cases.matrix(rows, classes).mul_(cases.choice(1, 5, 300)), cases.integers(-1, classes, rows)
+        reference = exact(logits).requires_grad_()
+        expected = torch.nn.functional.cross_entropy(reference, labels.cpu(), ignore_index=-1, reduction="sum")
+        (0.25 * expected).backward()
+        loss, gradient = kernel.cross_entropy(logits, labels, 0.25)
+        assert loss.item() == pytest.approx(expected.item(), rel=2e-6, abs=1e-6)
+        torch.testing.assert_close(exact(gradient), reference.grad, rtol=1e-5, atol=1e-7)
+
+
+def test_cross_entropy_of_non_finite_logits(kernel):
+    logits = torch.tensor([[0, -torch.inf, 0], [torch.nan, 0, 0], [0, torch.inf, 0]], device=kernel.device)
+    labels = torch.tensor([0, -1, -1], device=kernel.device)
+    loss, gradient = kernel.cross_entropy(logits, labels, 1.0)
+    assert loss.item() == pytest.approx(0.693147)
+    assert_close(gradient, torch.tensor([[-0.5, 0, 0.5], [0, 0, 0], [0, 0, 0]]).double())
+    for row in (1, 2):
+        assert kernel.cross_entropy(logits[row : row + 1], labels[:1] + 2, 1.0)[0].isnan()

@@ -1,0 +1,89 @@
+"""Dropout and the quantiser, which must give the same bits on every back end."""
+
+import pytest
+import torch
+
+from dgcn.errors import UsageError
+from dgcn.kernels import DropoutMask, packed_row_bytes
+from dgcn.kernels.base import ACTIVATION_BITS
+from tests.kernels.cases import WIDTHS, Cases, assert_guards_intact, mask_on_cpu
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_activation_and_its_gradient_equal_the_twins(kernel, twin):
+    for seed in range(40):
+        cases = Cases(seed, kernel.device)
+        rows, width, relu = cases.choice(0, 1, 50), cases.choice(0, *WIDTHS), cases.choice(False, True)
+        x, mask, expected = cases.matrix(rows, width), cases.maybe(cases.mask(rows)), torch.empty(rows, width)
+        x[::7, ::3] = cases.choice(torch.nan, -torch.inf, 0)
+        twin.activate(x.cpu(), expected, relu=relu, mask=mask and mask_on_cpu(mask))
+        out = cases.choice(x, cases.matrix(rows, width))
+        kernel.activate(x, out, relu=relu, mask=mask)
+        assert_same(out, expected)
+        assert_guards_intact(out)
+        gradient = cases.matrix(rows, width)
+        expected = torch.where(out > 0, gradient * 1.25, 0).cpu()
+        kernel.relu_backward(gradient, out, 1.25, gradient)
+        assert_same(gradient, expected)
+
+
+def kept(kernel, mask, width):
+    ones = torch.ones(len(mask.vertices), width, device=kernel.device)
+    kernel.activate(ones, ones, relu=False, mask=mask)
+    return ones.cpu() > 0
+
+
+@pytest.mark.parametrize("rate", [0, 0.1, 0.5, 1])
+def test_dropout_keeps_its_share_of_each_feature(kernel, rate):
+    shares = kept(kernel, DropoutMask(rate, 5, torch.arange(4000, device=kernel.device)), 40).float().mean(0)
+    assert (shares - (1 - rate)).abs().max() <= 4.5 * (rate * (1 - rate) / 4000) ** 0.5
+
+
+def test_dropout_is_uncorrelated_across_rows_features_and_keys(kernel):
+    vertices = torch.arange(2000, device=kernel.device)
+    first, second = (kept(kernel, DropoutMask(0.5, key, vertices), 64) for key in (0, 1))
+    for a, b in ((first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])):
+        assert abs((a == b).float().mean() - 0.5) < 2 / a.numel() ** 0.5
+
+
+def test_dropout_follows_the_vertex_and_feature_rather_than_the_position(kernel):
+    vertices = torch.arange(100, device=kernel.device)
+    whole = kept(kernel, DropoutMask(0.5, 9, vertices), 50)
+    assert torch.equal(kept(kernel, DropoutMask(0.5, 9, vertices.flip(0), 13), 20), whole.flip(0)[:, 13:33])
+
+
+@pytest.mark.parametrize("bits", ACTIVATION_BITS)
+def test_quantiser_gives_the_twins_bytes_and_values(kernel, twin, bits):
+    for width in (0, *WIDTHS):
+        cases = Cases(width, kernel.device)
+        x = cases.matrix(37, width)
+        for row, factor in enumerate((0, -0.0, 1e-42, 1e-20, 1e38, 1e20)):
+            x[row] *= factor
+        x[6], x[7], x[8, -1:], x[9, :1], x[10] = 1.0, -0.3, torch.nan, torch.inf, x[10].abs()
+        packed = kernel.quantise_rows(x, bits, width)
+        assert packed.shape == (37, packed_row_bytes(width, bits))
+        assert_same(packed, twin.quantise_rows(x.cpu(), bits, width))
+        out = kernel.dequantise_rows(packed, width, bits, cases.maybe(cases.matrix(37, width)))
+        assert_same(out, twin.dequantise_rows(packed.cpu(), width, bits))
+        assert_guards_intact(out)
+
+
+@pytest.mark.parametrize("bits", ACTIVATION_BITS)
+def test_quantiser_is_unbiased_and_within_one_level(kernel, bits):
+    torch.set_num_threads(2)
+    row, draws = Cases(0, kernel.device).floats(1, 21), 5000
+    errors = kernel.dequantise_rows(kernel.quantise_rows(row.repeat(draws, 1), bits, 3), 21, bits) - row
+    level = 1.02 * (row.max() - row.min()) / (2**bits - 1)
+    assert 0 < errors.abs().max() <= level
+    assert errors.mean(0).abs().max() <= 2.25 * level / draws**0.5 + 3e-7
+
+
+def test_quantiser_refuses_other_widths_and_sizes(kernel):
+    x = torch.ones(2, 9, device=kernel.device)
+    with pytest.raises(UsageError, match="not 3"):
+        kernel.quantise_rows(x, 3, 0)
+    with pytest.raises(UsageError, match="rows of 13 bytes"):
+        kernel.dequantise_rows(kernel.quantise_rows(x, 4, 0), 9, 8)
