@@ -5,6 +5,7 @@ import os
 import tempfile
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import pairwise
 
 import pytest
 import torch
@@ -106,7 +107,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 def small_model(seed=0, widths=(6, 12, 12, 3)):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        layers = [torch.nn.Linear(a, b) for a, b in zip(widths, widths[1:], strict=False)]
+        layers = [torch.nn.Linear(a, b) for a, b in pairwise(widths)]
     return torch.nn.Sequential(*(part for layer in layers for part in (layer, torch.nn.Tanh())))
 
 
