@@ -8,8 +8,8 @@ from functools import cache, partial
 import numpy as np
 
 from dgcn.cost.memory import peak_memory
+from dgcn.cost.steps import steps_of
 from dgcn.cost.survey import Exchange, Survey
-from dgcn.cost.workload import Aggregation, count_parameters, steps_of
 from dgcn.layout import Layout
 from dgcn.shape import GridShape
 
@@ -45,30 +45,32 @@ class Prediction:
 def predict(survey: Survey, shape: GridShape) -> Prediction:
     workload, sizes, layout = survey.workload, survey.sizes, survey.layout(shape)
     steps = steps_of(workload, sizes.features, sizes.classes)
-    exchange, vertices = (cache(partial(count, shape)) for count in (survey.exchange, survey.vertices))
+    exchange, vertices = cache(partial(survey.exchange, shape)), cache(partial(survey.vertices, shape))
     sent, received, sparse, dense = np.zeros((4, shape.size))
     setup, messages = _adjacency_bytes(layout, exchange(None), sizes.weighted), 0
 
     for step in steps:
-        reach = survey.pruned(step.reach)
-        if not isinstance(step, Aggregation):
-            dense += 2.0 * vertices(reach) * step.inputs * step.outputs * (2 + step.backward)
-        elif step.constant:
+        reach, repeats = survey.pruned(step.reach), 1 + step.recomputed
+        if step.kind == "linear":
+            dense += 2.0 * vertices(reach) * step.inputs * step.width * (repeats + 1 + step.backward)
+        elif step.kind == "batch norm":
+            statistics = _ring_bytes(shape, (24 * repeats + 8) * step.width) / shape.size
+            sent, received = sent + statistics, received + statistics
+            messages += (repeats + 1) * 2 * (shape.size - 1)
+        elif step.kind == "constant product":
             setup += exchange(None).sent.sum() * step.width * workload.value_bytes
-        else:
+        elif step.kind == "product":
             rows, passes = exchange(reach), layout.passes(step.width)
             row_bytes = sum(_row_bytes(len(span), workload.activation_bits, workload.value_bytes) for span in passes)
-            directions = [(rows.sent, rows.received)]
-            if step.backward:
-                directions.append(directions[0] if reach is None and sizes.symmetric else directions[0][::-1])
-            for outgoing, incoming in directions:
+            forward = rows.sent, rows.received
+            backward = forward if reach is None and sizes.symmetric else forward[::-1]
+            for outgoing, incoming in [forward] * repeats + [backward] * step.backward:
                 sent += outgoing * row_bytes
                 received += incoming * row_bytes
                 sparse += 2.0 * rows.entries * step.width
                 messages += len(passes) * _messages(layout, workload.overlap)
 
-    # A ring all-reduce of the gradients and the loss.
-    gradients = 2 * (shape.size - 1) * 4 * (count_parameters(steps) + 1)
+    gradients = _ring_bytes(shape, 4 * (sum(step.parameters for step in steps) + 1))  # the loss travels with them
     return Prediction(
         shape,
         activation_bytes=round(sent.sum()),
@@ -80,6 +82,10 @@ def predict(survey: Survey, shape: GridShape) -> Prediction:
         dense_flops=round(dense.max()),
         memory_bytes=tuple(map(round, peak_memory(survey, layout, steps, exchange, vertices))),
     )
+
+
+def _ring_bytes(shape: GridShape, size: int) -> int:
+    return 2 * (shape.size - 1) * size
 
 
 def _row_bytes(width: int, bits: int, value_bytes: int) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dgcn.cost.scanning import Distances, Team, find_distances, pieces
+from dgcn.cost.steps import steps_of
 from dgcn.cost.survey import Exchange, Sizes, Survey
 from dgcn.cost.workload import Workload
 from dgcn.errors import UsageError
@@ -28,7 +29,7 @@ def survey_graph(
     facts, team = source.facts, team or Team()
     if not 0 <= workload.split < max(1, facts.num_splits):
         raise UsageError(f"there is no split {workload.split}: the graph has {facts.num_splits}, counted from 0")
-    farthest = workload.layers if workload.input_dropout else workload.layers - 1
+    farthest = max(step.reach or 0 for step in steps_of(workload, facts.num_features, facts.num_classes))
     distances = find_distances(source, workload.split, farthest, team)
     runs = _choose_runs(facts.num_vertices, sample_entries / max(1, facts.num_edges, facts.num_vertices), team.size)
     vertices = np.concatenate([np.arange(run.start, run.stop, dtype=np.int32) for run in runs])

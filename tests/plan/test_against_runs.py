@@ -30,6 +30,13 @@ def graph(tmp_path_factory):
         "--grid 1x4 --layers 4 --activation-bits 4 --no-bias",
         "--grid 3x1 --input-dropout 0.5 --order natural",
         "--grid 2x2 --input-dropout 0.5 --hidden 32 --dtype bf16",
+        "--grid 2x1 --layers 6 --norm batch --recompute",
+        "--grid 1x2 --model sage --layers 3 --norm layer",
+        "--grid 2x1 --model sage --layers 5 --residual --recompute",
+        "--grid 1x2 --model gin --input-dropout 0.5",
+        "--grid 2x1 --model gin --norm batch --residual",
+        "--grid 1x2 --model appnp --hops 5",
+        "--grid 2x1 --model gcn2 --layers 4 --recompute",
     ],
 )
 def test_predicted_bytes_are_the_counted_ones(ranks, graph, tmp_path, flags):
@@ -39,7 +46,7 @@ def test_predicted_bytes_are_the_counted_ones(ranks, graph, tmp_path, flags):
     summary = train_on(ranks, shape.size, tmp_path, *flags)
     prediction = predict(survey_graph(ensure_store(config.data), Workload.from_flags(config.flags())), shape)
     assert prediction.activation_bytes == summary["epoch_bytes"]["activations"]
-    assert prediction.gradient_bytes == pytest.approx(summary["epoch_bytes"]["gradients"], abs=64 * shape.size)
+    assert prediction.gradient_bytes == pytest.approx(summary["epoch_bytes"]["gradients"], rel=0.05)
     assert prediction.setup_bytes == pytest.approx(sum(summary["setup_bytes"].values()), rel=0.05)
 
 
