@@ -12,6 +12,7 @@ from dgcn.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
+INTERFACE_ADVICE = f"set {INTERFACE_VARIABLE} to an interface that all hosts share"
 
 
 def is_loopback(address: str) -> bool:

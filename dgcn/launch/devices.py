@@ -14,7 +14,7 @@ Gpus = dict[str, int]
 
 
 def usable_gpus(options: LaunchOptions) -> Gpus:
-    """None for a run on the CPU. Where GPUs were asked for or allocated, having none is an error."""
+    """Empty for a run on the CPU. Where GPUs were asked for or allocated, having none is an error."""
     import torch
 
     if options.device == "cpu":
@@ -25,8 +25,6 @@ def usable_gpus(options: LaunchOptions) -> Gpus:
             raise UsageError(f"{reason}, but torch {torch.__version__} {cause}; pass --device cpu to use the CPU")
         return {}
     indices = list(range(torch.cuda.device_count()))
-    if options.gpus_per_node and len(indices) > 1 and options.gpus_per_node > len(indices):
-        raise UsageError(f"--gpus-per-node is {options.gpus_per_node}, but only {len(indices)} GPUs are visible")
     current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # a script may have chosen already
     indices = sorted(indices[: options.gpus_per_node], key=lambda index: index != current)
     return {str(torch.cuda.get_device_properties(index).uuid): index for index in indices}
@@ -61,8 +59,6 @@ def _reason_to_expect_gpus(options: LaunchOptions, environment: Mapping[str, str
         return "--device cuda needs a GPU"
     if options.backend == "nccl":
         return "--backend nccl needs a GPU"
-    if options.gpus_per_node:
-        return "--gpus-per-node needs a GPU"
     allocated = [name for name in ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS") if environment.get(name)]
     if environment.get("SLURM_GPUS_ON_NODE", "0") != "0":
         allocated.append("SLURM_GPUS_ON_NODE")

@@ -25,6 +25,7 @@ from dgcn.launch.meeting import Link, name_ranks
 
 _CAUSE_WAIT = 1.0
 """Seconds that a symptom waits for its cause to be reported."""
+_TICK = 0.05
 _ANSWER_WAIT = 10.0
 """Seconds that a rank with an error of its own waits for rank 0 to show it."""
 
@@ -38,6 +39,7 @@ class Lifeline:
         self.phase: Callable[[], str] = lambda: "start-up"
         self.on_verdict: Callable[[Failure], None] = lambda verdict: None
         self.verdict: Failure | None = None
+        self._longest_wait = patience
         self._show = show
         self._decided = threading.Event()
         self._lock = threading.RLock()
@@ -60,8 +62,8 @@ class Lifeline:
         """Rank 0 calls `decide` on all ranks' questions; each rank gets the answer at its own index."""
         if self.rank != 0:
             self._send(0, "data", question)
-            return self._receive(1)[0]
-        questions = {0: question, **self._receive(len(self.links))}
+            return self._receive()[0]
+        questions = {0: question, **self._receive()}
         answers = decide([questions[rank] for rank in sorted(questions)])
         for rank in self.links:
             self._send(rank, "data", answers[rank])
@@ -71,7 +73,7 @@ class Lifeline:
         """Wait for every rank to finish, since launchers kill the rest when one exits with a non-zero status."""
         if self.rank != 0:
             self._send(0, "data", None)
-        self._receive(len(self.links))
+        self._receive()
         self._closed = True
         if self.rank == 0:
             for rank in self.links:
@@ -98,14 +100,22 @@ class Lifeline:
         with self._lock, suppress(OSError):  # a lost peer is noticed by reading
             self.links[rank].socket.sendall(json.dumps([kind, value]).encode() + b"\n")
 
-    def _receive(self, count: int) -> dict[int, Any]:
+    def _receive(self) -> dict[int, Any]:
+        """One value from each link. A rank can be stuck while its heart still beats, so this has a deadline too."""
         received: dict[int, Any] = {}
-        while len(received) < count:
-            with suppress(queue.Empty):
-                rank, value = self._inbox.get(timeout=0.05)
+        waited = 0.0 if self.rank == 0 else -2 * _CAUSE_WAIT  # rank 0 knows who is late, so it gives up first
+        while missing := self.links.keys() - received.keys():
+            try:
+                rank, value = self._inbox.get(timeout=_TICK)
                 received[rank] = value
+            except queue.Empty:
+                waited += _TICK
             if self.verdict is not None:
                 raise CommunicationError(self.verdict.text.removeprefix("error: "))
+            if waited > self._longest_wait:
+                raise CommunicationError(
+                    f"timed out after {self._longest_wait:g} s during {self.phase()}, waiting for {name_ranks(missing)}"
+                )
         return received
 
     def _listen(self) -> None:

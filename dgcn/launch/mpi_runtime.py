@@ -2,40 +2,48 @@
 
 from __future__ import annotations
 
+import faulthandler
 import os
 import sys
 import time
 from typing import Any
 
 from dgcn.errors import CommunicationError, UsageError
+from dgcn.launch.options import LaunchOptions
 
 _REMEDY = (
     "load the launcher's MPI module, point MPI4PY_LIBMPI at its libmpi, or rebuild with "
     "`MPICC=mpicc pip install --force-reinstall --no-binary mpi4py mpi4py`"
 )
 _LARGEST_MESSAGE = 16384
+_STANDARD_ERROR = 2
 
 
-def start_mpi(one_host: bool) -> Any:
+def start_mpi(one_host: bool, timeout: float = LaunchOptions.timeout) -> Any:
     """MPI's world communicator."""
     if one_host and "mpi4py.MPI" not in sys.modules:
         os.environ.setdefault("OMPI_MCA_btl", "self,vader")  # Open MPI's TCP transport listens on every interface
     if not hasattr(sys.excepthook, "aborts_mpi"):
         sys.excepthook = _aborting(sys.excepthook)
+    # MPI's start waits for every rank and holds the GIL, so only faulthandler's thread can end it at a deadline.
+    faulthandler.dump_traceback_later(timeout, exit=True, file=_STANDARD_ERROR)
     try:
         from mpi4py import MPI
+
+        if MPI.Is_finalized():
+            raise UsageError("MPI has been finalised already, and cannot be started again in this process")
+        if not MPI.Is_initialized():
+            MPI.Init_thread()
     except (ImportError, RuntimeError) as error:
         raise UsageError(f"mpi4py cannot start MPI ({str(error).splitlines()[0]}); {_REMEDY}") from error
-    if MPI.Is_finalized():
-        raise UsageError("MPI has been finalised already, and cannot be started again in this process")
-    if not MPI.Is_initialized():
-        MPI.Init_thread()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
     return MPI.COMM_WORLD
 
 
-def start_matching_mpi(rank: int, size: int, one_host: bool) -> Any:
+def start_matching_mpi(rank: int, size: int, one_host: bool, timeout: float) -> Any:
     """MPI's world communicator, checked against what the launcher says."""
-    world = start_mpi(one_host)
+    world = start_mpi(one_host, timeout)
     if (world.Get_rank(), world.Get_size()) != (rank, size):
         from mpi4py import MPI
 

@@ -34,8 +34,6 @@ class LaunchOptions:
                 raise UsageError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
         if self.device == "cpu" and self.backend == "nccl":
             raise UsageError("--backend nccl needs GPUs; with --device cpu, use gloo or mpi")
-        if self.device == "cpu" and self.gpus_per_node:
-            raise UsageError("--gpus-per-node contradicts --device cpu")
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> LaunchOptions:
@@ -44,7 +42,7 @@ class LaunchOptions:
     @property
     def startup_timeout(self) -> float:
         """Ranks load their libraries at very different speeds, which a short --timeout must not punish."""
-        return max(self.timeout, 30.0)
+        return max(self.timeout, 60.0)
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +52,7 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, metavar="T", help="threads per rank (default: the rank's share of its cores)")
     add("--device", choices=DEVICES, default=defaults.device, help="default: cuda where there is a GPU, otherwise cpu")
     add("--backend", choices=BACKENDS, default=defaults.backend, help="default: gloo on CPUs, nccl on GPUs")
-    add("--gpus-per-node", type=int, metavar="N", help="use only the first N GPUs of each host (default: all)")
+    add("--gpus-per-node", type=int, metavar="N", help="use at most N GPUs of each host (default: all)")
     add(
         "--timeout",
         type=float,

@@ -75,15 +75,11 @@ def open_venue(placement: Placement, timeout: float) -> Iterator[Venue]:
             store.delete_key(_STORE_KEY)
 
 
-def _interface_advice() -> str:
-    return f"set {addresses.INTERFACE_VARIABLE} to an interface that all hosts share"
-
-
 def _over_mpi(placement: Placement, timeout: float) -> Venue:
-    world = start_matching_mpi(placement.rank, placement.size, placement.one_host)
+    world = start_matching_mpi(placement.rank, placement.size, placement.one_host, timeout)
     listener, mine = invite(placement.one_host) if placement.rank == 0 else (None, None)
     invitation = Invitation.decode(broadcast_text(world, mine.encode() if mine else "", timeout))
-    return Venue(lambda: invitation, listener, _interface_advice())
+    return Venue(lambda: invitation, listener, addresses.INTERFACE_ADVICE)
 
 
 def _from_slurm_step(placement: Placement) -> Venue:
@@ -147,7 +143,7 @@ def _through_store(placement: Placement, store: Any) -> Venue:
         text = store.compare_set(_STORE_KEY, "none", "none")  # a read that does not wait for the key
         return None if text == b"none" else Invitation.decode(text)
 
-    return Venue(read, listener, _interface_advice())
+    return Venue(read, listener, addresses.INTERFACE_ADVICE)
 
 
 def _listen_on_first_free(one_host: bool, ports: list[int]) -> socket.socket:

@@ -20,12 +20,16 @@ class CpuBudget:
     cores: list[int]
     """Physical cores; a second hardware thread adds nothing to these products."""
     quotas: dict[str, float]
-    """CPUs' worth of time, by the identity of each control group that limits the rank."""
+    """CPUs' worth of time, by the identity of each control group or allocation that limits the rank."""
     requested: int | None = None
 
 
 def cpu_budget(placement: Placement, threads: int | None) -> CpuBudget:
-    return CpuBudget(usable_cores(), cgroup_quotas(), threads or requested_threads(placement, os.environ))
+    quotas = cgroup_quotas()
+    # Not every Slurm confines a job to its CPUs. Under mpirun the variable describes only MPI's daemon.
+    if (allocated := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal() and placement.launcher != "mpirun":
+        quotas["slurm"] = int(allocated)
+    return CpuBudget(usable_cores(), quotas, threads or requested_threads(placement, os.environ))
 
 
 def share_threads(budgets: Sequence[CpuBudget]) -> list[int]:

@@ -74,14 +74,14 @@ def gather_ranks(placement: Placement, lifeline: Lifeline, venue: Venue | None =
 
 def build_world(placement: Placement, options: LaunchOptions, lifeline: Lifeline) -> Communicator:
     budget = cpu_budget(placement, options.threads)  # before OpenMP loads, since it may pin this thread
+    if options.backend == "mpi" and placement.size > 1:
+        _require_mpi_launcher(placement)
 
     import torch
 
     from dgcn.comm import LocalCommunicator
     from dgcn.comm.staging import StagedCommunicator
 
-    if options.backend == "mpi" and placement.size > 1:
-        _require_mpi_launcher(placement)
     ends = next(filter(None, (link.ends() for link in lifeline.links.values())), None)
     request = {
         "host": socket.gethostname(),
@@ -132,9 +132,11 @@ def _start_transport(
     """`route` is this rank's address on its way to or from another host."""
     rank, size = placement.rank, placement.size
     if seat.transport == "mpi":
+        everyone = start_matching_mpi(rank, size, placement.one_host, options.startup_timeout)
+
         from dgcn.comm.mpi_transport import MpiCommunicator
 
-        return MpiCommunicator.over(start_matching_mpi(rank, size, placement.one_host), options.timeout)
+        return MpiCommunicator.over(everyone, options.timeout)
 
     from dgcn.comm.torch_transport import TorchCommunicator
 
@@ -150,8 +152,7 @@ def _start_transport(
     except CommunicationError as error:
         if seat.one_host:
             raise
-        advice = f"set {addresses.INTERFACE_VARIABLE} to an interface that all hosts share"
-        raise CommunicationError(f"{error}; {advice}") from error
+        raise CommunicationError(f"{error}; {addresses.INTERFACE_ADVICE}") from error
 
 
 def _open_store(placement: Placement, options: LaunchOptions, lifeline: Lifeline, address: str) -> tuple[Any, str]:
@@ -172,8 +173,7 @@ def _open_store(placement: Placement, options: LaunchOptions, lifeline: Lifeline
         return store or dist.TCPStore(address, port, is_master=False, timeout=timeout), address
     except RuntimeError as error:
         raise CommunicationError(
-            f"rank {placement.rank} cannot reach rank 0 at {address} during start-up; "
-            f"set {addresses.INTERFACE_VARIABLE} to an interface that all hosts share"
+            f"rank {placement.rank} cannot reach rank 0 at {address} during start-up; {addresses.INTERFACE_ADVICE}"
         ) from error
 
 
