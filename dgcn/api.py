@@ -54,6 +54,7 @@ def distribute(
     dtype: torch.dtype = torch.float32,
     activation_bits: int = 32,
     overlap: bool = True,
+    keep_features: bool = True,
 ) -> Graph:
     """This rank's part of a PyG `Data`, which every rank passes whole, or of a store, given by its path.
 
@@ -61,10 +62,13 @@ def distribute(
         split: which of the store's splits, or which column of two-dimensional masks.
         task: for a `Data`, "multiclass", "multilabel" or "regression"; by default it follows from `data.y`.
         seed: of dropout and stochastic rounding; by default rank 0's seed of torch.
+        keep_features: False saves memory by letting the first layer's product overwrite `graph.x`, which then reads
+            NaN. It suits models in which one `GCNConv` is the only reader of `graph.x`.
     """
-    options: dict[str, Any] = {"kernel": kernel, "dtype": dtype, "activation_bits": activation_bits, "overlap": overlap}
-    require_same(grid.world, "arguments", {**options, "kernel": None, "split": split, "task": task, "seed": seed})
-    options["seed"] = gather_json(grid.world, torch.initial_seed())[0] if seed is None else seed
+    options: dict[str, Any] = {"dtype": dtype, "activation_bits": activation_bits, "overlap": overlap}
+    require_same(grid.world, "arguments", {**options, "split": split, "task": task, "seed": seed})
+    seed = gather_json(grid.world, torch.initial_seed())[0] if seed is None else seed
+    options |= {"seed": seed, "kernel": kernel, "keep_features": keep_features}
 
     if not isinstance(data, str | os.PathLike) and not hasattr(type(data), "read_edges"):
         from dgcn.pyg_data import distribute_data

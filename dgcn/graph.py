@@ -24,6 +24,10 @@ Form = Literal["edge_index", "torch.sparse", "SparseTensor"]
 """How the edges were given. PyG's layers treat self-loops and weights differently in each, and so do these."""
 
 
+class _NoSuchAttribute(UsageError, AttributeError):
+    pass
+
+
 class _NotATensor:
     """Explains itself where code that was written for `edge_index` looks inside."""
 
@@ -34,8 +38,12 @@ class _NotATensor:
     def __getitem__(self, index: Any) -> NoReturn:
         raise _not_a_tensor("indexing")
 
-    def size(self, *args: Any) -> NoReturn:
-        raise _not_a_tensor("size")
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if not name.startswith("_") and hasattr(Tensor, name):
+                raise _NoSuchAttribute(*_not_a_tensor(name).args)
+            raise AttributeError(f"a dgcn {type(self).__name__} has no attribute {name!r}")
 
     @classmethod
     def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
@@ -64,6 +72,7 @@ class Graph(Vertices, _NotATensor):
         dtype: torch.dtype = torch.float32,
         activation_bits: int = 32,
         overlap: bool = True,
+        keep_features: bool = True,
         form: Form = "edge_index",
     ) -> None:
         super().__init__(grid, source, split, kernel, dtype)
@@ -80,7 +89,7 @@ class Graph(Vertices, _NotATensor):
             features = torch.from_numpy(source.read_features(span.start, span.stop)).to(grid.device, dtype)
 
         wire = Wire(self.kernel, grid.timer, KeyStream(seed, f"rounding {grid.rank}"), overlap, activation_bits)
-        self._local = Slice(grid, adjacency, wire, features, self.origins, KeyStream(seed, "dropout"))
+        self._local = Slice(grid, adjacency, wire, features, self.origins, KeyStream(seed, "dropout"), keep_features)
         self._whole = Hop(self._local)
 
     @property

@@ -18,10 +18,12 @@ from dgcn.nn.dropout import activate, draw_mask
 from dgcn.nn.norms import batch_norm
 from dgcn.summa.hop import Slice
 
-_MIXING = (
-    *("sum", "nansum", "mean", "nanmean", "std", "var", "std_mean", "var_mean", "median", "prod", "logsumexp"),
-    *("max", "min", "amax", "amin", "cumsum", "softmax", "log_softmax"),
-)
+_DIM_POSITION = {
+    **dict.fromkeys(("sum", "nansum", "mean", "nanmean", "std", "var", "std_mean", "var_mean", "median", "prod"), 1),
+    **dict.fromkeys(("max", "min", "amax", "amin", "logsumexp", "cumsum", "softmax", "log_softmax"), 1),
+    **dict.fromkeys(("norm", "normalize", "linalg_norm", "linalg_vector_norm"), 2),
+}
+"""The functions that combine elements along `dim`, and where that is among their arguments."""
 
 
 def watched_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -60,8 +62,9 @@ class _Watch(TorchFunctionMode):
             result = handler(self, *args, **kwargs)
             if result is not None:
                 return result
-        elif getattr(func, "__name__", None) in _MIXING and args:
-            self._refuse_mixing(func.__name__, args[0], args[1] if len(args) > 1 else kwargs.get("dim"), kwargs)
+        elif args and (position := _DIM_POSITION.get(getattr(func, "__name__", ""))):
+            dim = args[position] if len(args) > position else kwargs.get("dim", kwargs.get("axis"))
+            self._refuse_mixing(func.__name__, args[0], kwargs.get("other", dim))
         return func(*args, **kwargs)
 
     def _is_per_vertex(self, x: Any) -> bool:
@@ -72,10 +75,9 @@ class _Watch(TorchFunctionMode):
         alike = self._is_per_vertex(x) and (x.dtype, x.device) == (features.dtype, features.device)
         return alike and x.layout == torch.strided and 0 not in x.shape[1:]
 
-    def _refuse_mixing(self, name: str, x: Any, dim: Any, kwargs: dict[str, Any]) -> None:
-        if not self._is_per_vertex(x) or x.dim() != 2 or isinstance(dim, Tensor) or "other" in kwargs:
+    def _refuse_mixing(self, name: str, x: Any, dim: Any) -> None:
+        if not self._is_per_vertex(x) or x.dim() != 2 or isinstance(dim, Tensor):
             return
-        dim = kwargs.get("axis", dim)
         over_everything = "softmax" not in name and (dim is None or isinstance(dim, bool))
         if over_everything or any(axis in (0, -2) for axis in (dim if isinstance(dim, tuple | list) else [dim])):
             raise UsageError(f"cannot distribute {name}() over the vertices: it would see only one rank's rows")

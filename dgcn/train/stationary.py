@@ -19,20 +19,21 @@ if TYPE_CHECKING:
 
 class StationaryLearner:
     def __init__(self, grid: dgcn.Grid, source: GraphSource, config: TrainConfig) -> None:
-        product = config.product
+        product, options = config.product, config.model
         self._graph = graph = dgcn.distribute(
             source,
             grid,
-            split=config.model.split,
+            split=options.split,
             seed=config.loop.seed,
             kernel=product.kernel,
             dtype=torch.bfloat16 if product.dtype == "bf16" else torch.float32,
             activation_bits=product.activation_bits,
             overlap=product.overlap,
+            keep_features=options.model != "gcn" or options.residual or options.input_dropout > 0,
         )
         self.kernel = graph.kernel
-        self._scoring = Scoring(graph, config.model)
-        self.model = make_model(config.model, graph.num_features, graph.num_classes, config.loop.seed).to(grid.device)
+        self._scoring = Scoring(graph, options)
+        self.model = make_model(options, graph.num_features, graph.num_classes, config.loop.seed).to(grid.device)
         self._training, self._validation = graph.prune(graph.train_mask), graph.prune(graph.val_mask)
 
     def loss(self, epoch: int) -> Tensor:

@@ -4,8 +4,7 @@ from torch_geometric.nn.models import GCN as PygGCN
 
 from dgcn.graph import Graph
 from dgcn.grid import Grid
-from dgcn.nn import GCN
-from dgcn.nn.losses import cross_entropy_share
+from dgcn.nn import GCN, Objective
 from dgcn.shape import GridShape
 from tests.support.graphs import GRIDS, Case, assemble, assert_matches
 
@@ -35,20 +34,16 @@ def differentiate(world, shape, states, kernel):
         graph = Graph(grid, case.source(), kernel=kernel)
         model = GCN(case.features, hidden, layers, case.classes)
         model.load_state_dict(state)
-        total = int((case.build().splits == 1).sum())
-        labels = graph.y.where(graph.train_mask, -1)
+        objective = Objective(graph, graph.train_mask)
         variants = {}
         for variant in ("whole", "pruned", "learned features"):
-            learned = variant == "learned features"
-            x = graph.x.clone().requires_grad_() if learned else graph.x
-            hops = None if variant == "whole" else graph.hops(graph.train_mask, layers, prune_features=learned)
-            at_outputs = hops[-1].at_outputs if hops else lambda values: values
+            x = graph.x.clone().requires_grad_() if variant == "learned features" else graph.x
             model.zero_grad()
-            out = model(x, hops or graph)
-            loss = cross_entropy_share(out, at_outputs(labels), total, graph.kernel)
+            out = model(x, graph if variant == "whole" else graph.prune(graph.train_mask))
+            loss = objective.loss_share(out)
             loss.backward()
             variants[variant] = {
-                "out": (at_outputs(graph.origins), out.detach()),
+                "out": (graph.origins if variant == "whole" else graph.origins[graph.train_mask], out.detach()),
                 "loss": loss.detach(),
                 "x": (graph.origins, x.grad),
                 **{name: parameter.grad for name, parameter in model.named_parameters()},

@@ -1,0 +1,95 @@
+"""Every model of `dgcn train` in plain PyG, so that trained weights can be used without dgcn.
+
+model = load_run("runs/my-run")
+outputs = model(data.x, data.edge_index)
+"""
+
+import json
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import nn
+from torch_geometric import nn as pyg
+
+NORMS = {"none": (None, {}), "batch": ("batch_norm", {}), "layer": ("layer_norm", {"mode": "node"})}
+
+
+def load_run(run):
+    config = json.loads(Path(run, "config.json").read_text())
+    graph = json.loads(Path(run, "summary.json").read_text())["graph"]
+    model = make_pyg_model(config, graph["num_features"], graph["num_classes"])
+    model.load_state_dict(load_file(Path(run, "model.safetensors")))
+    return model.eval()
+
+
+def make_pyg_model(config, features, outputs):
+    """`config` maps the names of flags to their values. The caller applies any input dropout."""
+    if config["model"] in ("appnp", "gcn2"):
+        return (APPNPNet if config["model"] == "appnp" else GCNII)(config, features, outputs)
+    if config["residual"]:
+        return Residual(config, features, outputs)
+    return make_stack(config, features, outputs)
+
+
+def make_stack(config, features, outputs):
+    kind, options = {
+        "gcn": (pyg.GCN, {"bias": config["bias"], "normalize": config["normalize_adjacency"]}),
+        "sage": (pyg.GraphSAGE, {"bias": config["bias"]}),
+        "gin": (pyg.GIN, {}),
+    }[config["model"]]
+    norm, norm_kwargs = NORMS[config["norm"]]
+    act = "relu" if config["activation"] == "relu" else None
+    sizes = features, config["hidden"], config["layers"], outputs
+    return kind(*sizes, dropout=config["dropout"], act=act, norm=norm, norm_kwargs=norm_kwargs, **options)
+
+
+def make_norms(config, count):
+    kind = {"none": nn.Identity, "batch": pyg.BatchNorm, "layer": nn.LayerNorm}[config["norm"]]
+    return nn.ModuleList(kind(config["hidden"]) for _ in range(count))
+
+
+class Residual(nn.Module):
+    def __init__(self, config, features, outputs):
+        super().__init__()
+        self.lin_in = nn.Linear(features, config["hidden"])
+        self.convs = make_stack(config, config["hidden"], config["hidden"]).convs
+        self.norms = make_norms(config, config["layers"] + 1)
+        self.lin_out = nn.Linear(config["hidden"], outputs)
+        act = nn.ReLU() if config["activation"] == "relu" else nn.Identity()
+        self.activate = nn.Sequential(act, nn.Dropout(config["dropout"]))
+
+    def forward(self, x, edge_index, edge_weight=None):
+        weights = () if edge_weight is None else (edge_weight,)
+        x = self.lin_in(x)
+        for conv, norm in zip(self.convs, self.norms[:-1], strict=True):
+            x = x + conv(self.activate(norm(x)), edge_index, *weights)
+        return self.lin_out(self.activate(self.norms[-1](x)))
+
+
+class APPNPNet(nn.Module):
+    def __init__(self, config, features, outputs):
+        super().__init__()
+        norm, norm_kwargs = NORMS[config["norm"]]
+        widths = [features, *[config["hidden"]] * (config["layers"] - 1), outputs]
+        self.mlp = pyg.MLP(widths, dropout=float(config["dropout"]), norm=norm, norm_kwargs=norm_kwargs)
+        self.prop = pyg.APPNP(config["hops"], config["alpha"])
+
+    def forward(self, x, edge_index, edge_weight=None):
+        return self.prop(self.mlp(x), edge_index, edge_weight)
+
+
+class GCNII(nn.Module):
+    def __init__(self, config, features, outputs):
+        super().__init__()
+        width, depths = config["hidden"], range(1, config["layers"] + 1)
+        self.lin_in = nn.Linear(features, width)
+        self.convs = nn.ModuleList(pyg.GCN2Conv(width, config["alpha"], config["theta"], depth) for depth in depths)
+        self.norms = make_norms(config, config["layers"])
+        self.lin_out = nn.Linear(width, outputs)
+        self.dropout = nn.Dropout(config["dropout"])
+
+    def forward(self, x, edge_index, edge_weight=None):
+        x = x_0 = self.lin_in(x).relu()
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            x = norm(conv(self.dropout(x), x_0, edge_index, edge_weight)).relu()
+        return self.lin_out(self.dropout(x))

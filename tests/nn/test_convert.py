@@ -1,0 +1,202 @@
+import copy
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from torch import nn
+from torch.nn import functional
+from torch_geometric.utils import dropout_edge
+
+import dgcn
+from tests.nn.support import alone, assert_same, joined, observe, randomised
+from tests.support.graphs import Case, assert_matches
+
+CASE = Case(weighted=True, seed=2)
+TINY = Case(vertices=5, edges=9, seed=1)
+
+
+class Net(nn.Module):
+    """As people write them: three kinds of norm, residuals, functional calls, and a `Data` for an argument."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.first = pyg.GCNConv(5, 8)
+        self.sage = pyg.SAGEConv(8, 8)
+        self.gin = pyg.GINConv(pyg.MLP([8, 6, 8], dropout=dropout), train_eps=True)
+        self.norms = nn.ModuleList([nn.BatchNorm1d(8, momentum=None), pyg.BatchNorm(8), pyg.LayerNorm(8)])
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(8, 3), nn.ReLU(inplace=True), nn.Linear(3, 3))
+        self.rate = dropout
+
+    def forward(self, data, x=None):
+        x = self.first(data.x if x is None else x, data.edge_index, data.edge_weight)
+        x = functional.dropout(functional.relu(self.norms[0](x)), self.rate, self.training)
+        x = x + self.norms[1](self.sage(x, data.edge_index)).relu()
+        x = x + self.norms[2](self.gin(x, data.edge_index))
+        return self.head(x).log_softmax(1)
+
+
+MODELS = {
+    "hand-written": Net,
+    "plain GCN": lambda: pyg.GCN(5, 8, 3, 3),
+    "plain GraphSAGE": lambda: pyg.GraphSAGE(5, 8, 2, 3),
+    "GIN": lambda: pyg.GIN(5, 8, 2, 3, norm="batch_norm", act="elu", jk="cat"),
+    "Sequential": lambda: pyg.Sequential(
+        "x, edge_index", [(pyg.GraphConv(5, 4), "x, edge_index -> x"), nn.BatchNorm1d(4, affine=False)]
+    ),
+}
+
+
+def caller(model, graph):
+    return lambda x: model(graph, x) if isinstance(model, Net) else model(x, graph.edge_index)
+
+
+def observe_converted(world, shape, case, states):
+    grid = dgcn.Grid(world, shape)
+    graph = dgcn.distribute(case.build().as_pyg(), grid)
+    pruned, results = graph.prune(graph.train_mask), []
+    for name, state in states.items():
+        model = dgcn.convert(MODELS[name](), grid)
+        model.load_state_dict(state)
+        for training in (True, False):
+            x = graph.x.clone().requires_grad_()
+            results.append(observe(model.train(training), caller(model, graph), x, graph.origins))
+        results.append(observe(model, caller(model, pruned), graph.x, graph.origins[graph.train_mask]))
+    return results
+
+
+@pytest.mark.parametrize(("size", "shape", "case"), [(1, "1x1", CASE), (6, "2x3", CASE), (6, "2x3", TINY)])
+def test_converted_models_equal_pyg_on_a_directed_graph(ranks, size, shape, case):
+    torch.manual_seed(0)
+    data = case.build().as_pyg()
+    models = {name: randomised(make()) for name, make in MODELS.items()}
+    states = {name: model.state_dict() for name, model in models.items()}
+    results = iter(joined(ranks.run(size, observe_converted, shape, case, states)))
+    vertices = torch.arange(case.vertices)
+    for name, model in models.items():
+        call = caller(model, data)
+        for training in (True, False):
+            expected = observe(model.train(training), call, data.x.clone().requires_grad_(), vertices)
+            assert_same(next(results), expected, f"{name}, training={training}", 1e-4)
+        expected = observe(model, lambda x, call=call: call(x)[data.train_mask], data.x, vertices[data.train_mask])
+        assert_same(next(results), expected, f"{name}, pruned", 1e-4)
+
+
+def fit(model, loss, steps=5):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    losses = []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        losses.append(loss())
+        losses[-1].backward()
+        optimizer.step()
+    return torch.stack(losses).detach()
+
+
+def train_wrapped(world, shape, dropout):
+    grid = dgcn.Grid(world, shape)
+    torch.manual_seed(world.rank)
+    graph = dgcn.distribute(CASE.build().as_pyg(), grid)
+    original = Net(dropout)
+    model = dgcn.wrap(original, grid)
+    losses = fit(model, lambda: dgcn.loss(model(graph), graph, graph.train_mask))
+    return losses, original.state_dict(), graph.gather(copy.deepcopy(model).eval()(graph))
+
+
+def test_training_the_twin_trains_the_original_as_pyg_would(ranks):
+    data = CASE.build().as_pyg()
+    torch.manual_seed(0)
+    model = Net()
+    expected = fit(model, lambda: functional.nll_loss(model(data)[data.train_mask], data.y[data.train_mask]))
+    for losses, state, out in ranks.run(6, train_wrapped, "2x3", 0.0):
+        assert_matches(losses, expected, "losses", 1e-4)
+        assert_matches(out, model.eval()(data), "output", 1e-4)
+        loaded = Net().eval()
+        loaded.load_state_dict(state)
+        assert_matches(loaded(data), out, "plain PyG with the trained weights", 1e-4)
+
+
+def test_dropout_is_the_same_on_every_grid(ranks):
+    (without, _, _), (single, _, _) = (ranks.run(1, train_wrapped, "1x1", rate)[0] for rate in (0.0, 0.5))
+    assert (single - without).abs().min() > 1e-4
+    assert_matches(ranks.run(6, train_wrapped, "2x3", 0.5)[0][0], single, "losses", 1e-4)
+
+
+def test_a_plain_gcn_becomes_the_fused_one_and_drops_the_same_elements():
+    grid, original = alone(), pyg.GCN(5, 8, 3, 3, dropout=0.5)
+    fused = dgcn.convert(original, grid)
+    seen = []
+    original.convs[0].register_forward_hook(lambda *_: seen.append(True))
+    hooked = dgcn.convert(dgcn.convert(original, grid), grid)
+    assert type(fused) is dgcn.nn.GCN and type(hooked) is pyg.GCN
+    graphs = [dgcn.distribute(CASE.build().as_pyg(), grid, seed=3) for _ in range(2)]
+    assert_matches(fused(graphs[0].x, graphs[0]), hooked(graphs[1].x, graphs[1]), "outputs")
+    assert seen == [True]
+
+
+def test_everything_that_cannot_be_distributed_is_named():
+    class Custom(pyg.GCNConv):
+        pass
+
+    parts = {
+        "GATConv has no distributed version": pyg.GATConv(5, 3),
+        "aggr='max'": pyg.SAGEConv(5, 3, aggr="max"),
+        "flow='target_to_source'": pyg.GCNConv(5, 3, flow="target_to_source"),
+        "dropout=0.5": pyg.APPNP(2, 0.1, dropout=0.5),
+        "in_channels=-1": pyg.GraphConv(-1, 3),
+        "Linear is lazy": pyg.Linear(-1, 3),
+        "Custom is a subclass": Custom(5, 3),
+        "GraphNorm": pyg.GraphNorm(5),
+        "PairNorm": pyg.PairNorm(),
+        "TopKPooling": pyg.TopKPooling(5),
+        "InstanceNorm1d": nn.InstanceNorm1d(5),
+        "Softmax with dim=0": nn.Softmax(0),
+        "ckpt_grad": pyg.DeepGCNLayer(pyg.GCNConv(5, 5), ckpt_grad=True),
+    }
+    with pytest.raises(dgcn.UsageError) as caught:
+        dgcn.convert(nn.ModuleList([*parts.values(), pyg.GCNConv(5, 3)]), alone())
+    for index, (words, line) in enumerate(zip(parts, str(caught.value).splitlines()[1:], strict=True)):
+        assert line.strip().startswith(f"model.{index}: ") and words in line
+
+
+def test_a_lazy_layer_that_has_run_is_converted():
+    data, layer = CASE.build().as_pyg(), pyg.SAGEConv((-1, -1), 3)
+    expected = layer(data.x, data.edge_index)
+    graph = dgcn.distribute(data, alone())
+    assert_matches(dgcn.convert(layer, graph.grid)(graph.x, graph), expected, "output")
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, edge_index):
+        return self.function(x, edge_index)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, edges: x - x.mean(0), r"mean\(\) over the vertices"),
+        (lambda x, edges: x / torch.max(x), r"max\(\) over the vertices"),
+        (lambda x, edges: functional.softmax(x, dim=0), r"softmax\(\) over the vertices"),
+        (lambda x, edges: functional.normalize(x, dim=0), r"normalize\(\) over the vertices"),
+        (lambda x, edges: pyg.global_mean_pool(x, None), r"mean\(\) over the vertices"),
+        (lambda x, edges: x[edges[0]], "indexing on the edges"),
+        (lambda x, edges: dropout_edge(edges), "on the edges"),
+        (lambda x, edges: edges.t(), "t on the edges"),
+        (lambda x, edges: torch.sparse.mm(edges, x), "on the edges"),
+    ],
+)
+def test_a_forward_that_needs_the_whole_graph_is_stopped(function, message):
+    graph = dgcn.distribute(CASE.build().as_pyg(), alone())
+    with pytest.raises(dgcn.UsageError, match=message):
+        dgcn.convert(Calls(function), graph.grid)(graph.x, graph.edge_index)
+
+
+def test_reductions_within_a_vertex_are_left_alone():
+    def function(x, edges):
+        return torch.stack([x, x.softmax(-1)]).sum(0) + torch.max(x, x.mean(1, keepdim=True))
+
+    graph = dgcn.distribute(CASE.build().as_pyg(), alone())
+    assert torch.equal(dgcn.convert(Calls(function), graph.grid)(graph.x, graph), function(graph.x, None))
