@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 # Apostrophes before a formula count as part of it, so that removing one always restores the text.
-_FORMULA = r"^'*(\s*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]|[\t\r\n])"
+_FORMULA = r"^'*(\s*[=+\-@]|[\t\r\n])"
 _SIGNED_NUMBER = r"^[+-]\d+(\.\d+)?$"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _CONVERTIBLE = rf"(?i)^(true|false|([\d .,:/%$()+-]|{_MONTH}){{0,40}}\d([\d .,:/%$()+etz-]|[ap]m|{_MONTH}){{0,40}})$"

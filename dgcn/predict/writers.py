@@ -58,12 +58,21 @@ class Writer:
     def __init__(self, stack: ExitStack, options: ResultOptions) -> None:
         options.path.parent.mkdir(parents=True, exist_ok=True)
         self._stack, self._options = stack, options
-        self._files = [stack.enter_context(replacing(path)) for path in output_paths(options)]
+        self._files = [stack.enter_context(replacing(path)) for path in reversed(output_paths(options))][::-1]
         self._append: Callable[[Any], object] | None = None
         self._examples: dict[str, str] = {}
 
     def write(self, rows: Rows, columns: Columns, total: int, id_length: int) -> None:
         """`total` counts the rows of all pieces, and `id_length` is that of the longest id that is text."""
+        try:
+            self._write(rows, columns, total, id_length)
+            for file in self._files:
+                file.flush()
+        except OSError:
+            with self._stack:  # discarding the files gives the error the file's name
+                raise
+
+    def _write(self, rows: Rows, columns: Columns, total: int, id_length: int) -> None:
         if self._options.format == ".npy":
             ids = rows.ids.to_numpy(zero_copy_only=False)
             arrays = columns.array(rows), ids.astype(f"<U{max(1, id_length)}") if ids.dtype == object else ids

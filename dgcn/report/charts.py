@@ -119,7 +119,7 @@ def _formatter(show: Callable[[float], str]) -> FuncFormatter:
 
 
 def _new_axes(across: str, up: str) -> Axes:
-    axes = Figure(figsize=(6, 3.7)).add_axes((0.135, 0.135, 0.835, 0.775), xlabel=across, ylabel=up)
+    axes = Figure(figsize=(6, 3.6), layout="constrained").add_subplot(xlabel=across, ylabel=up)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e6e6e6")
     axes.set_axisbelow(True)

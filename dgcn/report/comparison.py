@@ -20,7 +20,7 @@ _NOT_A_VARIANT = {
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#332288", "#999933", "#882255")
 
 
-def colour(index: int) -> str:
+def _colour(index: int) -> str:
     if index < len(_COLOURS):
         return _COLOURS[index]
     return "#" + "".join(f"{round(255 * part):02x}" for part in colorsys.hls_to_rgb(index * 0.381966 % 1, 0.42, 0.55))
@@ -73,7 +73,7 @@ class Comparison:
         groups: dict[tuple[Any, ...], Group] = {}
         for run in runs:
             label = self.label(run)
-            key = (variants.setdefault(label, Variant(label, colour(len(variants)))), run.ranks, run.grid, run.metric)
+            key = (variants.setdefault(label, Variant(label, _colour(len(variants)))), run.ranks, run.grid, run.metric)
             groups.setdefault(key, Group(*key)).runs.append(run)
         self.variants = list(variants.values())
         self.groups = sorted(groups.values(), key=lambda group: (group.ranks or 0, self.variants.index(group.variant)))

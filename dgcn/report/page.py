@@ -8,22 +8,23 @@ from collections.abc import Callable, Iterable, Sequence
 from html import escape
 
 from dgcn.report import charts
-from dgcn.report.comparison import Comparison, Group, colour
+from dgcn.report.comparison import Comparison, Group
 from dgcn.report.runs import Run
 from dgcn.report.table import Column, bytes_reader, metric_title, run_columns
 from dgcn.units import BYTE_KINDS, printable, readable_bytes, readable_seconds
 
 PAGE_START = '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n<meta name="generator" content="dgcn">'
 
-_MOST_PHASES = 8
+_PHASE_COLOURS = ("#77aadd", "#ee8866", "#eedd88", "#ffaabb", "#99ddff", "#44bb99", "#bbcc33", "#aaaa00")
+"""Paul Tol's light scheme, so that a phase is not taken for a run."""
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 76rem; margin: 0 auto;
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 78rem; margin: 0 auto;
   padding: 1.5rem 1rem 3rem; overflow-wrap: break-word; print-color-adjust: exact }
 h1 { margin: 0 } h2 { font-size: 1.2rem; margin: 2.2rem 0 0; padding-top: .8rem; border-top: 1px solid #d8dee4 }
 p { color: #57606a; margin: .2rem 0 .7rem } summary { cursor: pointer; margin-top: 1rem }
 .scroll { overflow-x: auto } table { border-collapse: collapse; font-size: 13px; width: 100% }
-th, td { padding: .3rem .5rem; text-align: left; border-bottom: 1px solid #eaeef2 }
+th, td { padding: .3rem .4rem; text-align: left; border-bottom: 1px solid #eaeef2 }
 th { vertical-align: bottom; border-bottom-color: #8c959f } tbody tr:hover { background: #f6f8fa }
 td > div { width: max-content; max-width: 20rem; unicode-bidi: isolate }
 .number { text-align: right; font-variant-numeric: tabular-nums } td.number { white-space: nowrap }
@@ -101,7 +102,7 @@ def _phases(comparison: Comparison) -> str:
     if not timed:
         return _section("Time by phase", "Train with --timing to record it.", "")
     totals = sum((phases for _, phases in timed), Counter[str]())
-    colours = {name: colour(index) for index, (name, _) in enumerate(totals.most_common(_MOST_PHASES))}
+    colours = {name: shade for (name, _), shade in zip(totals.most_common(), _PHASE_COLOURS, strict=False)}
     rest = {"remaining phases": "#afb8c1"} if len(totals) > len(colours) else {}
     longest = max(phases.total() for _, phases in timed)
     rows = []
@@ -200,7 +201,7 @@ def _group_cells(group: Group) -> list[str]:
 def _cell(column: Column, value: float | str | None, deviation: float | None = None) -> str:
     if column.show is None or isinstance(value, str):
         return _text(str(value))
-    shown = "–" if value is None else column.show(value) + (f" ± {column.show(deviation)}" if deviation else "")
+    shown = "–" if value is None else column.show(value) + ("" if deviation is None else f" ± {column.show(deviation)}")
     return f'<td class="number">{escape(shown)}</td>'
 
 

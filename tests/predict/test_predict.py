@@ -12,15 +12,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch_geometric.nn.models import GCN as PygGCN
 
-from dgcn.partition import ensure_store
-from dgcn.partition.request import GraphRequest
 from dgcn.predict import stream, writers
 from dgcn.predict.job import predict
 from dgcn.predict.options import parse_config
 from dgcn.shape import GridShape
 from tests.support.commands import run_module, train_on
 from tests.support.graphs import Case, assert_matches
-from tests.support.runs import attempt, crash, ending_of, predict_on, read_rows, save_graph, snapshot
+from tests.support.runs import attempt, crash, ending_of, predict_on, read_rows, save_arrays, save_store, snapshot
 
 CASE = Case(vertices=150, edges=600, features=6, classes=4, weighted=True)
 MODEL = ["--hidden", 10, "--epochs", 12, "--lr", 0.05]
@@ -28,7 +26,7 @@ MODEL = ["--hidden", 10, "--epochs", 12, "--lr", 0.05]
 
 @pytest.fixture(scope="module")
 def graph(tmp_path_factory):
-    return save_graph(CASE, tmp_path_factory.mktemp("graph") / "graph.pt")
+    return save_store(CASE.build().as_pyg(), tmp_path_factory.mktemp("graph") / "graph")
 
 
 @pytest.fixture(scope="module")
@@ -141,8 +139,7 @@ def test_rank_0_holds_one_bounded_piece_at_a_time(ranks, run, tmp_path):
 def test_a_new_graph_needs_no_labels(ranks, run, tmp_path, case):
     data = case.build().as_pyg()
     del data.y, data.train_mask, data.val_mask, data.test_mask
-    torch.save(data, tmp_path / "new.pt")
-    flags = ["--graph", tmp_path / "new.pt", "--output", "probabilities"]
+    flags = ["--graph", save_arrays(data, tmp_path / "new.npz"), "--output", "probabilities"]
     assert predict_on(ranks, 4, run, tmp_path / "out.npy", *flags).error is None
     assert_matches(torch.from_numpy(np.load(tmp_path / "out.npy")), in_pyg(run, case)[1].softmax(1), "probabilities")
     assert "needs labels" in predict_on(ranks, 2, run, tmp_path / "out.csv", *flags, "--with-labels").error
@@ -151,8 +148,7 @@ def test_a_new_graph_needs_no_labels(ranks, run, tmp_path, case):
 def trained_on_columns(ranks, folder, labels, task):
     data = CASE.build().as_pyg()
     data.y = labels
-    torch.save(data, folder / "graph.pt")
-    return train_on(ranks, 2, folder / "run", "--graph", folder / "graph.pt", *MODEL, "--task", task)
+    return train_on(ranks, 2, folder / "run", "--graph", save_store(data, folder / "graph", task=task), *MODEL)
 
 
 def test_a_multi_label_run_writes_sets_of_labels(ranks, tmp_path):
@@ -186,20 +182,21 @@ def test_a_regression_writes_values_in_the_labels_units(ranks, tmp_path, targets
 
 
 def test_the_run_s_graph_is_found_again_or_missed_aloud(ranks, tmp_path):
-    graph, run, out = save_graph(CASE, tmp_path / "graph.pt"), tmp_path / "run", tmp_path / "out.csv"
-    train_on(ranks, 1, run, "--graph", graph, *MODEL)
+    graph, run, out = save_arrays(CASE.build().as_pyg(), tmp_path / "graph.npz"), tmp_path / "run", tmp_path / "out.csv"
+    train_on(ranks, 1, run, "--graph", graph, "--directed", *MODEL)
     store = json.loads((run / "run.json").read_text())["store"]
-    graph.rename(tmp_path / "away.pt")
+    graph.rename(tmp_path / "away.npz")
     assert predict_on(ranks, 2, run, out).error is None  # from the store alone
     expected = out.read_bytes()
 
     shutil.rmtree(store)
     assert "is no longer where it was" in predict_on(ranks, 2, run, out).error
-    (tmp_path / "away.pt").rename(graph)
+    (tmp_path / "away.npz").rename(graph)
     assert predict_on(ranks, 2, run, out).error is None  # from the files alone
     assert out.read_bytes() == expected
 
-    ensure_store(GraphRequest(str(save_graph(Case(features=6, classes=4), graph))))
+    save_arrays(Case(features=6, classes=4).build().as_pyg(), graph)
+    shutil.rmtree(store)
     assert "has changed since" in predict_on(ranks, 2, run, out).error
     assert out.read_bytes() == expected
     assert not list(tmp_path.glob("*.partial"))

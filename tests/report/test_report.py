@@ -16,7 +16,7 @@ from dgcn.report.runs import read_runs
 from scripts.bench import sweep
 from tests.support.commands import read_metrics, train_on
 from tests.support.graphs import Case
-from tests.support.runs import attempt, crash, read_rows, read_summary, save_graph, snapshot
+from tests.support.runs import attempt, crash, read_rows, read_summary, save_store, snapshot
 
 
 class Page(HTMLParser):
@@ -39,7 +39,7 @@ class Page(HTMLParser):
 
 @pytest.fixture(scope="module")
 def usual(tmp_path_factory):
-    graph = save_graph(Case(vertices=200, edges=600), tmp_path_factory.mktemp("graph") / "graph.pt")
+    graph = save_store(Case(vertices=200, edges=600).build().as_pyg(), tmp_path_factory.mktemp("graph") / "graph")
     return ["--graph", str(graph), "--hidden", "16", "--epochs", "4", "--pack-kib", "0"]
 
 

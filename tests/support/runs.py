@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-import torch
+import numpy as np
 
 from dgcn.errors import DgcnError
+from dgcn.partition.build import write_store
+from dgcn.partition.request import GraphRequest
 from dgcn.predict import options, stream
 from dgcn.predict.job import predict
 from dgcn.train.config import parse_config
@@ -99,8 +101,14 @@ def read_rows(path):
         return list(csv.DictReader(file))
 
 
-def save_graph(case, path):
-    torch.save(case.build().as_pyg(), path)
+def save_arrays(data, path):
+    np.savez(path, **{name: tensor.numpy() for name, tensor in data.items()})
+    return path
+
+
+def save_store(data, path, **options):
+    """A directed store of a PyG `Data`, which spares each run the child process that would write one."""
+    write_store(GraphRequest(str(save_arrays(data, f"{path}.npz")), directed=True, **options), path)
     return path
 
 

@@ -24,7 +24,7 @@ from tests.support.runs import (
     crash,
     learned,
     limit_files,
-    save_graph,
+    save_store,
     saved_epochs,
     snapshot,
 )
@@ -32,7 +32,7 @@ from tests.support.runs import (
 
 @pytest.fixture(scope="module")
 def usual(tmp_path_factory):
-    graph = save_graph(Case(), tmp_path_factory.mktemp("graph") / "graph.pt")
+    graph = save_store(Case().build().as_pyg(), tmp_path_factory.mktemp("graph") / "graph")
     return ["--graph", graph, "--hidden", 32, "--epochs", 8, "--checkpoint-every", 2, "--resume"]
 
 

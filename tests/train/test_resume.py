@@ -4,14 +4,15 @@ import os
 import shutil
 import signal
 from functools import partial
+from unittest import mock
 
 import pytest
-import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
 from dgcn.reducers.presets import PRESETS
 from dgcn.train.config import parse_config
+from dgcn.train.state import TrainingState
 from tests.support.commands import read_losses, read_metrics, train_on
 from tests.support.graphs import Case, assert_matches
 from tests.support.runs import (
@@ -22,7 +23,7 @@ from tests.support.runs import (
     crash,
     learned,
     read_summary,
-    save_graph,
+    save_store,
     saved_epochs,
     snapshot,
 )
@@ -34,7 +35,7 @@ SGD = ["--optimizer", "sgd", "--lr", 0.2, "--momentum", 0.9]
 
 @pytest.fixture(scope="module")
 def usual(tmp_path_factory):
-    graph = save_graph(CASE, tmp_path_factory.mktemp("graph") / "graph.pt")
+    graph = save_store(CASE.build().as_pyg(), tmp_path_factory.mktemp("graph") / "graph")
     return ["--graph", graph, "--hidden", 12, "--epochs", 8, "--checkpoint-every", 3, "--input-dropout", 0.1]
 
 
@@ -96,25 +97,33 @@ def test_a_run_continues_on_another_grid(ranks, usual, unbroken, tmp_path, size,
         assert_matches(ours[name], theirs[name], name, 1e-4)
 
 
-def residual_sums(run):
+def residual_sums(*states):
     sums = {}
-    for key, tensor in load_file(checkpoint_files(run)[-1]).items():
-        if "/memory/residual/" in key:
-            name = key.partition("/memory/residual/")[2]
+    for key, tensor in (item for state in states for item in state.items()):
+        if name := key.partition("memory/residual/")[2]:
             sums[name] = tensor + sums.get(name, 0)
     return sums
 
 
+def _state_on_resuming(world, argv):
+    restore, restored = TrainingState.restore, {}
+
+    def watched(state, *args):
+        restore(state, *args)
+        restored.update(state.updater.rank_state())
+
+    with mock.patch.object(TrainingState, "restore", watched):
+        assert attempt_here(world, argv, {}).error is None
+    return restored
+
+
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_residuals_keep_their_sum_on_another_rank_count(ranks, usual, tmp_path, size):
-    flags = [*usual, *COMPRESS_ALL, "--reducer", "topk", "--resume"]
+    flags = [*usual, *COMPRESS_ALL, "--reducer", "topk", "--resume", "--epochs", 4]
     attempt(ranks, 3, tmp_path, *flags, after={3: crash})
-    before = residual_sums(tmp_path)
+    before = residual_sums(load_file(checkpoint_files(tmp_path)[-1]))
     assert before and all(total.abs().sum() > 0 for total in before.values())
-    # A dense step leaves the residuals alone, so the next checkpoint shows them as they were shared out.
-    train_on(ranks, size, tmp_path, *flags, "--epochs", 4, "--dense-warmup", 4)
-    assert saved_epochs(tmp_path) == [3, 4]
-    after = residual_sums(tmp_path)
+    after = residual_sums(*ranks.run(size, _state_on_resuming, [*map(str, flags), "--out", str(tmp_path)]))
     for name, total in before.items():
         assert_matches(after[name], total, name)
 
@@ -232,14 +241,15 @@ def test_patience_stops_after_the_best_epoch_and_survives_a_resume(ranks, usual,
 def test_patience_without_validation_vertices_is_refused(ranks, tmp_path):
     data = CASE.build().as_pyg()
     data.val_mask[:] = False
-    torch.save(data, tmp_path / "graph.pt")
-    refusal = attempt(ranks, 2, tmp_path / "run", "--graph", tmp_path / "graph.pt", "--patience", 3).error
+    refusal = attempt(
+        ranks, 2, tmp_path / "run", "--graph", save_store(data, tmp_path / "graph"), "--patience", 3
+    ).error
     assert "--patience needs validation vertices" in refusal
     assert not (tmp_path / "run").exists()
 
 
 def test_init_from_starts_a_new_run_on_a_new_graph(ranks, usual, unbroken, tmp_path):
-    other = save_graph(Case(vertices=50, features=9, classes=4, seed=5), tmp_path / "other.pt")
+    other = save_store(Case(vertices=50, features=9, classes=4, seed=5).build().as_pyg(), tmp_path / "other")
     flags = [*usual, "--graph", other, "--seed", 7, "--init-from", unbroken, "--resume"]
     train_on(ranks, 3, tmp_path / "copy", *flags, "--epochs", 0)
     assert snapshot(tmp_path / "copy")["model.safetensors"] == snapshot(unbroken)["model.safetensors"]
@@ -260,7 +270,7 @@ def test_init_from_takes_a_file_or_an_unfinished_run(ranks, usual, unbroken, tmp
     ("origin", "flags", "cause"),
     [
         ("", ["--hidden", 5], "--hidden was 12 and is now 5"),
-        ("", ["--graph", "synthetic"], "64"),
+        ("", ["--graph", "synthetic"], "the run was"),
         ("model.safetensors", ["--hidden", 5], "convs.0.bias is [12] there and [5] here"),
         ("config.json", [], "is not a safetensors file"),
         ("absent", [], "is not a run folder"),

@@ -12,12 +12,12 @@ from dgcn.comm import LocalCommunicator
 from dgcn.train import lock
 from tests.support.commands import read_metrics, train_on
 from tests.support.graphs import Case
-from tests.support.runs import attempt, attempt_here, crash, save_graph, saved_epochs, snapshot
+from tests.support.runs import attempt, attempt_here, crash, save_store, saved_epochs, snapshot
 
 
 @pytest.fixture(scope="module")
 def usual(tmp_path_factory):
-    graph = save_graph(Case(), tmp_path_factory.mktemp("graph") / "my graph.pt")
+    graph = save_store(Case().build().as_pyg(), tmp_path_factory.mktemp("graph") / "my graph")
     return ["--graph", str(graph), "--hidden", "8", "--epochs", "4"]
 
 
