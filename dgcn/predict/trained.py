@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,8 @@ class TrainedRun:
         if request.graph is None and request.edges is None:
             usual = asdict(GraphRequest())
             changes = {name: value for name, value in asdict(request).items() if value != usual[name]}
-            request = replace(GraphRequest(**{name: self.flags[name] for name in usual}), **changes)
+            # The run's vertex order may have been cut for one grid.
+            request = GraphRequest(**{name: self.flags[name] for name in usual} | {"order": None} | changes)
             request.check()
             if changes.keys() <= _SAME_GRAPH:
                 return self._open_own_graph(request, show_progress)

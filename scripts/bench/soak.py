@@ -3,7 +3,8 @@
     python -m scripts.bench.soak [--kills 50] [--graph Cora --root data]
 
 Each trial is a run of its own that is killed once, with SIGKILL, and then finished with the same command. The victim is
-one rank or all of them. Every other kill waits for a checkpoint to be half written. Other flags go to dgcn.train.
+one rank or all of them. Every other kill waits for a checkpoint to be half written, and a tenth fall in the start-up.
+Other flags go to dgcn.train.
 """
 
 import argparse
@@ -28,6 +29,7 @@ JOB = (
     " --reducer powersgd --activation-bits 8 --resume --quiet"
 )
 DEADLINE = 600
+START_UP_SECONDS = 2.0
 
 
 def outcome(run: Path) -> dict[str, object]:
@@ -59,9 +61,9 @@ def kill_once(command: list[str], run: Path, epoch: int, delay: float, in_a_writ
         end = time.monotonic() + DEADLINE
         while job.poll() is None and epochs_done(run) < epoch and time.monotonic() < end:
             time.sleep(0.002)
+        time.sleep(delay)
         with suppress(psutil.NoSuchProcess):
             family = job.children(recursive=True)
-        time.sleep(delay)
         while in_a_write and job.poll() is None and not half_written(run) and time.monotonic() < end:
             time.sleep(0.0001)
         kill([*family, job] if victim is None or not family else [family[victim % len(family)]])
@@ -96,7 +98,10 @@ def main() -> int:
             run = Path(folder, f"trial{trial}")
             victim = chance.choice([None, *range(summary["world_size"])])
             moment = chance.randrange(summary["epochs"]), chance.uniform(0, 2 * summary["epoch_seconds"])
-            if not kill_once([*command, str(run)], run, *moment, counts["kills"] % 2 == 0, victim):
+            in_a_write = counts["kills"] % 2 == 0
+            if not in_a_write and chance.random() < 0.2:
+                moment = -1, chance.uniform(0, START_UP_SECONDS)
+            if not kill_once([*command, str(run)], run, *moment, in_a_write, victim):
                 continue
             counts.update(kills=1, in_a_write=half_written(run), one_rank=victim is not None)
             counts["before_any"] += not any((run / "checkpoints").glob("*.safetensors"))

@@ -54,7 +54,9 @@ def last_state(run):
 
 def _with_and_without_a_crash(world, folder, flags):
     for name, after in (("whole", {}), ("broken", {5: crash}), ("broken", {})):
-        ending = attempt_here(world, [*map(str, flags), "--resume", "--out", str(folder / name)], after)
+        every = "100" if name == "whole" else "3"  # saving must not change the run either
+        argv = [*map(str, flags), "--checkpoint-every", every, "--resume", "--out", str(folder / name)]
+        ending = attempt_here(world, argv, after)
         assert ending.error == ("crash" if after else None)
     return ending.output
 
