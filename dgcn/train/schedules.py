@@ -71,11 +71,11 @@ def _square(ranks: int) -> GridShape:
 
 
 def _refuse_reducer(world: Communicator, spec: str) -> None:
-    from dgcn.comm import LocalCommunicator, together
+    from dgcn.comm import together
     from dgcn.reducers import make_reducer
 
     with together(world):
-        if make_reducer(spec, LocalCommunicator(world.device)).needs_whole_gradients:
+        if make_reducer(spec, world).needs_whole_gradients:
             raise _beyond_classic(f"gives each rank one block of a gradient, and --reducer {spec} needs all of it")
 
 

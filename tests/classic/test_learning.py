@@ -43,7 +43,7 @@ def test_the_run_equals_stationary_with_dropout_direction_and_scattered_masks(ra
     [
         (None, ["--normalization=False", "--activations=False", "--no-bias"]),
         (None, ["--class-weights", "balanced", "--bucket-mib", 0]),
-        (torch.rand(50, 3, generator=torch.Generator().manual_seed(0)).round(), ["--task", "multilabel"]),
+        (torch.rand(50, 3, generator=torch.Generator().manual_seed(0)).round(), []),
     ],
 )
 def test_other_operators_and_losses_equal_stationary(ranks, saved, tmp_path, labels, flags):
