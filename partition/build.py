@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from dgcn.errors import DataError
 from dgcn.partition.arrays import placed_loops
@@ -31,9 +30,8 @@ from dgcn.partition.spill import Workspace, spans
 from dgcn.partition.store import Store, open_store
 from dgcn.partition.transforms import describe, transformed
 from dgcn.partition.writer import StoreWriter, writing_store
-from dgcn.units import readable_bytes, readable_memory
+from dgcn.units import readable_bytes
 
-_MEMORY_PER_VERTEX = 80
 _DISK_PER_VERTEX = 40
 
 
@@ -61,12 +59,17 @@ def write_store(
 
 def _write_arrays(graph: RawGraph, writer: StoreWriter, parts: int | None, context: Context) -> dict[str, Any]:
     request, ids = context.request, graph.ids
-    features = _choose_features(graph, context)
-    _check_room(graph, features, writer.folder, context)
+    if not callable(graph.features):
+        _check_room(graph, _choose_features(graph.features, len(ids), context), writer.folder, context)
     targets, splits = _choose_targets(graph, context)
     trains = splits[:, 0] == TRAIN
+    trains = trains if trains.any() else ~trains
+    features = _choose_features(
+        graph.features(trains) if callable(graph.features) else graph.features, len(ids), context
+    )
+    _check_room(graph, features, writer.folder, context)
     normalize = graph.normalize if request.normalize_features is None else request.normalize_features
-    features = transformed(features, ids, trains if trains.any() else ~trains, normalize, context)
+    features = transformed(features, ids, trains, normalize, context)
 
     edges = merge_edges(graph.edges, ids, context)
     symmetric = edges.edge_hash.symmetric
@@ -88,23 +91,31 @@ def _write_arrays(graph: RawGraph, writer: StoreWriter, parts: int | None, conte
     identity = fingerprint(edges.edge_hash, edges.loop_hash, feature_hash, features.width, targets.values, splits)
     sizes = len(ids), int(edges.matrix.offsets[-1]), features.width, len(targets.names), splits.shape[1]
     facts = GraphFacts(*sizes, targets.task, symmetric, edges.weights, identity)
-    schema = context.schema or {
-        "features": describe(features),
-        "directed": edges.directed,
-        "reverse": request.reverse,
-        "duplicates": request.duplicates,
-        "weighted": edges.weights == "given",
-        "edge_columns": [request.source_column, request.target_column, request.weight_column],
-        "task": targets.task,
-        "class_names": targets.names,
-    }
+    schema = context.schema or _schema(graph, features, edges, targets, request)
     if schema["weighted"] and not graph.edges.weighted:
         context.note("the run was trained on weighted edges, and these all weigh 1")
     return {**asdict(facts), "order": order, "cuts": cuts, "schema": schema}
 
 
-def _choose_features(graph: RawGraph, context: Context) -> Features:
-    request, features = context.request, graph.features
+def _schema(
+    graph: RawGraph, features: Features, edges: MergedEdges, targets: Targets, request: GraphRequest
+) -> dict[str, Any]:
+    earlier = graph.earlier or {}
+    columns = [request.source_column, request.target_column, request.weight_column]
+    return {
+        "features": describe(features),
+        "directed": edges.directed,
+        "reverse": request.reverse != earlier.get("reverse", False),
+        "duplicates": "sum" if edges.weights == "counts" else earlier.get("duplicates", request.duplicates),
+        "weighted": edges.weights == "given",
+        "edge_columns": earlier.get("edge_columns", columns),
+        "task": targets.task,
+        "class_names": targets.names,
+    }
+
+
+def _choose_features(features: Features | None, count: int, context: Context) -> Features:
+    request = context.request
     trained = context.schema and context.schema["features"]
     if features is not None and features.width and not request.random_features:
         if features.width > MAX_WIDTH:
@@ -112,9 +123,9 @@ def _choose_features(graph: RawGraph, context: Context) -> Features:
         return features
     if trained and trained["random_seed"] is not None:
         context.note("random features mean the same only on a graph with the same vertices as the run's")
-        return random_features(len(graph.ids), trained["width"], trained["random_seed"], context)
+        return random_features(count, trained["width"], trained["random_seed"], context)
     width = request.random_features or DEFAULT_RANDOM_FEATURES
-    return random_features(len(graph.ids), width, request.data_seed, context)
+    return random_features(count, width, request.data_seed, context)
 
 
 def _choose_targets(graph: RawGraph, context: Context) -> tuple[Targets, np.ndarray]:
@@ -128,11 +139,6 @@ def _choose_targets(graph: RawGraph, context: Context) -> tuple[Targets, np.ndar
 
 def _check_room(graph: RawGraph, features: Features, folder: Path, context: Context) -> None:
     vertices, edges = len(graph.ids), graph.edges
-    if vertices * _MEMORY_PER_VERTEX > (memory := psutil.virtual_memory().total):
-        raise DataError(
-            f"{edges.name}: {vertices:,} vertices need about {readable_memory(vertices * _MEMORY_PER_VERTEX)} of"
-            f" memory, and this machine has {readable_memory(memory)}"
-        )
     both_ways = edges.one_way and not context.request.directed
     # At the peak an entry is in the merged matrix, in a sorted run and in the store.
     entry_bytes = 28 if edges.weighted or edges.meaning == "pyg" or context.request.duplicates == "sum" else 16

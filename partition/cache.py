@@ -40,12 +40,9 @@ def ensure_store(
             classes, or is refused. It may lack labels and splits.
     """
     request.check()
-    parts = grid.size if grid is not None and request.order == "metis" else None
-    if (store := ready_store(request, parts, schema)) is not None:
+    if (store := ready_store(request, grid, schema)) is not None:
         return store
-    if request.order == "metis" and parts is None:
-        raise UsageError("--order metis cuts the graph for one grid; give it with --grid RxC")
-    progress = Progress(show_progress)
+    parts, progress = metis_parts(request, grid), Progress(show_progress)
     folder = fetch(request, show_progress=show_progress)
     given = {name: text for name in ("graph", *TABLES) if (text := getattr(request, name))}
     paths = {name: text for name, text in given.items() if name != "graph" or request.is_path(text)}
@@ -66,7 +63,15 @@ def ensure_store(
     return store
 
 
-def ready_store(request: GraphRequest, parts: int | None, schema: dict[str, Any] | None = None) -> Store | None:
+def metis_parts(request: GraphRequest, grid: GridShape | None) -> int | None:
+    if request.order != "metis":
+        return None
+    if grid is None:
+        raise UsageError("--order metis cuts the graph for one grid; give it with --grid RxC")
+    return grid.size
+
+
+def ready_store(request: GraphRequest, grid: GridShape | None, schema: dict[str, Any] | None = None) -> Store | None:
     """The store that `--graph` names, if the other flags ask for nothing that it lacks."""
     if not request.graph or not request.is_path(request.graph):
         return None
@@ -76,7 +81,7 @@ def ready_store(request: GraphRequest, parts: int | None, schema: dict[str, Any]
     store = open_store(path)
     steps, cuts = {step["name"] for step in store.schema["features"]["steps"]}, store.manifest["cuts"]
     already = {
-        "order": request.order == store.order and not (parts and cuts and (len(cuts) - 1) % parts),
+        "order": request.order == store.order and not (grid and cuts and (len(cuts) - 1) % grid.size),
         "normalize_features": request.normalize_features == ("normalize" in steps),
         "standardize": "standardize" in steps,
         "directed": request.directed == (not store.facts.symmetric) or store.facts.symmetric,

@@ -10,16 +10,20 @@ import functools
 from collections.abc import Iterable
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgcn.errors import DataError
 from dgcn.partition.entries import MAX_VERTICES
+from dgcn.units import readable_memory
 
 Ids = np.ndarray | pa.Array
 """int64 in NumPy, or Arrow's large strings."""
 
 _DENSE_TABLE_SLACK = 4
+_BYTES_PER_VERTEX = 80
+"""The per-vertex arrays that are in memory at once while a store is written."""
 
 
 class VertexIds:
@@ -34,6 +38,11 @@ class VertexIds:
     def numbered(cls, count: int, name: object, base: int = 0) -> VertexIds:
         if not 0 < count <= MAX_VERTICES:
             raise DataError(f"{name} gives the graph {count:,} vertices; a graph has 1 to {MAX_VERTICES:,}")
+        if count * _BYTES_PER_VERTEX > (memory := psutil.virtual_memory().total):
+            raise DataError(
+                f"{name} gives the graph {count:,} vertices, which need about"
+                f" {readable_memory(count * _BYTES_PER_VERTEX)} of memory; this machine has {readable_memory(memory)}"
+            )
         return cls(range(base, base + count))
 
     @classmethod

@@ -44,7 +44,7 @@ def settle_labels(labels: Labels | None, ids: VertexIds, context: Context) -> Ta
     else:
         targets = _classes(labels, task is not None, ids, context)
     if context.schema is not None:
-        return _following(targets, context.schema["class_names"], labels.name)
+        return _following(targets, context.schema["class_names"], labels)
     if missing := int(np.count_nonzero(~labelled(targets.values))):
         context.note(f"{missing:,} vertices have no label")
     return targets
@@ -117,10 +117,14 @@ def _from_columns(labels: Labels, task: Task | None, ids: VertexIds, context: Co
     return Targets(values, "multilabel", names)
 
 
-def _following(targets: Targets, names: list[str], file: str) -> Targets:
+def _following(targets: Targets, names: list[str], labels: Labels) -> Targets:
     """Renumbers the classes, or reorders the columns, as the trained run has them."""
+    file = labels.name
     if targets.task == "unlabelled":
         return targets
+    if labels.listed and (absent := [name for name in names if name not in targets.names]):
+        zeros = np.repeat(targets.values[:, :1] * 0, len(absent), axis=1)
+        targets = Targets(np.hstack([targets.values, zeros]), targets.task, [*targets.names, *absent])
     if targets.task == "multiclass":
         numbers = {name: number for number, name in enumerate(names)}
         for used in np.unique(targets.values[targets.values >= 0]):

@@ -40,11 +40,8 @@ class _Merge:
     def __init__(self, edges: Edges, ids: VertexIds, context: Context) -> None:
         self.edges, self.ids, self.context = edges, ids, context
         request = context.request
-        as_given = edges.meaning in ("pyg", "stored")
-        self.directed = as_given if request.directed is None else request.directed
-        self.keeps_meaning = as_given and self.directed and request.duplicates is None
-        sums = self.keeps_meaning or (edges.weighted and edges.meaning != "list")
-        self.rule = request.duplicates or ("sum" if sums else "merge")
+        self.as_given = edges.meaning in ("pyg", "stored")
+        self.directed = self.as_given if request.directed is None else request.directed
         self.edge_hash, self.all_ones = EntryHash(), True
         self.column_counts = np.zeros(len(ids) if self.directed else 0, np.int64)
 
@@ -52,8 +49,10 @@ class _Merge:
         edges, context = self.edges, self.context
         self._check_memory()
         sorter, listed_loops, symmetric = self._collect()
-        listed, rule = sorter.count, self.rule
-        mirrored = not self.directed and not symmetric
+        listed, mirrored = sorter.count, not self.directed and not symmetric
+        keeps_meaning = self.as_given and not mirrored and context.request.duplicates is None
+        sums = keeps_meaning or (edges.weighted and edges.meaning != "list")
+        rule = self.rule = context.request.duplicates or ("sum" if sums else "merge")
         if mirrored and edges.weighted and edges.meaning != "list" and context.request.duplicates is None:
             sorter, rule = self._merged_within_directions(sorter), "max"
             context.note(
@@ -63,7 +62,7 @@ class _Merge:
             sorter.add_transposes()
         matrix = Matrix.from_sorted(len(self.ids), self._merged(sorter, rule), context.workspace)
         # Layers differ in which of a vertex's weighted loops they use, so PyG's meaning keeps them all.
-        apart = self.keeps_meaning and edges.weighted and not edges.counted
+        apart = keeps_meaning and edges.weighted and not edges.counted
         loops = listed_loops if apart else self._without_repeats(listed_loops.sorted(), self.rule)
         self._describe(listed, mirrored, len(matrix.columns), len(listed_loops.keys), len(loops.keys))
 
@@ -161,13 +160,13 @@ class _Merge:
         note = self.context.note
         if mirrored:
             note("the edges were taken as undirected, and mirrored; --directed keeps their direction")
-        elif self.rule == "sum" and not self.directed and listed:
+        elif self.context.request.duplicates == "sum" and not self.directed and listed:
             note("every edge is listed both ways, so the two directions were not added together")
         repeats = listed - (entries // 2 if mirrored else entries) + listed_loops - loops
         if repeats:
             how = "merged" if self.rule == "merge" else f"merged by {self.rule}"
             note(f"{repeats:,} repeated edges were {how}{', counting both directions' if mirrored else ''}")
         if loops:
-            note(f"{loops:,} self-loops are stored apart from the edges")
+            note(f"self-loops, which are stored apart from the edges: {loops:,}")
         if not entries:
             note(f"{self.edges.name} has no edges between different vertices")

@@ -68,6 +68,10 @@ class Features:
     random_seed: int | None = None
 
 
+UnfittedFeatures = Callable[[np.ndarray], Features]
+"""Features whose width depends on the mask of training vertices."""
+
+
 @dataclass(frozen=True)
 class Labels:
     name: str
@@ -77,15 +81,19 @@ class Labels:
     """The classes that a vector of values indexes, or the columns of a matrix."""
     task: Task | None = None
     """What the format says that they are."""
+    listed: bool = False
+    """The columns are the labels that some vertex lists, so any other label is 0."""
 
 
 @dataclass(frozen=True)
 class RawGraph:
     ids: VertexIds
     edges: Edges
-    features: Features | None = None
+    features: Features | UnfittedFeatures | None = None
     labels: Labels | None = None
     splits: np.ndarray | None = None
     """uint8 [vertices, splits]."""
     normalize: bool = False
     """The dataset is customarily row-normalised."""
+    earlier: dict[str, Any] | None = None
+    """The schema of the store that this was read from."""

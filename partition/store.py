@@ -34,6 +34,7 @@ _REQUIRED = (
     "origins",
     "communities",
 )
+_OPTIONAL = ("weights", "ids", "id_offsets", "id_bytes")
 
 
 def is_store(path: Path) -> bool:
@@ -42,6 +43,12 @@ def is_store(path: Path) -> bool:
         return json.loads((path / MANIFEST).read_bytes())["format"] == FORMAT
     except (OSError, ValueError, TypeError, KeyError):
         return False
+
+
+def foreign_files(path: Path) -> list[Path]:
+    """What someone else put in a store's folder."""
+    ours = {MANIFEST, *(f"{name}.npy" for name in (*_REQUIRED, *_OPTIONAL))}
+    return [file for file in path.iterdir() if file.name not in ours and not file.match("blocks-*.png")]
 
 
 def manifest_checksum(manifest: dict[str, Any]) -> str:

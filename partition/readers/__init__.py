@@ -2,41 +2,128 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import replace
 from pathlib import Path
 
-from dgcn.errors import DataError
-from dgcn.partition.download import fetch
+from dgcn.errors import DataError, UsageError
+from dgcn.partition.catalogue import find_dataset
+from dgcn.partition.download import edge_tensor, fetch
+from dgcn.partition.files import kind_of
 from dgcn.partition.generated import synthetic_graph
+from dgcn.partition.paths import list_parts
 from dgcn.partition.raw import Context, RawGraph
-from dgcn.partition.readers.arrays import Archive
-from dgcn.partition.readers.bundles import read_bundle
-from dgcn.partition.readers.pieces import array_features, array_labels, splits_from_codes
-from dgcn.partition.readers.planetoid import read_planetoid
-from dgcn.partition.readers.sparse import SparseMatrix, adjacency_ids, matrix_edges
+from dgcn.partition.readers.arrays import Archive, Array
+from dgcn.partition.readers.assembly import join_edge_list, join_graph
+from dgcn.partition.readers.bundles import EDGE_KEYS, find_array, read_bundle
+from dgcn.partition.readers.edge_lists import EdgeList, array_edge_list, table_edge_list
+from dgcn.partition.readers.folders import read_folder
+from dgcn.partition.readers.loose import open_arrays, open_loose_files
+from dgcn.partition.readers.matrices import read_matrix_market, read_metis
 from dgcn.partition.readers.stored import read_store
+from dgcn.partition.readers.tensors import load_tensors
 from dgcn.partition.store import is_store, open_store
+from dgcn.partition.tables import open_table
+
+_EDGE_COLUMN_FLAGS = ("source_column", "target_column", "weight_column")
 
 
 def read_graph(context: Context) -> RawGraph:
+    """May change `context.request`, to follow a named graph's custom or a trained run's schema."""
+    dataset = find_dataset(context.request.graph or "")
+    assumed_vertices = 0
+    if context.schema is not None:
+        _follow_direction(context, context.schema)
+    if dataset is not None and dataset.random_data:
+        assumed_vertices, width, classes = dataset.random_data
+        request = context.request
+        context.request = replace(
+            request,
+            random_features=request.random_features or (None if request.features else width),
+            random_labels=request.random_labels or (None if request.labels else classes),
+        )
+    source = _open_edges(context)
+    files = open_loose_files(context)
+    if isinstance(source, EdgeList):
+        return join_edge_list(source, files, context, assumed_vertices)
+    if flag := next((flag for flag in _EDGE_COLUMN_FLAGS if getattr(context.request, flag)), None):
+        raise UsageError(f"--{flag.replace('_', '-')} is for a table of edges, which {source.edges.name} is not")
+    return join_graph(source, files, context)
+
+
+def _follow_direction(context: Context, schema: dict) -> None:
     request = context.request
-    if request.graph == "synthetic":
-        return synthetic_graph(context)
-    path = fetch(request) or Path(str(request.graph))
-    if is_store(path):
-        return read_store(open_store(path), context)
-    if path.suffix == ".npz":
-        return read_bundle(Archive(path, context.workspace), str(path), context)
-    for file in path.glob("raw/ind.*.graph"):
-        return read_planetoid(file, context)
-    if not (path / "raw/reddit_data.npz").exists():
-        raise DataError(f"{path} is not a known layout")
-    data = Archive(path / "raw/reddit_data.npz", context.workspace)
-    matrix = SparseMatrix.from_archive(Archive(path / "raw/reddit_graph.npz", context.workspace))
-    ids = adjacency_ids(matrix)
-    return RawGraph(
-        ids,
-        matrix_edges(matrix, context, pattern=True),
-        array_features(data["feature"], len(ids), context),
-        array_labels(data["label"], len(ids), standard=True),
-        splits_from_codes(data["node_types"], len(ids)),
+    if request.directed not in (None, schema["directed"]):
+        was = "a directed" if schema["directed"] else "an undirected"
+        raise UsageError(f"the run was trained on {was} graph; leave out --{'' if request.directed else 'no-'}directed")
+    if request.reverse and not schema["reverse"] and schema["directed"]:
+        raise UsageError(
+            "the run was trained without --reverse; swap the ends with --source-column and --target-column"
+        )
+    if request.task not in (None, schema["task"]):
+        raise UsageError(f"the run was trained for --task {schema['task']}, not {request.task}")
+    context.request = replace(
+        request,
+        directed=schema["directed"],
+        reverse=schema["reverse"],
+        duplicates=request.duplicates or schema["duplicates"],
+        ignore_weights=request.ignore_weights or not schema["weighted"],
     )
+    if request.weight_column and not schema["weighted"]:
+        raise UsageError("the run was trained without edge weights; leave out --weight-column")
+
+
+def _open_edges(context: Context) -> RawGraph | EdgeList:
+    request = context.request
+    text, dataset = str(request.graph or request.edges), find_dataset(request.graph or "")
+    if dataset is not None and not dataset.files:
+        return synthetic_graph(context)
+    path = fetch(request, show_progress=context.progress.shown) or Path(text).expanduser()
+    if dataset is not None:
+        context.note(f"the files of {dataset.name} are in {path}")
+        if dataset.random_data:
+            return _benchmark_edges(Path(str(edge_tensor(dataset, path))), context)
+    if path.is_dir():
+        if is_store(path):
+            return read_store(open_store(path), context)
+        if (graph := read_folder(path, context)) is not None:
+            return graph
+        text = str(next((path / name for name in ("raw", "processed/data.pt") if (path / name).exists()), path))
+    parts = list_parts(text)
+    if request.graph and path.is_dir() and len({re.sub(r"\d+", "", part.name[:12]) for part in parts}) > 1:
+        raise DataError(
+            f"{text} is no store or known dataset layout; name its files with --edges, --features and --labels"
+        )
+    return _open_parts(text, parts, context)
+
+
+def _benchmark_edges(path: Path, context: Context) -> EdgeList:
+    content = load_tensors(path)[0]
+    array = content if isinstance(content, Array) else find_array(content, EDGE_KEYS)
+    if array is None:
+        raise DataError(f"{path} must hold one tensor of edges, 2×E or E×2")
+    return array_edge_list([array], str(path), context)
+
+
+def _open_parts(name: str, parts: list[Path], context: Context) -> RawGraph | EdgeList:
+    kind = kind_of(parts[0])
+    if len(parts) == 1 and kind in ("mtx", "metis"):
+        return (read_matrix_market if kind == "mtx" else read_metis)(parts[0], context)
+    if len(parts) == 1 and kind in ("npz", "torch"):
+        content, pyg = load_tensors(parts[0]) if kind == "torch" else (Archive(parts[0], context.workspace), False)
+        if isinstance(content, Array) or (len(keys := list(content)) == 1 and not pyg):
+            return array_edge_list([content if isinstance(content, Array) else content[keys[0]]], name, context)
+        return read_bundle(content, name, context, pyg=pyg)
+    if kind in ("npy", "torch"):
+        arrays = [array for part in parts if isinstance(array := open_arrays(part, context), Array)]
+        if len(arrays) < len(parts):
+            raise DataError(f"the parts of {name} must each be one array of edges, as {parts[0]} is")
+        return array_edge_list(arrays, name, context)
+    table = open_table(name, parts, "edges", context)
+    if context.schema is not None:
+        trained = dict(zip(_EDGE_COLUMN_FLAGS, context.schema["edge_columns"], strict=True))
+        if context.request.ignore_weights:
+            del trained["weight_column"]
+        kept = {flag: text for flag, text in trained.items() if text and not getattr(context.request, flag)}
+        context.request = replace(context.request, **kept)
+    return table_edge_list(table, context)

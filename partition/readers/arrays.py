@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import lzma
 import math
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -14,23 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from dgcn.errors import DataError, DgcnError
+from dgcn.errors import DataError
+from dgcn.partition.files import reading
 from dgcn.partition.spill import Workspace, read_into, spans
-
-_DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError)
-
-
-@contextmanager
-def reading(name: object) -> Iterator[None]:
-    """Turns a library's complaint about a file into one that names it."""
-    try:
-        yield
-    except DgcnError:
-        raise
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise DataError(f"cannot read {name}: {error.strerror}") from None
-    except (*_DAMAGE, NotImplementedError, OverflowError) as error:
-        raise DataError(f"{name} is truncated or damaged: {str(error).strip().splitlines()[0][:200]}") from None
 
 
 class Array:
@@ -113,7 +96,8 @@ class _StoredArray(Array):
 
 
 def open_npy(path: Path, workspace: Workspace) -> Array:
-    return _StoredArray(str(path), lambda: open(path, "rb"), path.stat().st_size, workspace)
+    with reading(path):
+        return _StoredArray(str(path), lambda: open(path, "rb"), path.stat().st_size, workspace)
 
 
 class Archive:

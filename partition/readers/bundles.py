@@ -22,29 +22,17 @@ from dgcn.partition.readers.pieces import (
     whole_numbers,
 )
 from dgcn.partition.readers.sparse import SparseMatrix, adjacency_ids, matrix_edges, sparse_features
-from dgcn.partition.source import TEST, TRAIN, VALIDATION
+from dgcn.partition.tables.words import role_of
 
 Bundle = Archive | Mapping[str, Array]
 
 EDGE_KEYS = ("edge_index", "edges")
 FEATURE_KEYS = ("x", "node_features", "node_feat", "features", "feature", "feat", "attr_matrix")
 LABEL_KEYS = ("y", "node_labels", "node_label", "labels", "label", "target")
-ROLE_WORDS = {
-    **dict.fromkeys(("train", "training", "tr"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "va"), VALIDATION),
-    **dict.fromkeys(("test", "testing", "te"), TEST),
-}
-_SET_WORDS = {"mask", "masks", "idx", "index", "indices", "ids", "nodes", "is", "set"}
 
 
 def find_array(bundle: Bundle, keys: tuple[str, ...]) -> Array | None:
     return next((bundle[key] for key in keys if key in bundle), None)
-
-
-def role_of(name: str) -> int | None:
-    """The role that a name such as train_mask or idx_val stands for."""
-    words = [word for word in name.lower().replace("-", "_").replace(" ", "_").split("_") if word not in _SET_WORDS]
-    return ROLE_WORDS.get(words[0]) if len(words) == 1 else None
 
 
 def bundle_splits(bundle: Bundle, ids: VertexIds, name: str) -> np.ndarray | None:

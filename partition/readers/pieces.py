@@ -13,6 +13,7 @@ from dgcn.partition.labels import ROLE_NAMES
 from dgcn.partition.raw import Context, FeatureBlocks, Features, Labels
 from dgcn.partition.readers.arrays import Array
 from dgcn.partition.source import Task
+from dgcn.partition.tables.words import MISSING
 
 EdgeBlocks = Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | None]]
 
@@ -105,9 +106,6 @@ def array_labels(array: Array, count: int, standard: bool = False) -> Labels:
     return Labels(array.name, values, task=task)
 
 
-MISSING_WORDS = ("", "nan", "na", "n/a", "#n/a", "null", "none", "<na>", "?", "-", "\\n")
-
-
 def named_labels(name: str, words: np.ndarray) -> Labels:
     distinct, codes = np.unique(words, return_inverse=True)
     return coded_labels(name, distinct.tolist(), codes)
@@ -115,7 +113,7 @@ def named_labels(name: str, words: np.ndarray) -> Labels:
 
 def coded_labels(name: str, words: list[str], codes: np.ndarray) -> Labels:
     """Classes in the order of their names. A code of −1 is missing."""
-    missing = {*MISSING_WORDS, "-1"} - {"none"}  # "none" is a likely class.
+    missing = {*MISSING, "-1", "-1.0"} - {"none"}  # Python writes None, but "none" is a likely class.
     names = sorted({word for word in words if word.lower() not in missing and word != "None"})
     numbers = {word: number for number, word in enumerate(names)}
     return Labels(name, np.array([*(numbers.get(word, -1) for word in words), -1], np.int64)[codes], names)
@@ -150,6 +148,14 @@ def _as_masks(values: np.ndarray, count: int, name: str) -> np.ndarray:
     mask = np.zeros((count, 1), bool)
     mask[vertex_numbers(values.reshape(-1), count, name)] = True
     return mask
+
+
+def require_plain_codes(codes: np.ndarray, name: str) -> None:
+    """People also count train, validation and test from 0."""
+    if codes.min() == 0 and codes.max() < 3:
+        raise DataError(
+            f"{name}: 0 may mean train or no split; write train, val and test, or number them 1, 2 and 3 and use all"
+        )
 
 
 def splits_from_codes(array: Array, count: int) -> np.ndarray:

@@ -13,9 +13,9 @@ import scipy.sparse
 from dgcn.errors import DataError
 from dgcn.partition.catalogue import PLANETOID_PARTS
 from dgcn.partition.entries import Entries
+from dgcn.partition.files import reading
 from dgcn.partition.ids import VertexIds
 from dgcn.partition.raw import Context, Edges, Labels, RawGraph
-from dgcn.partition.readers.arrays import reading
 from dgcn.partition.readers.pieces import splits_from_sets, vertex_numbers
 from dgcn.partition.readers.sparse import SparseMatrix, sparse_features
 from dgcn.partition.source import TEST, TRAIN, VALIDATION
@@ -52,8 +52,9 @@ class _Unpickler(pickle.Unpickler):
         return allowed[key]
 
 
-def read_planetoid(graph_file: Path, context: Context) -> RawGraph:
-    stem = str(graph_file).removesuffix("graph")
+def read_planetoid(prefix: Path, context: Context) -> RawGraph:
+    """`prefix` is such as raw/ind.cora."""
+    stem = f"{prefix}."
     parts = {part: _load(Path(stem + part)) for part in PLANETOID_PARTS}
     try:
         return _assemble(parts, f"{stem}*", context)

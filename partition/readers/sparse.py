@@ -10,9 +10,10 @@ import scipy.sparse
 
 from dgcn.errors import DataError
 from dgcn.partition.entries import Entries
+from dgcn.partition.files import reading
 from dgcn.partition.ids import VertexIds
 from dgcn.partition.raw import Context, Edges, Features
-from dgcn.partition.readers.arrays import Archive, Array, reading
+from dgcn.partition.readers.arrays import Archive, Array
 from dgcn.partition.readers.pieces import EdgeBlocks, checked_entries, numbered_blocks, require_rows, whole_numbers
 from dgcn.partition.spill import spans
 

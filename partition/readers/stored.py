@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,9 +23,12 @@ def read_store(store: Store, context: Context) -> RawGraph:
     count, described = facts.num_vertices, store.schema["features"]
     if request.normalize_features is False and any(step["name"] == "normalize" for step in described["steps"]):
         raise UsageError(f"the features in {name} are already normalised; give the original files")
+    if context.schema is not None:
+        _check_direction(store, context.schema)
+        context.request = replace(request, reverse=False, duplicates=None)
     vertices = store.read_vertices(0, count)
     origins, positions = vertices.origins, positions_of(vertices.origins)
-    weighted = facts.weights != "none" and not request.ignore_weights
+    weighted = facts.weights == "counts" or (facts.weights == "given" and not request.ignore_weights)
 
     def chunks() -> Iterator[Entries]:
         for start, stop in row_spans(store.read_offsets(0, count), max(context.workspace.run_entries // 4, 1)):
@@ -47,4 +52,11 @@ def read_store(store: Store, context: Context) -> RawGraph:
         Features(name, blocks=blocks, **described),
         Labels(name, vertices.labels[positions], store.schema["class_names"], facts.task) if labelled else None,
         vertices.splits[positions] if labelled else None,
+        earlier=store.schema,
     )
+
+
+def _check_direction(store: Store, trained: dict[str, Any]) -> None:
+    flags = "--directed --reverse" if trained["reverse"] else "--directed"
+    if trained["directed"] and (not store.schema["directed"] or store.schema["reverse"] != trained["reverse"]):
+        raise UsageError(f"the run was trained with {flags}, and {store.path} was written otherwise; give its files")

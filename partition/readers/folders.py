@@ -1,0 +1,153 @@
+"""Dataset folders: Reddit's, Planetoid's, OGB's and GraphSAINT's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from dgcn.errors import DataError
+from dgcn.partition.entries import Entries
+from dgcn.partition.files import text_blocks
+from dgcn.partition.ids import VertexIds
+from dgcn.partition.raw import Context, Edges, Features, RawGraph
+from dgcn.partition.readers.arrays import Archive, Array, open_npy
+from dgcn.partition.readers.bundles import read_bundle
+from dgcn.partition.readers.pieces import (
+    array_features,
+    array_labels,
+    checked_entries,
+    numbered_blocks,
+    require_rows,
+    splits_from_codes,
+    splits_from_sets,
+    whole_numbers,
+)
+from dgcn.partition.readers.planetoid import read_planetoid
+from dgcn.partition.readers.sparse import SparseMatrix, adjacency_ids, matrix_edges
+from dgcn.partition.source import TEST, TRAIN, VALIDATION
+from dgcn.partition.tables.cells import read_numbers
+from dgcn.partition.tables.delimited import TextTable
+from dgcn.partition.tables.dialect import Dialect
+from dgcn.partition.tables.typed import load_json
+
+
+def read_folder(folder: Path, context: Context) -> RawGraph | None:
+    """None if the layout is not one of the known ones. The files may lie in the folder or in its raw/."""
+    raw = folder / "raw" if (folder / "raw").is_dir() else folder
+    if (raw / "reddit_graph.npz").exists() or (raw / "reddit_data.npz").exists():
+        return _read_reddit(raw, context)
+    if (raw / "adj_full.npz").exists():
+        return _read_saint(raw, context)
+    if _ogb_file(raw, "num-node-list").exists() or ((raw / "data.npz").exists() and (raw / "node-label.npz").exists()):
+        return _read_ogb(raw, context)
+    stems = sorted({".".join(file.name.split(".")[:2]) for file in raw.glob("ind.*.*")})
+    if len(stems) > 1:
+        raise DataError(f"{raw} holds several Planetoid graphs ({', '.join(stems)}); give each its own folder")
+    return read_planetoid(raw / stems[0], context) if stems else None
+
+
+def _read_reddit(raw: Path, context: Context) -> RawGraph:
+    data = Archive(raw / "reddit_data.npz", context.workspace)
+    matrix = SparseMatrix.from_archive(Archive(raw / "reddit_graph.npz", context.workspace))
+    ids = adjacency_ids(matrix)
+    return RawGraph(
+        ids,
+        matrix_edges(matrix, context, pattern=True),
+        array_features(data["feature"], len(ids), context),
+        array_labels(data["label"], len(ids), standard=True),
+        splits_from_codes(data["node_types"], len(ids)),
+    )
+
+
+def _read_saint(raw: Path, context: Context) -> RawGraph:
+    matrix = SparseMatrix.from_archive(Archive(raw / "adj_full.npz", context.workspace))
+    ids, class_file, role_file = adjacency_ids(matrix), raw / "class_map.json", raw / "role.json"
+    classes, roles = load_json(class_file), load_json(role_file)
+    try:
+        values = np.array([classes[str(vertex)] for vertex in range(len(ids))], np.float32)
+    except (KeyError, TypeError, ValueError) as error:
+        raise DataError(f"{class_file} must map every vertex to a class or to a list of 0 and 1 ({error})") from None
+    try:
+        sets = {role: np.array(roles[key], np.int64) for role, key in ((TRAIN, "tr"), (VALIDATION, "va"), (TEST, "te"))}
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise DataError(f"{role_file} must list vertices under tr, va and te ({error})") from None
+    return RawGraph(
+        ids,
+        matrix_edges(matrix, context, pattern=True),
+        array_features(open_npy(raw / "feats.npy", context.workspace), len(ids), context),
+        array_labels(Array(str(class_file), values), len(ids), standard=True),
+        None if context.request.split_fractions else splits_from_sets(sets, ids, str(role_file)),
+    )
+
+
+def _read_ogb(raw: Path, context: Context) -> RawGraph:
+    if (raw / "data.npz").exists():
+        graph = read_bundle(Archive(raw / "data.npz", context.workspace), str(raw / "data.npz"), context)
+        labels = Archive(raw / "node-label.npz", context.workspace)["node_label"]
+    else:
+        graph, file = _read_ogb_text(raw, context), _ogb_file(raw, "node-label")
+        labels = Array(str(file), _all_numbers(file, context))
+    columns = []
+    for split in sorted(path for path in (raw.parent / "split").glob("[!.]*") if path.is_dir()):
+        files = {TRAIN: "train", VALIDATION: "valid", TEST: "test"}
+        sets = {role: _all_numbers(_ogb_file(split, name), context).reshape(-1) for role, name in files.items()}
+        context.note(f"split {len(columns)} is {split}")
+        columns.append(splits_from_sets(sets, graph.ids, str(split)))
+    splits = np.hstack(columns) if columns else None
+    return replace(graph, labels=array_labels(labels, len(graph.ids), standard=True), splits=splits)
+
+
+def _read_ogb_text(raw: Path, context: Context) -> RawGraph:
+    sizes, edge_file, feature_file = (_ogb_file(raw, name) for name in ("num-node-list", "edge", "node-feat"))
+    counts = whole_numbers(_all_numbers(sizes, context), str(sizes))
+    if counts.size != 1:
+        raise DataError(f"{sizes} lists {counts.size:,} graphs, but a node-property dataset has one")
+    ids, edge_table = VertexIds.numbered(counts.item(), sizes), _numeric_table(edge_file, context)
+    if len(edge_table.names) != 2:
+        raise DataError(f"{edge_file} has {len(edge_table.names)} columns, not 2")
+    totals = _ogb_file(raw, "num-edge-list")
+    declared = int(_all_numbers(totals, context).sum()) if totals.exists() else None
+
+    def chunks() -> Iterator[Entries]:
+        seen, pairs = 0, ((block[:, 0], block[:, 1], None) for block in _number_blocks(edge_table))
+        for entries in checked_entries(pairs, len(ids), str(edge_file)):
+            seen += len(entries.keys)
+            yield entries
+        if declared not in (None, seen):
+            raise DataError(f"{edge_file} has {seen:,} edges, but {totals} says {declared:,}; is it truncated?")
+
+    edges = Edges(str(edge_file), chunks, edge_table.estimated_rows)
+    if not feature_file.exists():
+        return RawGraph(ids, edges)
+    table = _numeric_table(feature_file, context)
+
+    def rows() -> Iterator[np.ndarray]:
+        seen = 0
+        for block in _number_blocks(table):
+            if (seen := seen + len(block)) <= len(ids):
+                yield block
+        require_rows(table.name, seen, len(ids))
+
+    return RawGraph(ids, edges, Features(table.name, len(table.names), lambda: numbered_blocks(rows())))
+
+
+def _ogb_file(folder: Path, name: str) -> Path:
+    return plain if (plain := folder / f"{name}.csv").exists() else folder / f"{name}.csv.gz"
+
+
+def _numeric_table(path: Path, context: Context) -> TextTable:
+    first_line = next(text_blocks(path, 1 << 12), b"").lstrip().partition(b"\n")[0]
+    return TextTable(str(path), [(path, Dialect(",", first_line.count(b",") + 1))], context, "point")
+
+
+def _number_blocks(table: TextTable) -> Iterator[np.ndarray]:
+    for chunk in table.chunks(range(len(table.names))):
+        yield np.stack([read_numbers(cells) for cells in chunk]).T
+
+
+def _all_numbers(path: Path, context: Context) -> np.ndarray:
+    table = _numeric_table(path, context)
+    return np.concatenate([np.empty((0, len(table.names))), *_number_blocks(table)])

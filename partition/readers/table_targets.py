@@ -1,0 +1,189 @@
+"""A table's columns as labels and as splits."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dgcn.errors import DataError
+from dgcn.partition.ids import VertexIds, as_text, text_order
+from dgcn.partition.labels import ROLE_NAMES
+from dgcn.partition.raw import Context, Labels
+from dgcn.partition.readers.pieces import coded_labels, require_plain_codes, splits_from_sets
+from dgcn.partition.readers.vertex_files import KeyedTable, VertexFile, first_conflict, scattered
+from dgcn.partition.tables import cells as parse
+from dgcn.partition.tables import words
+from dgcn.partition.tables.table import Cells
+
+MOST_LISTED_LABELS = 10_000
+
+_NO_SPLIT = {*words.MISSING, "0", "-1", "unlabeled", "unlabelled", "unused"}
+
+
+def label_columns(keyed: KeyedTable, context: Context, *, alone: bool, required: bool) -> list[int]:
+    """`alone` says that the table holds no features, so that any column not otherwise used is a label."""
+    table, chosen = keyed.table, context.request.label_column
+    if chosen:
+        return table.columns(chosen, "--label-column")
+    named = keyed.named(words.LABEL) or (keyed.named(words.WEAK_LABEL) if required else [])
+    if len(named) > 1:
+        titles = " and ".join(map(table.title, named[:2]))
+        raise DataError(f"{table.name}: both {titles} may hold the labels; choose with --label-column")
+    if not named and alone:
+        splits = named_split_columns(keyed)
+        named = [column for column in keyed.others if column not in splits]
+    if not named and required:
+        raise DataError(f"{table.name}: say which column holds the labels with --label-column")
+    return named
+
+
+def named_split_columns(keyed: KeyedTable) -> list[int]:
+    """A column called role may as well be a feature, so its cells must be roles too."""
+    table, found = keyed.table, []
+    for column in keyed.others if table.has_header else ():
+        name, sample = words.plain(table.names[column]).rstrip("0123456789"), table.sample[column]
+        if name in words.SPLIT and not parse.is_list(sample):
+            cells = {str(cell).lower() for cell in sample.unique().to_pylist()}
+            if name.startswith("split") or cells & words.ROLES.keys():
+                found.append(column)
+    masks = [column for column in keyed.others if table.has_header and words.role_of(table.names[column])]
+    return found or (masks if any(len(table.names[column]) > 4 for column in masks) else [])
+
+
+def table_labels(keyed: KeyedTable, columns: list[int], context: Context) -> VertexFile[Labels]:
+    table = keyed.table
+    task = context.schema["task"] if context.schema else context.request.task
+
+    def place(ids: VertexIds, positions: np.ndarray) -> Labels:
+        context.note(f"the labels are column {', '.join(map(table.title, columns[:8]))} of {table.name}")
+        if len(columns) > 1:
+            advice = "; choose one column with --label-column"
+            blocks = [np.stack([parse.read_numbers(c, advice) for c in chunk], 1) for chunk in table.chunks(columns)]
+            names = [table.names[column] for column in columns] if table.has_header else None
+            labels = Labels(table.name, np.concatenate(blocks), names)
+        else:
+            cells = keyed.whole_column(columns[0])
+            listed = parse.is_list(cells.values) or (
+                parse.is_text(cells.values) and parse.matches(cells.values, r"^\[").any()
+            )
+            if listed or task == "multilabel":
+                labels = _listed_labels(table.name, cells, task, bracketed=listed)
+                if labels.names is not None:
+                    return replace(labels, values=_union(labels.values, positions, len(ids)))
+            else:
+                labels = _single_labels(table.name, cells, task, context)
+        placed = scattered(labels.values, positions, len(ids), np.nan if labels.values.dtype.kind == "f" else -1)
+        if (row := first_conflict(labels.values, placed, positions)) is not None:
+            raise DataError(
+                f"{table.name} gives vertex {ids.spell(positions[row])} different labels; if a vertex may have several,"
+                " say --task multilabel"
+            )
+        return replace(labels, values=placed)
+
+    return keyed.file(place)
+
+
+def _single_labels(name: str, cells: Cells, task: str | None, context: Context) -> Labels:
+    values = cells.values
+    padded = parse.is_text(values) and parse.matches(values, r"^0\d").any()
+    if task == "regression" or (
+        parse.share_of_numbers(values) == 1 and not padded and not pa.types.is_boolean(values.type)
+    ):
+        numbers = parse.read_numbers(cells)
+        if task == "regression" or not np.any(np.abs(numbers) > 2.0**53):
+            return Labels(name, numbers)
+    try:
+        coded = pc.dictionary_encode(as_text(values))
+    except pa.ArrowException:
+        raise cells.error(0, "cannot be a label") from None
+    labels = coded_labels(name, coded.dictionary.to_pylist(), coded.indices.fill_null(-1).to_numpy())
+    names = labels.names or []
+    if task is None and len(names) > 2 and 0.5 < parse.share_of_numbers(pa.array(names)) < 1:
+        row = int(np.argmin(parse.matches(values, parse.NUMBER) | parse.is_missing(values)))
+        raise cells.error(row, "is text among numbers; empty it if it is missing, or say --task multiclass")
+    if task is None and len(folded := {name.casefold(): name for name in names}) < len(names):
+        twin = next(name for name in names if folded[name.casefold()] != name)
+        raise DataError(
+            f"{name} has the classes {twin!r} and {folded[twin.casefold()]!r}; spell them alike, or say --task"
+            " multiclass to keep both"
+        )
+    context.note(f"the {len(names):,} classes are {', '.join(map(repr, names[:8]))}{', …' * (len(names) > 8)}")
+    return labels
+
+
+def _listed_labels(name: str, cells: Cells, task: str | None, bracketed: bool) -> Labels:
+    """Vectors of one length are the label columns; other lists name each vertex's labels."""
+    lengths, items = parse.read_lists(replace(cells, decimal=None), r"\s*[;|,]\s*")
+    if parse.is_text(items.values) and parse.matches(items.values, r"^[-\d.\s]+$").all():
+        lengths, items = parse.read_lists(replace(cells, decimal=None))
+    sizes, present = np.unique(lengths[lengths >= 0]), lengths >= 0
+    if len(sizes) == 1 and sizes[0] > 1 - bracketed and parse.share_of_numbers(items.values) == 1:
+        numbers = parse.read_numbers(items)
+        if task == "regression" or sizes[0] == 1 or np.any(numbers % 1) or np.isin(numbers, (-1, 0, 1)).all():
+            values = np.full((len(lengths), sizes[0]), np.nan)
+            values[present] = numbers.reshape(-1, sizes[0])
+            return Labels(name, values)
+    text = pc.utf8_trim(as_text(items.values), "'\" ")
+    names = pc.unique(text.drop_null())
+    if len(names) > MOST_LISTED_LABELS or text.null_count:
+        raise DataError(f"{name} lists more than {MOST_LISTED_LABELS:,} different labels, or an empty one")
+    names = names.take(text_order(names))
+    values = np.where(present[:, None], np.zeros(len(names), np.float32), np.float32("nan"))
+    values[
+        np.repeat(np.arange(len(lengths)), np.maximum(lengths, 0)), pc.index_in(text, value_set=names).to_numpy()
+    ] = 1
+    return Labels(name, values, names.to_pylist(), "multilabel", listed=True)
+
+
+def _union(rows: np.ndarray, positions: np.ndarray, count: int) -> np.ndarray:
+    placed, kept = np.full((count, rows.shape[1]), np.nan, np.float32), positions >= 0
+    np.fmax.at(placed, positions[kept], rows[kept])
+    return placed
+
+
+def table_splits(keyed: KeyedTable, columns: list[int], context: Context) -> VertexFile[np.ndarray]:
+    table = keyed.table
+
+    def place(ids: VertexIds, positions: np.ndarray) -> np.ndarray:
+        context.note(f"the splits are column {', '.join(map(table.title, columns[:8]))} of {table.name}")
+        roles = [words.role_of(table.names[column]) for column in columns]
+        if all(roles) and len(set(roles)) == len(roles):
+            members = (positions[_is_member(keyed.whole_column(column))] for column in columns)
+            return _from_members(dict(zip(filter(None, roles), members, strict=True)), ids, table.name)
+        splits = []
+        for column in columns:
+            codes = role_codes(keyed.whole_column(column))
+            splits.append(_from_members({role: positions[codes == role] for role in ROLE_NAMES}, ids, table.name))
+        return np.hstack(splits)
+
+    return keyed.file(place)
+
+
+def _is_member(cells: Cells) -> np.ndarray:
+    values = np.nan_to_num(parse.read_numbers(cells))
+    if not (good := np.isin(values, (0, 1))).all():
+        raise cells.error(int(np.argmin(good)), "is neither 0 nor 1, so the column is no mask")
+    return values == 1
+
+
+def _from_members(members: dict[int, np.ndarray], ids: VertexIds, name: str) -> np.ndarray:
+    masks = {role: scattered(np.ones(len(rows), bool), rows, len(ids), False) for role, rows in members.items()}
+    return splits_from_sets(masks, ids, name)
+
+
+def role_codes(cells: Cells) -> np.ndarray:
+    try:
+        coded = pc.dictionary_encode(pc.utf8_lower(as_text(cells.values)).fill_null(""))
+    except pa.ArrowException:
+        raise cells.error(0, "cannot name a split") from None
+    spelt = [word.removesuffix(".0") for word in coded.dictionary.to_pylist()]
+    known = {**dict.fromkeys(_NO_SPLIT, 0), **words.ROLES, "1": 1, "2": 2, "3": 3}
+    codes = np.array([known.get(word, -1) for word in spelt])[coded.indices.to_numpy()]
+    if codes.min() < 0:
+        raise cells.error(int(np.argmin(codes)), "is not train, val, test or empty; is --split-column the right one?")
+    if "0" in spelt and not words.ROLES.keys() & set(spelt):
+        require_plain_codes(codes, cells.where(0).rpartition(",")[0])
+    return codes.astype(np.uint8)

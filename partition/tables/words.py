@@ -1,0 +1,45 @@
+"""The words that people use for columns, roles and missing values."""
+
+from __future__ import annotations
+
+import re
+
+from dgcn.partition.source import TEST, TRAIN, VALIDATION
+
+
+def _with_suffixes(words: str) -> frozenset[str]:
+    return frozenset(word + suffix for word in words.split() for suffix in ("", "id", "node", "nodeid", "vertex"))
+
+
+SOURCE = _with_suffixes("source src from start head sender citing follower u node1 nodea id1 vertex1")
+TARGET = _with_suffixes("target tgt dst dest destination to end tail receiver cited followee v node2 nodeb id2 vertex2")
+WEIGHT = frozenset({"weight", "weights", "edgeweight", "w"})
+ID = frozenset({"id", "nodeid", "node", "vertexid", "vertex", "nid", "vid"})
+WEAK_ID = frozenset({"name", "key", "index", "idx"})
+"""An id only in the first column."""
+ROW_NUMBER = frozenset({"", "unnamed0", "indexlevel0"})
+"""What pandas calls its index."""
+LABEL = frozenset({"label", "labels", "class", "classes", "classlabel", "nodelabel", "target"})
+WEAK_LABEL = frozenset({"y", "category"})
+"""A label only in a file of labels: among features, y may be a coordinate."""
+SPLIT = frozenset({"split", "splits", "role", "set", "subset"})
+HEADER = SOURCE | TARGET | WEIGHT | ID | WEAK_ID | LABEL | SPLIT | {"features", "feature", "embedding"}
+
+MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "<na>", "?", "-", "\\n")
+"""In lower case."""
+ROLES = {
+    **dict.fromkeys(("train", "training", "tr"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "va"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "te"), TEST),
+}
+_BESIDE_ROLES = {"mask", "masks", "idx", "index", "indices", "ids", "nodes", "is", "set"}
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def role_of(name: str) -> int | None:
+    """The role that a name such as train_mask or idx_val stands for."""
+    words = [word for word in re.split(r"[-_ ]", name.lower()) if word not in _BESIDE_ROLES]
+    return ROLES.get(words[0]) if len(words) == 1 else None
