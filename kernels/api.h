@@ -75,14 +75,24 @@ struct UsedColumns {
   std::uint8_t* used;
 };
 
+// The operands of a sparse product.
 struct Multiply {
-  const Layout* layout;
   Matrix x, out;
   const float *column_scale, *row_scale;
   Index accumulate;
   const float* diagonal;
   const Index* diagonal_rows;
   Epilogue epilogue;
+};
+
+struct MultiplyLayout {
+  const Layout* layout;
+  Multiply operands;
+};
+
+struct MultiplyBlock {
+  Block block;
+  Multiply operands;
 };
 
 struct Linear {

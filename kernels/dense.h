@@ -21,21 +21,28 @@ struct Strips {
   Index floats(Index strip) const { return first_column(strip + 1) - first_column(strip); }
 };
 
-// Walks over memory that will be needed soon, at the pace of the loop that computes.
-struct Lookahead {
-  std::uintptr_t address;
-  Index step;
+// The inner loops advance a Lookahead once in this many turns.
+constexpr Index kTurnsPerAdvance = 16;
 
-  // Covers `rows` rows from `first` in `steps` steps, unless they are mostly gaps.
-  Lookahead(const Matrix& matrix, Index first, Index rows, Index steps)
-      : address(reinterpret_cast<std::uintptr_t>(matrix.data) + first * matrix.stride * sizeof(float)),
-        step(matrix.stride > 2 * matrix.width ? 0 : ceil_div(rows * matrix.stride * 4, std::max<Index>(steps, 1))) {}
+// Covers up to `rows` rows from `first`, unless they are mostly gaps.
+inline Lookahead rows_ahead(const Matrix& matrix, Index first, Index rows, Index steps) {
+  if (first >= matrix.rows || matrix.stride > 2 * matrix.width) return {};
+  return {matrix.row(first), (std::min(rows, matrix.rows - first) - 1) * matrix.stride + matrix.width, steps};
+}
 
-  DGCN_INLINE void advance() {
-    prefetch_to_l2(reinterpret_cast<const void*>(address));
-    address += step;
+// One turn of a register tile: sums[r] += scalar(r)·vectors.
+template <int kRows, int kVectors, class Scalar>
+DGCN_INLINE void add_outer_product(Floats (&sums)[kRows][kVectors], const Scalar& scalar, const float* vectors) {
+  Floats factors[kVectors];
+  DGCN_UNROLL
+  for (int v = 0; v < kVectors; ++v) factors[v] = load(vectors + v * kLanes);
+  DGCN_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const Floats element = splat(scalar(r));
+    DGCN_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(element, factors[v], sums[r][v]);
   }
-};
+}
 
 // The share of non-zeros in a sample of the rows.
 inline double sampled_density(const Matrix& x) {

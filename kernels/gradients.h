@@ -74,30 +74,36 @@ struct OuterProducts {
   Index cost() const { return (std::max<Index>(scalars.width, 8) + 8) * ceil_div(vectors.width, kLanes); }
 };
 
-// Adds the products of `rows` rows with the columns from `column` of `scalars`.
+// The scalars are taken this many columns at a time, which is a multiple of every tile's height.
+constexpr Index kSliceColumns = 24;
+
+// One thread's work on some rows. The vectors are packed into strips. The scalars, if several strips meet them, are
+// packed a slice at a time, since rows a power of two apart would crowd a few sets of the cache.
+struct Chunk {
+  Index rows;
+  const float* scalars;
+  Index scalar_stride;
+  Lookahead lookaheads[2];
+};
+
 template <int kRows, int kVectors>
-DGCN_INLINE void add_outer_tile(
-    const float* scalars, Index scalar_stride, const float* strip, Index rows, float* sums, Index stride,
-    Lookahead (&lookaheads)[2]) {
+DGCN_INLINE void add_outer_tile(Chunk& chunk, Index first_scalar, const float* strip, float* sums, Index stride) {
   Floats totals[kRows][kVectors] = {};
+  sums += first_scalar * stride;
   DGCN_UNROLL
   for (int r = 0; r < kRows; ++r) {
     DGCN_UNROLL
     for (int v = 0; v < kVectors; v += kLineVectors) prefetch(sums + r * stride + v * kLanes);
   }
-  for (const float* end = strip + rows * kVectors * kLanes; strip < end; strip += kVectors * kLanes) {
-    lookaheads[0].advance();
-    lookaheads[1].advance();
-    Floats factors[kVectors];
-    DGCN_UNROLL
-    for (int v = 0; v < kVectors; ++v) factors[v] = load(strip + v * kLanes);
-    DGCN_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Floats element = splat(scalars[r]);
-      DGCN_UNROLL
-      for (int v = 0; v < kVectors; ++v) totals[r][v] = multiply_add(element, factors[v], totals[r][v]);
-    }
-    scalars += scalar_stride;
+  const float* scalars = chunk.scalars + first_scalar;
+  const Index scalar_stride = chunk.scalar_stride;
+  for (Index left = chunk.rows; left > 0; left -= kTurnsPerAdvance) {
+    for (Lookahead& lookahead : chunk.lookaheads) lookahead.advance();
+    const float* stop = strip + std::min(left, kTurnsPerAdvance) * kVectors * kLanes;
+    do {
+      add_outer_product(totals, [&](int r) { return scalars[r]; }, strip);
+      scalars += scalar_stride;
+    } while ((strip += kVectors * kLanes) < stop);
   }
   DGCN_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -110,47 +116,62 @@ DGCN_INLINE void add_outer_tile(
 }
 
 template <int kVectors>
-__attribute__((noinline)) void add_outer_strip(
-    const OuterProducts products, Index top, Index rows, Index column, float* strip, float* sums,
-    Lookahead (&shared_lookaheads)[2]) {
+__attribute__((noinline)) void add_outer_tiles(Chunk& chunk, Index count, const float* strip, float* sums, Index stride) {
   constexpr int kRows = tile_height(kVectors);
-  const Matrix &scalars = products.scalars, &vectors = products.vectors;
-  for (Index row = 0; row < rows; ++row) {
-    DGCN_UNROLL
-    for (int offset = 0; offset < kVectors * kLanes; offset += kLanes) {
-      const int lanes = lanes_within(vectors.width - column - offset);
-      store(strip + row * kVectors * kLanes + offset, load_first(vectors.row(top + row) + column + offset, lanes));
-    }
-  }
-  Lookahead lookaheads[2] = {shared_lookaheads[0], shared_lookaheads[1]};
-  const Index stride = products.stride();
-  const float* first = scalars.row(top);
-  sums += column;
   Index done = 0;
-  for (; done + kRows <= scalars.width; done += kRows) {
-    add_outer_tile<kRows, kVectors>(first + done, scalars.stride, strip, rows, sums + done * stride, stride, lookaheads);
-  }
-  for (; done + 2 <= scalars.width; done += 2) {
-    add_outer_tile<2, kVectors>(first + done, scalars.stride, strip, rows, sums + done * stride, stride, lookaheads);
-  }
-  if (done < scalars.width) {
-    add_outer_tile<1, kVectors>(first + done, scalars.stride, strip, rows, sums + done * stride, stride, lookaheads);
-  }
-  std::copy_n(lookaheads, 2, shared_lookaheads);
+  for (; done + kRows <= count; done += kRows) add_outer_tile<kRows, kVectors>(chunk, done, strip, sums, stride);
+  for (; done + 2 <= count; done += 2) add_outer_tile<2, kVectors>(chunk, done, strip, sums, stride);
+  if (done < count) add_outer_tile<1, kVectors>(chunk, done, strip, sums, stride);
 }
 
-inline void add_dense_rows(const OuterProducts& products, Index top, Index rows, float* strip_buffer, float* sums) {
-  const Strips strips(products.vectors.width);
+// Copies `floats` columns of some rows into a matrix of that width, with zeros past the end of a row. The last vector
+// of each row may spill into the next.
+inline void pack_columns(const Matrix matrix, Index top, Index rows, Index column, Index floats, float* packed) {
+  const Index available = std::min(floats, matrix.width - column);
+  with_constant<kSliceColumns / 4>(ceil_div(available, kLanes), [&](auto vectors) {
+    constexpr int kVectors = decltype(vectors)::value;
+    const int last_lanes = lanes_within(available - (kVectors - 1) * kLanes);
+    for (Index row = 0; row < rows; ++row) {
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        store(packed + row * floats + v * kLanes, load_part<kVectors>(matrix.row(top + row) + column, v, last_lanes));
+      }
+    }
+  });
+}
+
+constexpr Index packing_floats(Index rows, Index vector_width) {
+  return round_up(rows * (round_up(vector_width, kLanes) + kSliceColumns) + kLanes, kLineFloats);
+}
+
+inline void add_dense_rows(const OuterProducts& products, Index top, Index rows, float* packing, float* sums) {
+  const Matrix &scalars = products.scalars, &vectors = products.vectors;
+  const Strips strips(vectors.width);
+  const Index stride = products.stride();
   Index steps = 0;
   for (Index strip = 0; strip < strips.count; ++strip) {
-    steps += ceil_div(products.scalars.width, tile_height(static_cast<int>(strips.floats(strip) / kLanes))) * rows;
+    const Index column = strips.first_column(strip), floats = strips.floats(strip);
+    pack_columns(vectors, top, rows, column, floats, packing + rows * column);
+    steps += ceil_div(scalars.width, tile_height(static_cast<int>(floats / kLanes))) * ceil_div(rows, kTurnsPerAdvance);
   }
-  Lookahead lookaheads[2] = {{products.scalars, top + rows, rows, steps}, {products.vectors, top + rows, rows, steps}};
-  for (Index strip = 0; strip < strips.count; ++strip) {
-    with_constant<kTileVectors>(strips.floats(strip) / kLanes, [&](auto vectors) {
+  float* slice = packing + rows * stride;
+  const bool packs_scalars = knob("K_PS", strips.count > 1);
+  Chunk chunk{rows, slice, packs_scalars ? kSliceColumns : scalars.stride,
+              {rows_ahead(scalars, top + rows, rows, steps), rows_ahead(vectors, top + rows, rows, steps)}};
+  for (Index first = 0; first < scalars.width; first += kSliceColumns) {
+    if (packs_scalars) {
+      pack_columns(scalars, top, rows, first, kSliceColumns, slice);
+    } else {
+      chunk.scalars = scalars.row(top) + first;
+    }
+    const Index count = std::min(kSliceColumns, scalars.width - first);
+    for (Index strip = 0; strip < strips.count; ++strip) {
       const Index column = strips.first_column(strip);
-      add_outer_strip<decltype(vectors)::value>(products, top, rows, column, strip_buffer, sums, lookaheads);
-    });
+      with_constant<kTileVectors>(strips.floats(strip) / kLanes, [&](auto constant) {
+        float* target = sums + first * stride + column;
+        add_outer_tiles<decltype(constant)::value>(chunk, count, packing + rows * column, target, stride);
+      });
+    }
   }
 }
 
@@ -192,7 +213,8 @@ void gradients(const Gradients& request, Pool& pool, int threads) {
   const Index most_parts = std::min<Index>(threads, ceil_div(x.rows + 1, chunk));
   const int parts = threads_for(x.rows * products.cost() / 2, static_cast<int>(most_parts));
   const Index size = products.sum_floats(), stride = products.stride();
-  const Scratch<float> sums(pool, parts * size), strips(pool, parts * chunk * kTileFloats);
+  const Index packing_size = packing_floats(chunk, products.vectors.width);
+  const Scratch<float> sums(pool, parts * size), packing(pool, parts * packing_size);
   const Scratch<std::int32_t> positions(pool, parts * nonzero_list_size(x.width));
   ColumnTotals bias(parts, request.bias ? gradient.width : 0);
 
@@ -206,7 +228,7 @@ void gradients(const Gradients& request, Pool& pool, int threads) {
         if (skips_zeros) {
           add_sparse_rows(products, top, rows, positions.data + part * nonzero_list_size(x.width), own_sums);
         } else {
-          add_dense_rows(products, top, rows, strips.data + part * chunk * kTileFloats, own_sums);
+          add_dense_rows(products, top, rows, packing.data + part * packing_size, own_sums);
         }
         if (request.bias) bias.add(part, gradient, top, top + rows);
       }

@@ -1,6 +1,7 @@
 // One instruction set's copy of every routine, for DGCN_LANES floats per vector, listed in DGCN_ROUTINES.
 #pragma once
 
+#include "block_product.h"
 #include "gradients.h"
 #include "linear.h"
 #include "loss.h"
@@ -11,7 +12,8 @@
 namespace dgcn {
 
 const Routines DGCN_ROUTINES = {
-    multiply, linear, gradients, column_sum, take_rows, add_rows, activate, cross_entropy, quantise, dequantise,
+    multiply, multiply_block, linear,        gradients, column_sum, take_rows,
+    add_rows, activate,       cross_entropy, quantise,  dequantise,
 };
 
 }  // namespace dgcn

@@ -15,7 +15,6 @@ namespace {
 #define kBandEntries knob("K_BENT", 1 << 20)
 constexpr Index kLongestRun = 128;       // longer ones are cut, which bounds a tile's padding
 constexpr Index kKeylessWindow = 16384;  // without keys, the given order is trusted down to this many neighbours
-constexpr Index kSmallPerLarge = kLargeTileSlots / kSmallTileSlots;
 
 // A stable radix sort of `items` by digits(item), a 32-bit number.
 template <class Digits>
@@ -50,6 +49,28 @@ void sort_for_locality(std::vector<std::int32_t>& items, const std::int32_t* key
   });
 }
 
+Index typical_neighbourhood(const std::vector<std::int32_t>& sorted_columns, const std::int32_t* keys) {
+  const Index count = sorted_columns.size();
+  if (!keys || count == 0) return count;
+  Index squares = 0;
+  for (Index first = 0, last = 0; first < count; first = last) {
+    while (last < count && keys[sorted_columns[last]] == keys[sorted_columns[first]]) ++last;
+    squares += (last - first) * (last - first);
+  }
+  return squares / count;
+}
+
+// Tiles pay only where they leave long runs. They grow to that end, from half a second-level cache to twice its size.
+Index choose_large_tile_slots(const Block& block, Index slots) {
+  if (knob("K_TILE", -1) >= 0) return knob("K_TILE", -1);
+  constexpr Index kSmallest = 8192, kLargest = 32768;
+  const Index row_length = block.entries / std::max<Index>(block.rows, 1);
+  if (row_length < 20 || row_length < 10 * ceil_div(slots, kLargest)) return 0;
+  Index size = kSmallest;
+  while (size < kLargest && row_length < 12 * ceil_div(slots, size)) size *= 2;
+  return size;
+}
+
 // Fills `slot_columns` and returns each column's slot.
 std::vector<std::uint32_t> assign_slots(const Prepare& request, int threads, Layout& layout) {
   const std::vector<Index> lengths = column_lengths(request.block, threads);
@@ -58,6 +79,7 @@ std::vector<std::uint32_t> assign_slots(const Prepare& request, int threads, Lay
     if (lengths[column] > 0) used.push_back(static_cast<std::int32_t>(column));
   }
   sort_for_locality(used, request.column_keys, [&](std::int32_t column) { return lengths[column]; });
+  layout.neighbourhood = typical_neighbourhood(used, request.column_keys);
   std::vector<std::uint32_t> slots;
   slots.reserve(request.block.num_columns);
   advise_huge_pages(slots.data(), request.block.num_columns * sizeof(slots[0]));
@@ -75,14 +97,12 @@ std::vector<std::uint32_t> assign_slots(const Prepare& request, int threads, Lay
 std::vector<Band> cut_bands(const Block& block, const std::vector<std::int32_t>& row_order, Index most_rows) {
   const Index most_entries = std::clamp<Index>(block.entries / 32, 4096, kBandEntries);
   std::vector<Band> bands;
-  Index entries = 0;
   for (Index position = 0; position < block.rows; ++position) {
-    if (bands.empty() || bands.back().rows == most_rows || entries >= most_entries) {
+    if (bands.empty() || bands.back().rows == most_rows || bands.back().entries >= most_entries) {
       bands.emplace_back().first_row = position;
-      entries = 0;
     }
     ++bands.back().rows;
-    entries += block.offsets[row_order[position] + 1] - block.offsets[row_order[position]];
+    bands.back().entries += block.offsets[row_order[position] + 1] - block.offsets[row_order[position]];
   }
   return bands;
 }
@@ -95,32 +115,23 @@ class BandBuilder {
 
   void build(Band& band) {
     read(band);
-    tiles_.assign(1, {0, 0, false});
-    if (layout_.tiled) {
+    tiles_.assign(1, {0, 0});
+    if (layout_.tiled()) {
       choose_tiles(band.rows);
       sort_by_tile(band.rows);
     }
     runs_.clear();
-    Index short_indices = 0, long_indices = 0;
-    for (std::size_t tile = 0; tile < tiles_.size(); ++tile) {
-      (tiles_[tile].is_short ? short_indices : long_indices) += list_runs(tile, band.rows);
-    }
+    Index indices = 0;
+    for (std::size_t tile = 0; tile < tiles_.size(); ++tile) indices += list_runs(tile, band.rows);
     band.groups.resize(runs_.size() / kGroupRuns);
-    band.short_indices.resize(short_indices);
-    band.long_indices.resize(long_indices + kIndexMargin);
-    band.values.resize(block_.values ? short_indices + long_indices : 0);
-    write(band);
-  }
-
-  struct Share {
-    Index tiled, all;
-  };
-
-  // How many of the band's entries would lie in 16-bit tiles.
-  Share try_tiles(const Band& band) {
-    read(band);
-    tiles_.assign(1, {0, 0, false});
-    return {choose_tiles(band.rows), static_cast<Index>(slots_.size())};
+    band.values.resize(block_.values ? indices : 0);
+    if (layout_.tiled()) {
+      band.short_indices.resize(indices + kIndexMargin);
+      write(band, band.short_indices.data());
+    } else {
+      band.long_indices.resize(indices + kIndexMargin);
+      write(band, band.long_indices.data());
+    }
   }
 
  private:
@@ -146,32 +157,25 @@ class BandBuilder {
     for (std::uint32_t& slot : slots_) slot = column_slots_[slot];
   }
 
-  // A tile pays if its runs are long enough to bear their cost, and a small one if its slots are also used often.
-  Index choose_tiles(Index rows) {
-    const Index small_tiles = round_up(ceil_div(layout_.slot_columns.size(), kSmallTileSlots), kSmallPerLarge);
+  // A small tile stands alone if its runs are long and its slots are used often. Its large tile takes it otherwise.
+  void choose_tiles(Index rows) {
+    const Index small_tiles = ceil_div(layout_.slot_columns.size(), kSmallTileSlots);
+    const Index per_large = layout_.large_tile_slots / kSmallTileSlots;
+    const Index least = std::max(knob("K_SRUN", 6) * rows, knob("K_SUSE", 4) * kSmallTileSlots);
     counts_.assign(small_tiles, 0);
-    tile_of_.assign(small_tiles, 0);
+    tile_of_.resize(small_tiles);
     for (std::uint32_t slot : slots_) ++counts_[slot / kSmallTileSlots];
-    const Index small_least = std::max(knob("K_SRUN", 6) * rows, knob("K_SUSE", 4) * kSmallTileSlots);
-    const Index large_least = std::max<Index>(knob("K_LRUN", 8) * rows, 256);
-    Index tiled = 0;
-    for (Index first = 0; first < small_tiles; first += kSmallPerLarge) {
-      Index rest = 0;
-      for (Index small = first; small < first + kSmallPerLarge; ++small) {
-        if (counts_[small] < small_least) {
-          rest += counts_[small];
-          continue;
-        }
-        tile_of_[small] = static_cast<std::uint32_t>(tiles_.size());
-        tiles_.push_back({small * kSmallTileSlots, 0, true});
-        tiled += counts_[small];
+    tiles_.clear();
+    const auto add_tile = [&](Index small) {
+      tiles_.push_back({small * kSmallTileSlots, 0});
+      return static_cast<std::uint32_t>(tiles_.size() - 1);
+    };
+    for (Index first = 0; first < small_tiles; first += per_large) {
+      const std::uint32_t large = add_tile(first);
+      for (Index small = first; small < std::min(small_tiles, first + per_large); ++small) {
+        tile_of_[small] = counts_[small] < least ? large : add_tile(small);
       }
-      if (rest < large_least) continue;
-      std::replace(&tile_of_[first], &tile_of_[first] + kSmallPerLarge, 0u, static_cast<std::uint32_t>(tiles_.size()));
-      tiles_.push_back({first * kSmallTileSlots, 0, true});
-      tiled += rest;
     }
-    return tiled;
   }
 
   // Afterwards starts_[tile * rows + row] is where a row's entries in a tile begin.
@@ -241,23 +245,17 @@ class BandBuilder {
     return target + runs[0].length * kGroupRuns;
   }
 
-  void write(Band& band) const {
+  template <class Slot>
+  void write(Band& band, Slot* indices) const {
     const Run* runs = runs_.data();
     Group* group = band.groups.data();
-    std::uint16_t* short_indices = band.short_indices.data();
-    std::uint32_t* long_indices = band.long_indices.data();
     float* values = band.values.data();
-    for (const Tile& tile : tiles_) {
+    for (const Tile tile : tiles_) {
       if (tile.groups > 0) band.tiles.push_back(tile);
       for (Index count = 0; count < tile.groups; ++count, ++group, runs += kGroupRuns) {
         group->length = runs[0].length;
         for (int lane = 0; lane < kGroupRuns; ++lane) group->rows[lane] = runs[lane].row;
-        if (tile.is_short) {
-          const auto local = [&](Index entry) { return (slots_[entry] - tile.first_slot) * kShortIndexFactor; };
-          short_indices = interleave(runs, short_indices, local);
-        } else {
-          long_indices = interleave(runs, long_indices, [&](Index entry) { return slots_[entry]; });
-        }
+        indices = interleave(runs, indices, [&](Index entry) { return slots_[entry] - tile.first_slot; });
         if (block_.values) values = interleave(runs, values, [&](Index entry) { return values_[entry]; });
       }
     }
@@ -273,36 +271,20 @@ class BandBuilder {
   std::vector<Run> runs_;
 };
 
-// Judged from a sample of the bands.
-bool tiles_pay(const Block& block, const std::vector<Band>& bands, BandBuilder builder) {
-  if (knob("K_TILED", -1) >= 0) return knob("K_TILED", -1);
-  if (block.entries < 16 * block.rows) return false;
-  Index tiled = 0, all = 0;
-  for (std::size_t band = 0; band < bands.size(); band += (bands.size() / 16) | 1) {
-    const BandBuilder::Share share = builder.try_tiles(bands[band]);
-    tiled += share.tiled;
-    all += share.all;
-  }
-  return 5 * tiled > 3 * all;
-}
-
 }  // namespace
 
 std::unique_ptr<Layout> make_layout(const Prepare& request, int threads) {
   const Block& block = request.block;
   auto layout = std::make_unique<Layout>();
   layout->entries = block.entries;
-  layout->weighted = block.values;
   const std::vector<std::uint32_t> slots = assign_slots(request, threads, *layout);
   layout->row_order.resize(block.rows);
   std::iota(layout->row_order.begin(), layout->row_order.end(), 0);
   const auto row_length = [&](std::int32_t row) { return block.offsets[row + 1] - block.offsets[row]; };
   sort_for_locality(layout->row_order, request.row_keys, row_length);
 
-  layout->bands = cut_bands(block, layout->row_order, kTiledBandRows);
-  layout->tiled = tiles_pay(block, layout->bands, BandBuilder(block, *layout, slots));
-  if (!layout->tiled) layout->bands = cut_bands(block, layout->row_order, kPlainBandRows);
-  for (const Band& band : layout->bands) layout->tallest_band = std::max(layout->tallest_band, band.rows);
+  layout->large_tile_slots = choose_large_tile_slots(block, layout->slot_columns.size());
+  layout->bands = cut_bands(block, layout->row_order, layout->tiled() ? kTiledBandRows : kPlainBandRows);
   in_team(threads_for(10 * block.entries, threads), [&](Worker& worker) {
     BandBuilder builder(block, *layout, slots);
     worker.share(layout->bands.size(), [&](Index band) { builder.build(layout->bands[band]); });

@@ -19,12 +19,8 @@ inline Index knob(const char* name, Index fallback) { const char* text = std::ge
 constexpr int kLineFloats = 16;
 constexpr int kGroupRuns = 8;
 
-// A cache line per slot makes these 32 KiB and 512 KiB. Each small tile starts with a slot of zeros, for padding.
+// At a cache line per slot, a small tile fits the first-level cache. Each starts with a slot of zeros, for padding.
 constexpr Index kSmallTileSlots = 512;
-constexpr Index kLargeTileSlots = 8192;
-
-// Short indices are stored times 8, which an addressing mode turns into a cache line's offset at no cost.
-constexpr int kShortIndexFactor = 8;
 
 // The product prefetches through this many indices past the last of a band.
 constexpr Index kIndexMargin = 128;
@@ -36,25 +32,26 @@ struct Group {
 
 struct Tile {
   Index first_slot, groups;
-  bool is_short;  // 16-bit indices from `first_slot`. The one other tile takes a band's scattered entries.
 };
 
 struct Band {
-  Index first_row = 0, rows = 0;
-  std::vector<Tile> tiles;
+  Index first_row = 0, rows = 0, entries = 0;
+  std::vector<Tile> tiles;  // those within one large tile are together, and the large tiles ascend
   std::vector<Group> groups;
-  std::vector<std::uint16_t> short_indices;
-  std::vector<std::uint32_t> long_indices;
+  std::vector<std::uint16_t> short_indices;  // when tiled: counted from the tile's first slot
+  std::vector<std::uint32_t> long_indices;   // otherwise: slots, in a single tile
   std::vector<float> values;
 };
 
 struct Layout {
-  Index entries = 0, tallest_band = 0;
-  bool weighted = false;
-  bool tiled = false;  // dense enough for tiles, which then want panels one cache line wide
+  Index entries = 0;
+  Index large_tile_slots = 0;  // 0 if the block is too sparse for tiles
+  Index neighbourhood = 0;     // how many slots share a key with the typical slot
   std::vector<std::int32_t> row_order;
   std::vector<std::int32_t> slot_columns;  // −1 for zeros
   std::vector<Band> bands;
+
+  bool tiled() const { return large_tile_slots > 0; }
 };
 
 std::unique_ptr<Layout> make_layout(const Prepare& request, int threads);

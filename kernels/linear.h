@@ -36,17 +36,13 @@ __attribute__((noinline)) void dense_strip(
     }
     Floats sums[kRows][kVectors] = {};
     const float* weights = strip;
-    for (Index input = 0; input < x.width; ++input, weights += kVectors * kLanes) {
+    for (Index input = 0; input < x.width;) {
       lookahead.advance();
-      Floats factors[kVectors];
-      DGCN_UNROLL
-      for (int v = 0; v < kVectors; ++v) factors[v] = load(weights + v * kLanes);
-      DGCN_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Floats element = splat(rows[r][input]);
-        DGCN_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(element, factors[v], sums[r][v]);
-      }
+      const Index stop = std::min(x.width, input + kTurnsPerAdvance);
+      do {
+        add_outer_product(sums, [&](int r) { return rows[r][input]; }, weights);
+        weights += kVectors * kLanes;
+      } while (++input < stop);
     }
     DGCN_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -61,10 +57,10 @@ inline void dense_rows(const Linear& request, const float* packed, const Finishe
   const Strips strips(request.out.width);
   Index steps = 0;
   for (Index strip = 0; strip < strips.count; ++strip) {
-    steps += chunk / tile_height(static_cast<int>(strips.floats(strip) / kLanes)) * x.width;
+    steps += chunk / tile_height(static_cast<int>(strips.floats(strip) / kLanes));
   }
   for (Index top = first; top < last; top += chunk) {
-    Lookahead lookahead(x, top + chunk, chunk, steps);
+    Lookahead lookahead = rows_ahead(x, top + chunk, chunk, steps * ceil_div(x.width, kTurnsPerAdvance));
     for (Index strip = 0; strip < strips.count; ++strip) {
       const Index column = strips.first_column(strip);
       with_constant<kTileVectors>(strips.floats(strip) / kLanes, [&](auto vectors) {

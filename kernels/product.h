@@ -1,9 +1,11 @@
-// The sparse product. The operand is taken a panel of columns at a time, and packed in slot order with its scale.
+// The sparse product on a layout. The operand is taken a panel of columns at a time, and packed in slot order.
+//
+// Without tiles, a slot's cache lines lie together and one pass sums them all. With tiles, each line of the panel is a
+// plane of its own with its own pass, so that the caches hold as many slots as they can.
 #pragma once
 
 #include "epilogue.h"
-#include "layout.h"
-#include "vector.h"
+#include "runs.h"
 
 namespace dgcn {
 namespace {
@@ -13,186 +15,187 @@ constexpr Index kRowsAhead = 12;
 
 struct Panel {
   Index column, width;
-  float* packed;  // whole cache lines per slot
+};
 
-  Index lines() const { return ceil_div(width, kLineFloats); }
+// A panel's floats for a list of slots or rows.
+struct Planes {
+  float* data;
+  Index item_stride, line_stride;
+
+  Planes(float* data, Index items, Index lines, bool apart)
+      : data(data), item_stride(apart ? kLineFloats : lines * kLineFloats),
+        line_stride(apart ? items * kLineFloats : kLineFloats) {}
+
+  DGCN_INLINE float* at(Index item, Index offset) const {
+    return data + item * item_stride + offset / kLineFloats * line_stride + offset % kLineFloats;
+  }
 };
 
 template <int kLines>
-void pack_slots(const Multiply& request, const Panel panel, Index first, Index last, bool streams) {
+void pack_slots(const MultiplyLayout& request, const Panel panel, const Planes packed, Index first, Index last, bool streams) {
   const std::int32_t* columns = request.layout->slot_columns.data();
-  const Matrix x = request.x;
-  const float* scales = request.column_scale;
+  const Matrix x = request.operands.x;
+  const float* scales = request.operands.column_scale;
   for (Index slot = first; slot < last; ++slot) {
     if (const Index ahead = slot + 2 * kRowsAhead; ahead < last && columns[ahead] >= 0) {
       prefetch_floats(x.row(columns[ahead]) + panel.column, panel.width);
       if (scales) prefetch(scales + columns[ahead]);
     }
-    const Index column = columns[slot];
-    float* target = panel.packed + slot * kLines * kLineFloats;
-    if (column < 0) {
-      std::fill_n(target, kLines * kLineFloats, 0.0f);
-      continue;
-    }
-    const float* source = x.row(column) + panel.column;
-    const float scale = scales ? scales[column] : 1.0f;
+    const Index column = columns[slot], width = column < 0 ? 0 : panel.width;
+    const float* source = x.row(std::max<Index>(column, 0)) + panel.column;
+    const float scale = scales && column >= 0 ? scales[column] : 1.0f;
     DGCN_UNROLL
     for (int offset = 0; offset < kLines * kLineFloats; offset += kLanes) {
-      const Floats value = load_first(source + offset, lanes_within(std::max<Index>(panel.width - offset, 0))) * scale;
-      streams ? stream(target + offset, value) : store(target + offset, value);
+      const Floats value = offset < width ? load_first(source + offset, lanes_within(width - offset)) * scale : Floats{};
+      streams ? stream(packed.at(slot, offset), value) : store(packed.at(slot, offset), value);
     }
   }
   if (streams) end_streams();
 }
 
-// How many of a group's runs are summed at once, within the registers.
-constexpr int runs_per_pass(int vectors) {
-  int runs = kGroupRuns;
-  while (runs > 1 && runs * vectors > kSumRegisters) runs /= 2;
-  return runs;
-}
+// Consecutive bands that one thread sums together. Each band's sums have one more row, for padding.
+struct Stripe {
+  const Band *first, *last;
 
-// Where a band's streams stand.
-struct Cursor {
-  const Group* group;
-  const float* values;
+  Index place(const Band* band) const { return band->first_row - first->first_row + (band - first); }
+  Index places() const { return place(last - 1) + last[-1].rows + 1; }
 };
 
-// Adds a tile's runs to the band's sums, and returns the end of its indices.
-template <int kLines, bool kWeighted, int kAhead, class Slot>
-__attribute__((noinline)) const Slot* add_tile(
-    const float* packed, const Slot* indices, Index groups, Cursor& cursor, float* sums) {
-  constexpr int kVectors = kLines * kLineVectors, kRuns = runs_per_pass(kVectors), kFloats = kLines * kLineFloats;
-  constexpr bool kShort = sizeof(Slot) == 2;
-  constexpr Index kFloatsPerIndex = kShort ? kFloats / kShortIndexFactor : kFloats;
-  const Group* group = cursor.group;
-  const float* values = cursor.values;
-  for (const Group* end = group + groups; group < end; ++group) {
-    const Index count = Index{group->length} * kGroupRuns;
-    for (int first_run = 0; first_run < kGroupRuns; first_run += kRuns) {
-      Floats totals[kRuns][kVectors] = {};
-      Index entry = first_run;
-      do {
-        prefetch(indices + entry + 1024 / sizeof(Slot));
-        if constexpr (kWeighted) prefetch(values + entry + 512);
-        DGCN_UNROLL
-        for (int run = 0; run < kRuns; ++run) {
-          if constexpr (kAhead > 0) {
-            const float* later = packed + indices[entry + run + kAhead] * kFloatsPerIndex;
-            DGCN_UNROLL
-            for (int line = 0; line < kLines; ++line) prefetch(later + line * kLineFloats);
-          }
-          const float* source = packed + indices[entry + run] * kFloatsPerIndex;
-          DGCN_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            if constexpr (kWeighted) {
-              totals[run][v] = multiply_add(splat(values[entry + run]), load(source + v * kLanes), totals[run][v]);
-            } else {
-              totals[run][v] += load(source + v * kLanes);
-            }
-          }
-        }
-      } while ((entry += kGroupRuns) < count);
-      DGCN_UNROLL
-      for (int run = 0; run < kRuns; ++run) {
-        float* target = sums + Index{group->rows[first_run + run]} * kFloats;
-        DGCN_UNROLL
-        for (int v = 0; v < kVectors; ++v) store(target + v * kLanes, load(target + v * kLanes) + totals[run][v]);
+// With tiles, a stripe is as tall as the threads allow, since it reads the whole operand once.
+inline std::vector<Stripe> cut_stripes(const Layout& layout, int threads) {
+  const Index kMostRows = knob("K_STRIPE", 32768);
+  std::vector<Stripe> stripes;
+  Index entries_left = layout.entries;
+  for (const Band *band = layout.bands.data(), *end = band + layout.bands.size(); band < end;) {
+    const Band* first = band;
+    // They shrink towards the end, so that the threads finish together.
+    const Index share = layout.tiled() ? std::max(entries_left, layout.entries / 4) / (2 * threads - 1) : 0;
+    Index entries = 0;
+    do {
+      entries += band->entries;
+    } while (++band < end && entries < share && band->first_row - first->first_row < kMostRows);
+    entries_left -= entries;
+    stripes.push_back({first, band});
+  }
+  return stripes;
+}
+
+// Every band takes its entries in one large tile, while the next is fetched, before any band goes on.
+inline void sum_plane(const Layout& layout, const Stripe stripe, const float* packed, float* sums) {
+  std::vector<Cursor> cursors(stripe.last - stripe.first);
+  std::fill_n(sums, stripe.places() * kLineFloats, 0.0f);
+  const Index slots = layout.slot_columns.size(), tile_slots = layout.large_tile_slots;
+  const Index groups = std::max<Index>(stripe.places() / (2 * kGroupRuns), tile_slots / 16);
+  for (Index first_slot = 0; first_slot < slots; first_slot += tile_slots) {
+    const Index end_slot = std::min(slots, first_slot + tile_slots);
+    Lookahead lookahead(packed + end_slot * kLineFloats, std::min(tile_slots, slots - end_slot) * kLineFloats, groups);
+    for (const Band* band = stripe.first; band < stripe.last; ++band) {
+      Cursor& cursor = cursors[band - stripe.first];
+      float* band_sums = sums + stripe.place(band) * kLineFloats;
+      while (cursor.tile < band->tiles.size() && band->tiles[cursor.tile].first_slot < end_slot) {
+        add_tile<1, 0>(*band, band->short_indices, cursor, packed, band_sums, lookahead);
       }
     }
-    indices += count;
-    if constexpr (kWeighted) values += count;
   }
-  cursor = {group, values};
-  return indices;
-}
-
-template <int kLines, bool kWeighted>
-void sum_band(const Band& band, const float* packed, float* sums, Index ahead) {
-  std::fill_n(sums, (band.rows + 1) * kLines * kLineFloats, 0.0f);
-  Cursor cursor{band.groups.data(), band.values.data()};
-  const std::uint16_t* short_indices = band.short_indices.data();
-  for (const Tile& tile : band.tiles) {
-    if (!tile.is_short) {
-      const std::uint32_t* indices = band.long_indices.data();
-      if (ahead == 0) add_tile<kLines, kWeighted, 0>(packed, indices, tile.groups, cursor, sums);
-      if (ahead == 32) add_tile<kLines, kWeighted, 32>(packed, indices, tile.groups, cursor, sums);
-      if (ahead == 64) add_tile<kLines, kWeighted, 64>(packed, indices, tile.groups, cursor, sums);
-      if (ahead == 128) add_tile<kLines, kWeighted, 128>(packed, indices, tile.groups, cursor, sums);
-    } else {
-      const float* first = packed + tile.first_slot * kLines * kLineFloats;
-      short_indices = add_tile<kLines, kWeighted, 0>(first, short_indices, tile.groups, cursor, sums);
-    }
-  }
-}
-
-// The operand's row for a result row's diagonal term, or −1.
-DGCN_INLINE Index own_row(const Multiply& request, Index row) {
-  if (!request.diagonal) return -1;
-  return request.diagonal_rows ? request.diagonal_rows[row] : row;
 }
 
 template <int kLines>
-void finish_band(const Multiply request, const Finisher finisher, const Band& band, Panel panel, const float* sums) {
-  const std::int32_t* rows = request.layout->row_order.data() + band.first_row;
-  for (Index position = -2 * kRowsAhead; position < band.rows; ++position) {
-    if (position + 2 * kRowsAhead < band.rows) {
-      const Index row = rows[position + 2 * kRowsAhead];
-      if (request.row_scale) prefetch(request.row_scale + row);
-      if (request.diagonal) prefetch(request.diagonal + row);
-      if (request.diagonal_rows) prefetch(request.diagonal_rows + row);
+void sum_stripe(const Layout& layout, const Stripe stripe, const Planes& packed, const Planes& sums) {
+  if (layout.tiled()) {
+    for (int offset = 0; offset < kLines * kLineFloats; offset += kLineFloats) {
+      sum_plane(layout, stripe, packed.at(0, offset), sums.at(0, offset));
     }
-    if (position + kRowsAhead >= 0 && position + kRowsAhead < band.rows) {
-      const Index row = rows[position + kRowsAhead], own = own_row(request, row);
-      if (own >= request.x.rows) throw kBadIndex;
-      if (own >= 0) prefetch_floats(request.x.row(own) + panel.column, panel.width);
+    return;
+  }
+  const Band& band = *stripe.first;
+  std::fill_n(sums.data, stripe.places() * kLines * kLineFloats, 0.0f);
+  if (band.tiles.empty()) return;
+  Cursor cursor;
+  Lookahead nothing;
+  constexpr Index kCachedLines = 16384;
+  if (static_cast<Index>(layout.slot_columns.size()) * kLines <= kCachedLines) {
+    add_tile<kLines, 0>(band, band.long_indices, cursor, packed.data, sums.data, nothing);
+  } else {
+    add_tile<kLines, 64>(band, band.long_indices, cursor, packed.data, sums.data, nothing);
+  }
+}
+
+template <int kVectors>
+void finish_rows(
+    const Multiply operands, const Finisher finisher, const std::int32_t* rows, Index count, const Panel panel,
+    const Planes sums, Index first_place) {
+  for (Index position = -2 * kRowsAhead; position < count; ++position) {
+    if (position + 2 * kRowsAhead < count) {
+      const Index row = rows[position + 2 * kRowsAhead];
+      if (operands.row_scale) prefetch(operands.row_scale + row);
+      if (operands.diagonal) prefetch(operands.diagonal + row);
+      if (operands.diagonal_rows) prefetch(operands.diagonal_rows + row);
+    }
+    if (position + kRowsAhead >= 0 && position + kRowsAhead < count) {
+      const Index row = rows[position + kRowsAhead], own = own_row(operands, row);
+      if (own >= 0) prefetch_floats(operands.x.row(own) + panel.column, panel.width);
       finisher.anticipate(row, panel.column, panel.width);
     }
     if (position < 0) continue;
+    Floats values[kVectors];
+    DGCN_UNROLL
+    for (int v = 0; v < kVectors; ++v) values[v] = load(sums.at(first_place + position, v * kLanes));
+    finish_sums(operands, finisher, values, rows[position], panel.column);
+  }
+}
 
-    const Index row = rows[position], own = own_row(request, row);
-    const float scale = request.row_scale ? request.row_scale[row] : 1.0f;
-    for (Index offset = 0; offset < panel.width; offset += kLanes) {
-      const Index column = panel.column + offset;
-      const int lanes = lanes_within(panel.width - offset);
-      Floats value[1] = {load(sums + position * kLines * kLineFloats + offset) * scale};
-      if (request.accumulate) value[0] += load_first(request.out.row(row) + column, lanes);
-      if (own >= 0) {
-        value[0] = multiply_add(splat(request.diagonal[row]), load_first(request.x.row(own) + column, lanes), value[0]);
-      }
-      finisher.write(value, row, column);
+inline void finish_stripe(
+    const MultiplyLayout& request, const Finisher& finisher, const Stripe stripe, const Panel panel, Planes sums) {
+  constexpr int kMostVectors = 4;
+  for (const Band* band = stripe.first; band < stripe.last; ++band) {
+    const std::int32_t* rows = request.layout->row_order.data() + band->first_row;
+    for (Index offset = 0; offset < panel.width; offset += kMostVectors * kLanes) {
+      const Panel part{panel.column + offset, std::min<Index>(panel.width - offset, kMostVectors * kLanes)};
+      Planes part_sums = sums;
+      part_sums.data = sums.at(0, offset);
+      with_constant<kMostVectors>(ceil_div(part.width, kLanes), [&](auto vectors) {
+        finish_rows<decltype(vectors)::value>(
+            request.operands, finisher, rows, band->rows, part, part_sums, stripe.place(band));
+      });
     }
   }
   finisher.flush();
 }
 
-void multiply(const Multiply& request, Pool& pool, int threads) {
+// Panels are narrowed where that keeps a neighbourhood of slots in the last-level cache.
+inline Index panel_lines(const Layout& layout, Index lines) {
+  const bool narrow = !layout.tiled() && lines > 3 && layout.neighbourhood > 16384 && layout.neighbourhood < 262144;
+  return ceil_div(lines, ceil_div(lines, knob("K_LINES", narrow ? 2 : kMostPanelLines)));
+}
+
+void multiply(const MultiplyLayout& request, Pool& pool, int threads) {
   const Layout& layout = *request.layout;
-  const Index width = request.out.width, slots = layout.slot_columns.size();
-  if (width == 0 || layout.bands.empty()) return;
-  const Index lines = ceil_div(width, kLineFloats);
-  const Index panels = ceil_div(lines, knob("K_LINES", layout.tiled ? 1 : kMostPanelLines));
-  const Index panel_floats = ceil_div(lines, panels) * kLineFloats;
-  const Index band_floats = (layout.tallest_band + 1) * panel_floats;
-  threads = threads_for((2 * layout.entries + 8 * (slots + request.out.rows)) * lines / panels, threads);
-  const Scratch<float> packed(pool, slots * panel_floats), sums(pool, threads * band_floats);
-  const Finisher finisher(request.epilogue, request.out, !request.accumulate);
-  const bool streams = slots * panel_floats > knob("K_PSTREAM", 8 << 20);
-  const Index ahead = knob("K_AHEAD", 0), skip = knob("K_SKIP", 0);
+  const Matrix& out = request.operands.out;
+  if (out.width == 0 || out.rows == 0) return;
+  const Index slots = layout.slot_columns.size(), lines = panel_lines(layout, ceil_div(out.width, kLineFloats));
+  const Index panel_floats = lines * kLineFloats;
+  threads = threads_for((2 * layout.entries + 8 * (slots + out.rows)) * lines, threads);
+  const std::vector<Stripe> stripes = cut_stripes(layout, threads);
+  Index places = 0;
+  for (const Stripe& stripe : stripes) places = std::max(places, stripe.places());
+  const Scratch<float> packing(pool, slots * panel_floats), summing(pool, threads * places * panel_floats);
+  const Finisher finisher(request.operands.epilogue, out, !request.operands.accumulate);
+  const bool streams = slots * panel_floats > knob("K_PSTREAM", 4 << 20);
+  const Index skip = knob("K_SKIP", 0);
 
   in_team(threads, [&](Worker& worker) {
-    float* own_sums = sums.data + worker.number * band_floats;
-    for (Index column = 0; column < width; column += panel_floats) {
-      const Panel panel{column, std::min(panel_floats, width - column), packed.data};
-      with_constant<kMostPanelLines>(panel.lines(), [&](auto constant) {
+    for (Index column = 0; column < out.width; column += panel_floats) {
+      const Panel panel{column, std::min(panel_floats, out.width - column)};
+      with_constant<kMostPanelLines>(ceil_div(panel.width, kLineFloats), [&](auto constant) {
         constexpr int kLines = decltype(constant)::value;
+        const Planes packed(packing.data, slots, kLines, layout.tiled());
+        const Planes sums(summing.data + worker.number * places * panel_floats, places, kLines, layout.tiled());
         worker.share_ranges(slots, 2 * kSmallTileSlots, [&](Index first, Index last) {
-          if (!(skip & 1)) pack_slots<kLines>(request, panel, first, last, streams);
+          if (!(skip & 1)) pack_slots<kLines>(request, panel, packed, first, last, streams);
         });
-        worker.share(layout.bands.size(), [&](Index index) {
-          const Band& band = layout.bands[index];
-          if (!(skip & 2)) (layout.weighted ? sum_band<kLines, true> : sum_band<kLines, false>)(band, panel.packed, own_sums, ahead);
-          if (!(skip & 4)) finish_band<kLines>(request, finisher, band, panel, own_sums);
+        worker.share(stripes.size(), [&](Index stripe) {
+          if (!(skip & 2)) sum_stripe<kLines>(layout, stripes[stripe], packed, sums);
+          if (!(skip & 4)) finish_stripe(request, finisher, stripes[stripe], panel, sums);
         });
       });
     }

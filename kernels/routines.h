@@ -26,7 +26,8 @@ template <class Request>
 using Routine = void (*)(const Request&, Pool&, int threads);
 
 struct Routines {
-  Routine<Multiply> multiply;
+  Routine<MultiplyLayout> multiply;
+  Routine<MultiplyBlock> multiply_block;
   Routine<Linear> linear;
   Routine<Gradients> gradients;
   Routine<ColumnSum> column_sum;

@@ -93,6 +93,12 @@ DGCN_INLINE unsigned nonzero_lanes(Floats value) {
 // The lanes of the vector that starts `remaining` floats before the end of a row.
 DGCN_INLINE int lanes_within(Index remaining) { return remaining < kLanes ? static_cast<int>(remaining) : kLanes; }
 
+// One of kVectors vectors from `source`, of which the last has `last_lanes` floats.
+template <int kVectors>
+DGCN_INLINE Floats load_part(const float* source, int vector, int last_lanes) {
+  return vector + 1 < kVectors ? load(source + vector * kLanes) : load_first(source + vector * kLanes, last_lanes);
+}
+
 struct Sum {
   template <class Value>
   DGCN_INLINE Value operator()(Value a, Value b) const { return a + b; }
@@ -121,12 +127,29 @@ DGCN_INLINE float fold(Vector value) {
 }
 
 DGCN_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
-DGCN_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 DGCN_INLINE void prefetch_floats(const float* first, Index count) {
   for (Index offset = 0; offset < count; offset += kLineFloats) prefetch(first + offset);
   prefetch(first + count - 1);
 }
+
+// Fetches memory that will be needed soon into the second-level cache, at the pace of the loop that computes.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  Lookahead(const float* first, Index floats, Index steps)
+      : next_(first), end_(first + floats), pace_(round_up(ceil_div(floats, std::max<Index>(steps, 1)), kLineFloats)) {}
+
+  DGCN_INLINE void advance() {
+    for (const float* stop = next_ + std::min(pace_, end_ - next_); next_ < stop; next_ += kLineFloats) {
+      __builtin_prefetch(next_, 0, 2);
+    }
+  }
+
+ private:
+  const float *next_ = nullptr, *end_ = nullptr;
+  std::ptrdiff_t pace_ = 0;
+};
 
 // Whether `out` is too large to stay in the cache, and made of whole cache lines.
 inline bool suits_streaming(const Matrix& out) {

@@ -82,10 +82,14 @@ class Kernel(Protocol):
     def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
         """The keys (int32) are hints: rows and columns with near keys share many entries."""
 
-    def select(self, block: Block, rows: Tensor | None, column_map: Tensor | None, num_columns: int) -> Block:
-        """The given rows, with column c renamed `column_map[c]` (int32) and dropped where that is −1."""
+    def wrap(self, block: Block) -> Product:
+        """For a block that is used once: no copy. It lies on the kernel's device, with ascending, distinct columns."""
 
-    def transpose(self, block: Block) -> Block: ...
+    def select(self, block: Block, rows: Tensor | None, column_map: Tensor | None, num_columns: int) -> Block:
+        """The given rows, with column c renamed `column_map[c]` (int32) and dropped where that is −1, in order."""
+
+    def transpose(self, block: Block) -> Block:
+        """Columns ascend within each row of the result."""
 
     def used_columns(self, block: Block, rows: Tensor | None) -> Tensor:
         """bool [num_columns]: the columns with an entry in the given rows."""

@@ -25,8 +25,8 @@ _FAULTS = {
     5: "the native kernel was built from other sources; reinstall dgcn",
 }
 _OPERATIONS = (
-    *("prepare", "select", "transpose", "used_columns", "multiply", "linear", "gradients", "column_sum"),
-    *("take_rows", "add_rows", "activate", "cross_entropy", "quantise", "dequantise"),
+    *("prepare", "select", "transpose", "used_columns", "multiply", "multiply_block", "linear", "gradients"),
+    *("column_sum", "take_rows", "add_rows", "activate", "cross_entropy", "quantise", "dequantise"),
 )
 _POOLED_TYPES = {torch.float32: "<f4", torch.uint8: "|u1"}
 _LEAST_POOLED_BYTES = 1 << 17

@@ -29,6 +29,10 @@ class TorchKernel:
         self._product = product
 
     def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
+        # torch's CSR layout alone requires ascending, distinct columns.
+        return self.wrap(blocks.merge_repeats(block) if self._product is CsrProduct else block)
+
+    def wrap(self, block: Block) -> Product:
         return self._product(block, self.device)
 
     def select(self, block: Block, rows: Tensor | None, column_map: Tensor | None, num_columns: int) -> Block:

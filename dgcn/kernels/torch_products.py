@@ -11,7 +11,6 @@ from torch import Tensor
 
 from dgcn.errors import UsageError
 from dgcn.kernels.base import Block, DropoutMask
-from dgcn.kernels.blocks import merge_repeats
 from dgcn.kernels.torch_epilogue import apply_epilogue
 
 _SCATTER_ENTRIES = 1 << 18
@@ -69,11 +68,10 @@ class TorchProduct(ABC):
 
 
 class CsrProduct(TorchProduct):
-    """MKL on the CPU and cuSPARSE on CUDA."""
+    """MKL on the CPU and cuSPARSE on CUDA, for a block with ascending, distinct columns."""
 
     def __init__(self, block: Block, device: torch.device) -> None:
         super().__init__(block)
-        block = merge_repeats(block)
         index_type = torch.int32 if block.num_entries < 2**31 else torch.int64
         values = torch.ones(block.num_entries, device=device) if block.values is None else block.values.to(device)
         with warnings.catch_warnings():
@@ -116,10 +114,11 @@ class TorchScatterProduct(TorchProduct):
 
         super().__init__(block)
         self._segment_sum = segment_sum_csr
-        cuts = torch.searchsorted(block.offsets, torch.arange(0, block.num_entries, _SCATTER_ENTRIES))
+        all_offsets = block.offsets.cpu()
+        cuts = torch.searchsorted(all_offsets, torch.arange(0, block.num_entries, _SCATTER_ENTRIES))
         self._pieces = []
         for start, stop in pairwise(sorted({0, *cuts.tolist(), block.num_rows})):
-            offsets = block.offsets[start : stop + 1]
+            offsets = all_offsets[start : stop + 1]
             entries = slice(int(offsets[0]), int(offsets[-1]))
             if entries.start < entries.stop:
                 values = None if block.values is None else block.values[entries, None].to(device)
