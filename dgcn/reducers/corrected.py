@@ -66,8 +66,10 @@ class Sketched(_Sparse):
             shape = (len(x), self.rows, self.columns or _COLUMNS_PER_K * k, self.blocks)
             context.cache.update(count=len(x), sketch=CountSketch(*shape, context.shared_generator("hashes"), x.device))
         sketch: CountSketch = context.cache["sketch"]
-        table = sketch.table(_largest(x, self.p1 * k).total if self.p1 else x)
-        estimates = sketch.estimates((yield from sum_in(self._dtype, table, context.size)))
+        # A new rotation in every step. Without it, the same collisions would mislead the same coordinates for ever.
+        turn = int(torch.randint(len(x), (), generator=context.shared_generator()))
+        table = sketch.table((_largest(x, self.p1 * k).total if self.p1 else x).roll(turn))
+        estimates = sketch.estimates((yield from sum_in(self._dtype, table, context.size))).roll(-turn)
         if not self.p2:
             return _largest(estimates, k)
         return (yield from self._fetch(x, top_indices(estimates, self.p2 * k), context, keep=k))

@@ -26,20 +26,34 @@ def split_like(joined: Tensor, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
     return {name: part.view(tensor.shape) for part, (name, tensor) in zip(parts, tensors.items(), strict=True)}
 
 
+@dataclass
 class Memory:
     """No memory."""
 
+    decay_share: float
+    """This rank's part of the weight decay: 1/W, or 1 if the total is divided by W afterwards."""
+    decays: dict[str, tuple[Tensor, float]] = field(default_factory=dict)
+    """θ and λ by name, as taken over from an optimiser."""
+
     def compensate(self, name: str, gradient: Tensor, state: State) -> Tensor:
         """What to send, which may be `gradient` itself. The old residual leaves `state`."""
-        return widened(gradient)
+        return self._decayed(name, gradient)
+
+    def _decayed(self, name: str, gradient: Tensor) -> Tensor:
+        weights, decay = self.decays.get(name, (gradient, 0.0))
+        return widened(gradient).add(weights.detach(), alpha=decay * self.decay_share) if decay else widened(gradient)
 
     def keep(self, x: Tensor, result: Result, gradients: Mapping[str, Tensor], states: Mapping[str, State]) -> None:
         """Store what the compressor left of x, the concatenation of `gradients` after compensation."""
 
 
+def _with_residual(tensor: Tensor, state: State) -> Tensor:
+    return tensor + state.pop(RESIDUAL) if RESIDUAL in state else tensor
+
+
 class ErrorFeedback(Memory):
     def compensate(self, name: str, gradient: Tensor, state: State) -> Tensor:
-        return widened(gradient) + state.pop(RESIDUAL) if RESIDUAL in state else widened(gradient)
+        return _with_residual(self._decayed(name, gradient), state)
 
     def keep(self, x: Tensor, result: Result, gradients: Mapping[str, Tensor], states: Mapping[str, State]) -> None:
         residual = result.residual
@@ -77,24 +91,19 @@ class MomentumCorrected(Compressor):
 class CorrectedMomentum(ErrorFeedback):
     """u ← μu + g + (λ/W)θ and v ← v + u; v is compressed, and both are zeroed where it was sent."""
 
-    momentum: float
-    accumulate: bool
-    decay_share: float
-    """This rank's part of the weight decay: 1/W, or 1 if the total is divided by W afterwards."""
-    groups: dict[str, tuple[Tensor, float, float]] = field(default_factory=dict)
-    """θ, μ and λ by name, as taken over from an optimiser."""
+    momentum: float = 0.0
+    accumulate: bool = True
+    momenta: dict[str, float] = field(default_factory=dict)
+    """μ by name, as taken over from an optimiser."""
 
     def compensate(self, name: str, gradient: Tensor, state: State) -> Tensor:
-        weights, momentum, decay = self.groups.get(name, (gradient, self.momentum, 0.0))
-        u = widened(gradient)
-        if decay:
-            u = u.add(weights.detach(), alpha=decay * self.decay_share)
-        if momentum:
+        u = self._decayed(name, gradient)
+        if momentum := self.momenta.get(name, self.momentum):
             u = u.add(state[MOMENTUM], alpha=momentum) if MOMENTUM in state else u
             state[MOMENTUM] = u.clone(memory_format=torch.contiguous_format)
         if not self.accumulate:
             state.pop(RESIDUAL, None)
-        return super().compensate(name, u, state)
+        return _with_residual(u, state)
 
     def keep(self, x: Tensor, result: Result, gradients: Mapping[str, Tensor], states: Mapping[str, State]) -> None:
         if not self.accumulate:
@@ -109,5 +118,5 @@ class CorrectedMomentum(ErrorFeedback):
 
 def memory_for(compressor: Compressor, decay_share: float) -> Memory:
     if isinstance(compressor, MomentumCorrected):
-        return CorrectedMomentum(compressor.momentum, compressor.accumulate_error, decay_share)
-    return ErrorFeedback() if compressor.error_feedback else Memory()
+        return CorrectedMomentum(decay_share, momentum=compressor.momentum, accumulate=compressor.accumulate_error)
+    return ErrorFeedback(decay_share) if compressor.error_feedback else Memory(decay_share)

@@ -149,25 +149,31 @@ class Reducer:
     def take_over(self, optimizer: torch.optim.Optimizer, parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
         """Make sure that momentum and weight decay are applied once; call it before the first step.
 
-        A momentum-corrected preset takes both from each group of an SGD optimiser, and sets them to zero there.
-        With any other preset or optimiser they stay where they are.
+        A momentum-corrected preset takes both from each group of an SGD optimiser, and sets them to zero there. The
+        other lossy presets take Adam's L2 decay in the same way. Everything else stays with the optimiser.
         """
-        if not isinstance(self.memory, CorrectedMomentum):
-            return
-        require(not self.memory.momentum, f"reducer {self.name}: give the momentum to the optimiser, not the reducer")
-        if not isinstance(optimizer, torch.optim.SGD):
-            return
-        require(not self.memory.groups, "this reducer has already taken over an optimiser")
-        names = {parameter: name for name, parameter in parameters}
-        for group in optimizer.param_groups:
+        memory, groups = self.memory, optimizer.param_groups
+        if isinstance(memory, CorrectedMomentum):
+            require(not memory.momentum, f"reducer {self.name}: give the momentum to the optimiser, not the reducer")
+            groups = groups if isinstance(optimizer, torch.optim.SGD) else []
             for unsupported in ("nesterov", "dampening", "maximize"):
-                require(not group.get(unsupported), f"reducer {self.name} cannot apply SGD's {unsupported}")
-            known = all(parameter in names for parameter in group["params"])
-            require(known, "the optimiser has parameters that were not named to the reducer")
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                self.memory.groups[names[parameter]] = (parameter, group["momentum"], group["weight_decay"])
-            group["momentum"] = group["weight_decay"] = 0
+                used = any(group.get(unsupported) for group in groups)
+                require(not used, f"reducer {self.name} cannot apply SGD's {unsupported}")
+        elif isinstance(optimizer, torch.optim.Adam) and not self.exact:
+            # Where a step delivers no gradient, Adam would scale the decay alone up to a step of full length.
+            groups = [group for group in groups if not (group.get("decoupled_weight_decay") or group["maximize"])]
+        else:
+            groups = []
+        require(not (groups and memory.decays), "this reducer has already taken over an optimiser")
+        names = {parameter: name for name, parameter in parameters}
+        known = all(parameter in names for group in groups for parameter in group["params"])
+        require(known, "the optimiser has parameters that were not named to the reducer")
+        for group in groups:
+            memory.decays.update((names[weights], (weights, group["weight_decay"])) for weights in group["params"])
+            group["weight_decay"] = 0
+            if isinstance(memory, CorrectedMomentum):
+                memory.momenta.update((names[weights], group["momentum"]) for weights in group["params"])
+                group["momentum"] = 0
 
     def reset(self) -> None:
         """Forget residuals, momentum and warm starts."""

@@ -113,8 +113,8 @@ def synchronise(
     """Give all ranks the weights of rank 0, and make every `backward()` add the sum over ranks to `.grad`.
 
     Collective, as is every backward pass from now on. Calling it again on the same model replaces the reducer.
-    `group`, `reducer` and `settings` are as in `make_reducer`. Given an SGD `optimizer`, a momentum-corrected reducer
-    takes over its momentum and weight decay.
+    `group`, `reducer` and `settings` are as in `make_reducer`. Given the `optimizer`, the reducer calls
+    `Reducer.take_over` on it; each update must then follow exactly one backward pass.
     """
     built = Reducer(reducer, group, **settings)
     if optimizer is not None:

@@ -31,6 +31,7 @@ def test_momentum_and_weight_decay_apply_exactly_once(world):
         (SGD, "sketch:min_numel=9999"),
         (SGD, "true-topk:k=9999,accumulate_error=off"),
         (ADAM, "dense"),
+        (ADAM, "topk:k=9999"),
         (ADAM, "true-topk:k=9999"),
     ]
     for options, spec in cases:
@@ -45,6 +46,12 @@ def test_momentum_and_weight_decay_apply_exactly_once(world):
                 optimizer.step()
                 assert_close(loss, expected.detach())
             assert_close(model.state_dict(), alone.state_dict())
+
+
+def test_adams_decay_leaves_coordinates_alone_until_they_are_sent():
+    updater, model = start(LocalCommunicator(), reducer="topk:k=1", **ADAM)
+    train(updater, model, 0, [0])
+    assert (model[0].weight != small_model()[0].weight).sum() == 1
 
 
 @on_ranks(1, 3)
