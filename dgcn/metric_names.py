@@ -16,7 +16,7 @@ def usual_metrics(task: str, classes: int) -> tuple[str, ...]:
     if task == "regression":
         return _REGRESSION
     if task == "multilabel":
-        return ("micro_f1", "macro_f1") if classes > 1 else ("roc_auc", "average_precision", "accuracy")
+        return ("micro_f1", "macro_f1") if classes > 1 else ("roc_auc", "average_precision", "micro_f1")
     return ("roc_auc", "average_precision", "accuracy") if classes == 2 else ("accuracy",)
 
 

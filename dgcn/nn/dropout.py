@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from typing import Any
 
 import torch
@@ -21,7 +23,17 @@ def check_rate(rate: float) -> float:
 
 def draw_mask(local: Slice, vertices: Tensor, rate: float) -> DropoutMask | None:
     """The next mask of the epoch. A zero rate draws no key."""
-    return DropoutMask(rate, local.dropout.draw(), vertices) if rate > 0 else None
+    if rate == 0:
+        return None
+    if in_torch_checkpoint():
+        raise UsageError("torch.utils.checkpoint would not replay this model's dropout; build it with recompute=True")
+    return DropoutMask(rate, local.dropout.draw(), vertices)
+
+
+def in_torch_checkpoint() -> bool:
+    """Whether torch will run the calling code twice, or is doing so. It rewinds only its own generators."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames)
 
 
 def activate(x: Tensor, local: Slice, mask: DropoutMask | None, *, relu: bool) -> Tensor:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from dgcn.errors import UsageError
 from dgcn.graph import Edges, Graph, Pruning, as_edges, as_hop
 from dgcn.nn.chain import dense
-from dgcn.nn.dropout import activate, draw_mask
+from dgcn.nn.dropout import activate, draw_mask, in_torch_checkpoint
 from dgcn.nn.norms import batch_norm
 from dgcn.summa.hop import Slice
 
@@ -58,7 +58,8 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         handler = _HANDLERS.get(func)
-        if handler is not None and args:
+        # The second run of a checkpointed function may be unwatched, and has to repeat the first.
+        if handler is not None and args and (handler is _Watch.batch_norm or not in_torch_checkpoint()):
             result = handler(self, *args, **kwargs)
             if result is not None:
                 return result
@@ -105,6 +106,8 @@ class _Watch(TorchFunctionMode):
         return dense(x, self._local, weight, bias) if fits and weight.dtype == torch.float32 else None
 
     def batch_norm(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if in_torch_checkpoint():
+            raise UsageError("cannot distribute the function batch_norm in a checkpoint; use the module BatchNorm1d")
         return batch_norm(self._local.grid, x, *args, **kwargs)
 
 

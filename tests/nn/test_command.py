@@ -18,7 +18,7 @@ DATA = Case(vertices=120, edges=300, directed=False).build().as_pyg()
 EDGES = DATA.edge_index[:, DATA.edge_index[0] != DATA.edge_index[1]]
 LABELS = {
     "multiclass": DATA.x[:, :3].argmax(1),
-    "binary": (DATA.x[:, 0] > 0.8).long(),
+    "binary": (DATA.x[:, 0] > 0.5).long(),
     "multilabel": (DATA.x[:, :3] > 0.5).long(),
     "regression": 2 * DATA.x[:, 0] + 1,
 }

@@ -5,6 +5,7 @@ import torch
 import torch_geometric.nn as pyg
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torch_geometric.utils import dropout_edge
 
 import dgcn
@@ -200,3 +201,36 @@ def test_reductions_within_a_vertex_are_left_alone():
 
     graph = dgcn.distribute(CASE.build().as_pyg(), alone())
     assert torch.equal(dgcn.convert(Calls(function), graph.grid)(graph.x, graph), function(graph.x, None))
+
+
+class Checkpointed(nn.Module):
+    """Linear in `x` and in each weight, so that each of their gradients must give back the output."""
+
+    def __init__(self, reentrant):
+        super().__init__()
+        self.first, self.second = pyg.GCNConv(5, 4, bias=False), pyg.GCNConv(4, 4, bias=False)
+        self.last = nn.Linear(4, 2, bias=False)
+        self.reentrant = reentrant
+
+    def block(self, x, edge_index):
+        return self.second(functional.dropout(x.relu()), edge_index)
+
+    def forward(self, x, edge_index):
+        return self.last(checkpoint(self.block, self.first(x, edge_index), edge_index, use_reentrant=self.reentrant))
+
+
+def run_checkpointed(world, reentrant):
+    graph = dgcn.distribute(CASE.build().as_pyg(), dgcn.Grid(world))
+    model = dgcn.wrap(Checkpointed(reentrant), graph.grid)
+    loss = dgcn.mean_loss(model(graph.x, graph), graph)
+    loss.backward()
+    return loss.item(), [(weight * weight.grad).sum().item() for weight in model.parameters()]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_torchs_checkpoint_replays_dropout(ranks, reentrant):
+    for loss, from_gradients in ranks.run(2, run_checkpointed, reentrant):
+        assert from_gradients == pytest.approx([loss] * 3, abs=1e-6)
+    graph = dgcn.distribute(CASE.build().as_pyg(), alone())
+    with pytest.raises(dgcn.UsageError, match="recompute=True"):
+        checkpoint(dgcn.nn.GCN(5, 4, 2, dropout=0.5), graph.x.requires_grad_(), graph, use_reentrant=reentrant)

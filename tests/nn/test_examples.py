@@ -1,0 +1,77 @@
+"""The example script, and the code in docs/library.md and docs/models.md."""
+
+import contextlib
+import io
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import dgcn
+from dgcn.comm import LocalCommunicator
+from dgcn.train.config import parse_config
+from dgcn.train.job import train
+from tests.support.ranks import mpirun
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples/ten_lines.py"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_page(world):
+    printed = io.StringIO()
+    with mock.patch("dgcn.api.connect", return_value=world), contextlib.redirect_stdout(printed):
+        exec("\n".join(blocks("library.md", "python")), {"__name__": "__main__"})
+    return printed.getvalue()
+
+
+def run_example_alone(world):
+    with mock.patch("torch.set_num_threads"), contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(EXAMPLE))
+    return printed.getvalue().partition(": ")[2]
+
+
+@pytest.fixture(scope="module")
+def result_alone(ranks):
+    result = ranks.run(1, run_example_alone)[0]
+    assert float(result.split()[-1]) > 0.6  # chance is 0.25
+    return result
+
+
+def test_the_library_page_runs_and_prints_what_it_says(ranks, result_alone):
+    assert EXAMPLE.read_text().endswith(blocks("library.md", "python")[0])
+    for rank, printed in enumerate(ranks.run(2, run_page)):
+        assert printed == f"rank {rank}: {result_alone}" + "".join(blocks("library.md", "text"))
+
+
+@pytest.mark.cluster
+def test_the_example_gives_the_same_result_under_mpirun(result_alone):
+    command = [*mpirun(2), sys.executable, str(EXAMPLE)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=200, env={**os.environ, "PYTHONPATH": str(ROOT)}
+    )
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"accuracy [\d.]+", done.stdout) == [result_alone.strip()] * 2
+
+
+def test_the_models_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = [line for block in blocks("models.md", "sh") for line in block.splitlines() if "--graph synthetic" in line]
+    assert len(lines) == 3
+    for line in lines:
+        assert train(LocalCommunicator(), parse_config(shlex.split(line)[2:])).summary["test_accuracy"] > 0.5
+    exec("\n".join(blocks("models.md", "python")), {})
+
+
+def test_a_grid_that_does_not_fit_is_refused():
+    with mock.patch("torch.set_num_threads"), pytest.raises(dgcn.UsageError, match="needs 6 ranks"):
+        dgcn.start("2x3")
