@@ -130,7 +130,7 @@ def _checked_edges(
             if not 0 <= extreme < size:
                 raise DataError(f"an edge names vertex {extreme}, but the graph has {size:,} vertices")
     if weights is not None:
-        weights = np.array(weights, np.float32)
+        weights = np.asarray(weights).astype(np.float32)
         if weights.shape != sources.shape:
             raise DataError(f"there are {len(sources):,} edges, but the weights have the shape {weights.shape}")
         if not np.isfinite(weights).all():

@@ -47,6 +47,8 @@ def _load(path: Path) -> Any:
     import torch
 
     stand_ins: list[Any] = [(type("Inert", (_Inert,), {}), f"torch_geometric.data.{name}") for name in _PYG_CLASSES]
+    allowed_elsewhere = torch.serialization.get_safe_globals()  # Importing PyG adds its real classes.
+    torch.serialization.clear_safe_globals()
     try:
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -57,6 +59,8 @@ def _load(path: Path) -> Any:
         raise DataError(f"{path} holds {what}, and only tensors and a plain PyG Data are safe to load") from None
     except (RuntimeError, OSError, EOFError, ValueError, KeyError, IndexError, TypeError, AttributeError) as error:
         raise DataError(f"{path} is truncated or damaged: {str(error).partition('.')[0][:200]}") from None
+    finally:
+        torch.serialization.add_safe_globals(allowed_elsewhere)
 
 
 def _as_array(value: Any, name: str) -> Array | None:

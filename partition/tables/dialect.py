@@ -179,7 +179,8 @@ def _lacks_row_name(row: _Row, lines: list[str], width: int) -> bool:
 def _find_header(rows: list[_Row], width: int, named: set[str]) -> int | None:
     full = [index for index, row in enumerate(rows[:SAMPLE_ROWS]) if len(row.cells) == width]
     for place, index in enumerate(full[:_MOST_TITLE_ROWS]):
-        cells, below = rows[index].cells, [rows[other].cells for other in full[place + 1 :]]
+        cells = rows[index].cells
+        below = [rows[other].cells for other in full[place + 1 :] if rows[other].cells != cells]
         if width > 1 and not any(cells[1:]):
             continue
         if _names_columns(cells, below, named, strict=place > 0):
