@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -178,12 +177,12 @@ def _patient_threads() -> Iterator[None]:
     holder and spin through its time slice, which makes small collectives four times slower.
     """
     changed = False
-    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+    if hasattr(os, "sched_getscheduler") and os.sched_getscheduler(0) == os.SCHED_OTHER:
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             changed = True
     try:
         yield
     finally:
-        if sys.platform == "linux" and changed:
+        if changed:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

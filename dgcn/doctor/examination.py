@@ -78,7 +78,7 @@ def _own_chart(world: Communicator) -> Chart:
         versions=f"dgcn {dgcn.__version__}, torch {torch.__version__}, Python {platform.python_version()}",
         cores=usable_cores(),
         host_cores=psutil.cpu_count(logical=False) or 1,
-        bound_by_mpirun="OMPI_MCA_orte_bound_at_launch" in os.environ or "PRTE_LAUNCHED" in os.environ,
+        bound_by_mpirun="OMPI_COMM_WORLD_RANK" in os.environ and "SLURM_JOB_ID" not in os.environ,
     )
 
 

@@ -67,12 +67,17 @@ def own_addresses() -> list[str]:
         return [chosen]
     mine = [address for addresses in interfaces().values() for address in addresses if not is_loopback(address)]
     named = resolve(socket.gethostname()) if len(mine) > 1 else []
-    return [*sorted(mine, key=lambda address: (":" in address, address not in named))[:32], LOOPBACK]
+    return [*sorted(mine, key=lambda address: (":" in address, address not in named))[:12], LOOPBACK]
+
+
+def listen_at(address: str, port: int = 0) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
 
 
 def listen(one_host: bool, port: int = 0) -> socket.socket:
     if one_host:
-        return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
+        return listen_at(LOOPBACK, port)
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)

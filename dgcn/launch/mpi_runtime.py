@@ -6,6 +6,8 @@ import faulthandler
 import os
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from dgcn.errors import CommunicationError, UsageError
@@ -15,7 +17,8 @@ _REMEDY = (
     "load the launcher's MPI module, point MPI4PY_LIBMPI at its libmpi, or rebuild with "
     "`MPICC=mpicc pip install --force-reinstall --no-binary mpi4py mpi4py`"
 )
-_LARGEST_MESSAGE = 16384
+_LARGEST_MESSAGE = 1024
+"""Also the most that Open MPI's name service takes."""
 _STANDARD_ERROR = 2
 
 
@@ -55,7 +58,35 @@ def start_matching_mpi(rank: int, size: int, one_host: bool, timeout: float) -> 
     return world
 
 
-def broadcast_text(world: Any, text: str, timeout: float) -> str:
+@contextmanager
+def share_text(world: Any, text: str | None, one_host: bool, timeout: float) -> Iterator[Callable[[], str | None]]:
+    """While open, the other ranks can ask for rank 0's `text`, and get None until it has arrived.
+
+    Open MPI's messages hang between hosts if it picks a dead-end interface, such as a container bridge. Its name
+    service goes through mpirun instead, which has found a way already.
+    """
+    from mpi4py import MPI
+
+    if one_host or MPI.get_vendor()[0] != "Open MPI":
+        received = _broadcast_text(world, text or "", timeout)
+        yield lambda: received
+        return
+    service = f"dgcn-{os.environ.get('PMIX_NAMESPACE', '')}"
+
+    def look_up() -> str | None:
+        try:
+            return text or MPI.Lookup_name(service)
+        except MPI.Exception:
+            return None
+
+    if text:
+        MPI.Publish_name(service, text)
+    yield look_up
+    if text:
+        MPI.Unpublish_name(service, text)
+
+
+def _broadcast_text(world: Any, text: str, timeout: float) -> str:
     """Rank 0's text. MPI's blocking calls would ignore deadlines and signals."""
     buffer = bytearray(text.encode().ljust(_LARGEST_MESSAGE))
     request = world.Ibcast(buffer, root=0)

@@ -16,7 +16,7 @@ from typing import Any
 from dgcn.errors import CommunicationError, UsageError
 from dgcn.launch import addresses
 from dgcn.launch.discovery import Placement
-from dgcn.launch.mpi_runtime import broadcast_text, start_matching_mpi
+from dgcn.launch.mpi_runtime import share_text, start_matching_mpi
 
 Endpoint = str | tuple[str, int]
 """A Unix socket's name, or an address and a port."""
@@ -56,14 +56,19 @@ def invite(one_host: bool) -> tuple[socket.socket, Invitation]:
     """Listen on a free port."""
     reachable = [addresses.LOOPBACK] if one_host else addresses.own_addresses()
     listener = addresses.listen(one_host)
+    return listener, invitation_to(listener, reachable)
+
+
+def invitation_to(listener: socket.socket, reachable: list[str]) -> Invitation:
     port = listener.getsockname()[1]
-    return listener, Invitation(secrets.token_hex(8), [(address, port) for address in reachable])
+    return Invitation(secrets.token_hex(8), [(address, port) for address in reachable])
 
 
 @contextmanager
 def open_venue(placement: Placement, timeout: float) -> Iterator[Venue]:
     if placement.launcher == "mpirun":
-        yield _over_mpi(placement, timeout)
+        with _over_mpi(placement, timeout) as venue:
+            yield venue
     elif placement.launcher == "srun":
         yield _from_slurm_step(placement)
     elif placement.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
@@ -75,11 +80,12 @@ def open_venue(placement: Placement, timeout: float) -> Iterator[Venue]:
             store.delete_key(_STORE_KEY)
 
 
-def _over_mpi(placement: Placement, timeout: float) -> Venue:
+@contextmanager
+def _over_mpi(placement: Placement, timeout: float) -> Iterator[Venue]:
     world = start_matching_mpi(placement.rank, placement.size, placement.one_host, timeout)
     listener, mine = invite(placement.one_host) if placement.rank == 0 else (None, None)
-    invitation = Invitation.decode(broadcast_text(world, mine.encode() if mine else "", timeout))
-    return Venue(lambda: invitation, listener, addresses.INTERFACE_ADVICE)
+    with share_text(world, mine.encode() if mine else None, placement.one_host, timeout) as read:
+        yield Venue(lambda: Invitation.decode(text) if (text := read()) else None, listener, addresses.INTERFACE_ADVICE)
 
 
 def _from_slurm_step(placement: Placement) -> Venue:

@@ -7,10 +7,11 @@ import os
 import socket
 import weakref
 from collections import defaultdict
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dgcn.errors import CommunicationError, UsageError
 from dgcn.launch import addresses
@@ -21,7 +22,7 @@ from dgcn.launch.lifeline import Lifeline
 from dgcn.launch.meeting import meet
 from dgcn.launch.mpi_runtime import start_matching_mpi
 from dgcn.launch.options import LaunchOptions
-from dgcn.launch.rendezvous import Venue, open_venue
+from dgcn.launch.rendezvous import Invitation, Venue, invitation_to, open_venue
 from dgcn.launch.threads import CpuBudget, cpu_budget, share_threads
 
 if TYPE_CHECKING:
@@ -136,44 +137,57 @@ def _start_transport(
 
         from dgcn.comm.mpi_transport import MpiCommunicator
 
-        return MpiCommunicator.over(everyone, options.timeout)
+        with _advising(seat, "tell MPI which interface to use, as with --mca btl_tcp_if_include NAME"):
+            return MpiCommunicator.over(everyone, options.timeout)
 
     from dgcn.comm.torch_transport import TorchCommunicator
 
-    chosen = addresses.chosen_address()
-    store, store_address = _open_store(placement, options, lifeline, chosen or route or addresses.LOOPBACK)
+    address = addresses.chosen_address() or route
+    listener = addresses.listen_at(address or addresses.LOOPBACK) if rank == 0 else None
+    offer = listener and invitation_to(listener, [address or addresses.LOOPBACK]).encode()
+    invitation = Invitation.decode(lifeline.consult(offer, lambda offers: [offers[0]] * size))
+    first_host, port = cast(tuple[str, int], invitation.endpoints[0])
     if seat.transport == "nccl":
         if seat.one_host:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        store = _tcp_store(first_host, port, listener, options.startup_timeout)
         return TorchCommunicator.over_nccl(store, rank, size, options.timeout)
-    try:
+
+    from dgcn.launch.board import Board
+
+    venue = Venue(lambda: invitation, listener, addresses.INTERFACE_ADVICE)
+    board = Board(rank, list(meet(placement, venue, options.startup_timeout)), options.timeout)
+    with _advising(seat, addresses.INTERFACE_ADVICE):
         # A rank with no route of its own is on rank 0's host.
-        return TorchCommunicator.over_gloo(store, rank, size, chosen or route or store_address, options.timeout)
+        return TorchCommunicator.over_gloo(board, rank, size, address or first_host, options.timeout)
+
+
+@contextmanager
+def _advising(seat: _Seat, advice: str) -> Iterator[None]:
+    try:
+        yield
     except CommunicationError as error:
         if seat.one_host:
             raise
-        raise CommunicationError(f"{error}; {addresses.INTERFACE_ADVICE}") from error
+        raise CommunicationError(f"{error}; {advice}") from error
 
 
-def _open_store(placement: Placement, options: LaunchOptions, lifeline: Lifeline, address: str) -> tuple[Any, str]:
+def _tcp_store(host: str, port: int, listener: socket.socket | None, timeout: float) -> Any:
+    """NCCL uses its store from threads of its own. Left to itself, TCPStore would listen on every interface."""
     import torch.distributed as dist
 
-    timeout = timedelta(seconds=options.startup_timeout)
-    store, port = None, 0
-    if placement.rank == 0:
-        # Left to itself, TCPStore listens on every interface.
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
-        port = listener.getsockname()[1]
-        store = dist.TCPStore(
-            address, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-    address, port = lifeline.consult((address, port), lambda offers: [offers[0]] * len(offers))
     try:
-        return store or dist.TCPStore(address, port, is_master=False, timeout=timeout), address
+        return dist.TCPStore(
+            host,
+            port,
+            is_master=listener is not None,
+            timeout=timedelta(seconds=timeout),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach() if listener else None,
+        )
     except RuntimeError as error:
         raise CommunicationError(
-            f"rank {placement.rank} cannot reach rank 0 at {address} during start-up; {addresses.INTERFACE_ADVICE}"
+            f"cannot reach rank 0 at {host} during start-up; {addresses.INTERFACE_ADVICE}"
         ) from error
 
 
