@@ -22,6 +22,7 @@ from safetensors.numpy import save_file
 from dgcn.units import readable_memory
 from scripts.bench.common import print_table, run_training
 from scripts.bench.epoch_floor import epoch_floor
+from scripts.bench.floors import measure_machine, print_machine
 from scripts.bench.peer_models import PEERS
 from scripts.bench.peer_worker import LEAST_EPOCHS, NOT_INSTALLED
 from scripts.bench.standin import write_standin
@@ -89,7 +90,7 @@ def compare(case: Case, args: argparse.Namespace) -> Row:
             initial["convs.0.lin.weight"].shape[1],
             *(len(initial[f"convs.{i}.bias"]) for i in range(case.layers)),
         ]
-        floor = epoch_floor(adjacency, train, widths, args.threads) if args.device == "cpu" else None
+        floor = epoch_floor(adjacency, train, widths, measure_machine(args.threads)) if args.device == "cpu" else None
         del adjacency
         peers = {}
         for peer in args.peers:
@@ -155,6 +156,8 @@ def main() -> None:
     rows = [compare(CASES[name], args) for name in args.cases]
     print_table(["Seconds per epoch", *args.peers, "dgcn", "Over the fastest peer", "Floor"], map(time_cells, rows))
     print_table(["Peak memory", *args.peers, "dgcn"], map(memory_cells, rows))
+    if args.device == "cpu":
+        print_machine(measure_machine(args.threads))
     if errors := [result.loss_error for row in rows for result in row.finished]:
         print(f"Every peer's losses agree with dgcn's to {max(errors):.1e}, relative.")
 
