@@ -38,6 +38,7 @@ class Context:
     """Kept between steps and checkpointed, unless the step is discarded. Replace entries; do not change them."""
     cache: dict[str, Any]
     """Kept between steps but not checkpointed, for what can be rebuilt from the seed."""
+    transport: str
 
     def shared_generator(self, key: int | str | None = None) -> torch.Generator:
         """The same stream on every rank. It differs between tensors and between keys; the default key is the step.

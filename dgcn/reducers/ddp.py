@@ -72,6 +72,7 @@ def register_ddp_hook(
     require("bucket_bytes" not in settings, "DistributedDataParallel makes the buckets; set its bucket_cap_mb")
     built = Reducer(reducer, model.process_group, **{"average": True, **settings})
     require(built.step_mode(None, None)[1], "with aggregate=false the replicas would drift apart; use DDP's no_sync()")
+    built.serial = False  # DDP's own buckets overlap with backward in the same way
     built.agree_on([])
     if optimizer is not None:
         built.take_over(optimizer, model.module.named_parameters())

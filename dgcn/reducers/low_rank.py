@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from dgcn.reducers.compressor import Compressor, Context, Result, require
-from dgcn.reducers.wire import Exchange, Sum
+from dgcn.reducers.wire import Exchange, Sum, sum_in_two_hops
+
+
+def _sum_factor(factor: Tensor, context: Context, preliminary: bool) -> Exchange[Tensor]:
+    # gloo's ring would cut these few kilobytes into 4(W − 1) messages, whose headers add a third on four ranks.
+    if context.transport == "gloo" and context.size > 2:
+        return (yield from sum_in_two_hops(factor, context.size, preliminary))
+    return (yield Sum(factor, preliminary))
 
 
 @dataclass
@@ -30,11 +37,11 @@ class LowRank(Compressor):
         # The factors are held transposed, one vector in each row, which is the faster way round for thin products.
         matrix = x.view(len(x), -1)
         query = self._query(min(self.rank, *matrix.shape), matrix.shape[1], context)
-        left = yield Sum(query @ matrix.T, preliminary=True)
+        left = yield from _sum_factor(query @ matrix.T, context, preliminary=True)
         # In float64, so that rounding hides how each rank's LAPACK happened to order its sums.
         left = torch.linalg.qr(left.T.double()).Q.T.float().contiguous()
         own = left @ matrix
-        right = yield Sum(own)
+        right = yield from _sum_factor(own, context, preliminary=False)
         if self.warm_start:
             context.state["query"] = right.clone()
         total = left.T * right if len(left) == 1 else left.T @ right

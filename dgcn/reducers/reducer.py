@@ -62,8 +62,9 @@ class Reducer:
         self.pack_bytes = pack_bytes
         self.max_in_flight = max_in_flight
         self.slow_seconds = slow_seconds
-        # NCCL can deadlock when two communicators have work in flight, unless it is told to order them itself.
-        self.serial = self.group.transport == "nccl" and os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1"
+        # NCCL can deadlock when two communicators have work in flight, unless a grid or NCCL itself orders them.
+        ordered = self.group is getattr(group, "world", group) or os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1"
+        self.serial = self.group.transport == "nccl" and not ordered
         self.memory = memory_for(self.compressor, 1.0 if average else 1 / self.group.size)
         self.totals = Statistics()
         self.compressed_steps = 0

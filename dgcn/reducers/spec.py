@@ -34,7 +34,7 @@ def build_compressor(spec: str | Compressor) -> tuple[str, Compressor]:
     if name.endswith(".py"):
         class_name, _, options = (part.strip() for part in options.partition(":"))
         require(class_name.isidentifier(), f"name the class after the file, as in {name}:MyCompressor")
-        preset = _from_class(class_name, _load_file(Path(name)), name)
+        preset = _from_class(class_name, _load_file(Path(name).expanduser()), name)
     else:
         preset = _find(name)
     try:

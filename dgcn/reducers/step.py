@@ -160,7 +160,9 @@ class Step:
         state = self._states[unit]
         own = {key[1:]: value for key, value in state.items() if key.startswith("_")}
         group, cache = reducer.group, reducer.caches.setdefault(unit, {})
-        context = Context(unit, group.rank, group.size, reducer.compressed_steps, reducer.seed, x.device, own, cache)
+        context = Context(
+            unit, group.rank, group.size, reducer.compressed_steps, reducer.seed, x.device, own, cache, group.transport
+        )
         result = yield from compressor.exchange(x, context)
         if not isinstance(result, Result) or result.total.numel() != x.numel():
             raise TypeError(f"{type(compressor).__name__}.exchange must return a Result whose total has x's size")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -49,6 +49,10 @@ class Gather(Request):
     """Answered with every rank's tensor, stacked in rank order."""
 
 
+class _Scatter(Request):
+    """Row p goes to rank p. Answered with the rows that arrive, in rank order."""
+
+
 @dataclass
 class _GatherUneven(Request):
     lengths: Sequence[int] = ()
@@ -67,6 +71,14 @@ def gather_uneven(payload: Tensor) -> Exchange[list[Tensor]]:
     """Every rank's uint8 vector, whose lengths travel first."""
     lengths = yield Gather(torch.tensor(len(payload), device=payload.device), preliminary=True)
     return (yield _GatherUneven(payload, lengths=lengths.tolist()))
+
+
+def sum_in_two_hops(tensor: Tensor, size: int, preliminary: bool) -> Exchange[Tensor]:
+    """As `Sum`, with the same payload: each rank adds up one share, and the shares are gathered."""
+    padded = torch.nn.functional.pad(tensor.reshape(-1), (0, -tensor.numel() % size))
+    first, *others = yield _Scatter(padded.view(size, -1), preliminary=True)
+    shares = yield Gather(sum(others, first), preliminary)
+    return shares.view(-1)[: tensor.numel()].view(tensor.shape)
 
 
 def pass_along(payload: Tensor) -> Exchange[Tensor]:
@@ -95,8 +107,10 @@ class _Message:
         self._requests = requests
         self._home = requests[0].tensor.device
         self._copied: torch.cuda.Event | None = None
-        flatten: Callable[[Tensor], Tensor] = torch.flatten if isinstance(requests[0], _Reduce) else as_bytes
-        self._outgoing = self._stage(torch.cat([flatten(request.tensor) for request in requests]))
+        self._outgoing = self._stage(torch.cat([self._flatten(request.tensor) for request in requests], -1))
+
+    def _flatten(self, tensor: Tensor) -> Tensor:
+        return as_bytes(tensor)
 
     def _stage(self, joined: Tensor) -> Tensor:
         if joined.is_cuda and self._group.device.type == "cpu" and self._group.size > 1:
@@ -128,6 +142,9 @@ class _Message:
 
 
 class _ReduceMessage(_Message):
+    def _flatten(self, tensor: Tensor) -> Tensor:
+        return tensor.flatten()
+
     def _start(self) -> Work:
         request = self._requests[0]
         assert isinstance(request, _Reduce)
@@ -151,6 +168,20 @@ class _GatherMessage(_Message):
             from_bytes(part, tensor.dtype).view(self._group.size, *tensor.shape)
             for part, tensor in zip(parts, sent, strict=True)
         ]
+
+
+class _ScatterMessage(_Message):
+    def _flatten(self, tensor: Tensor) -> Tensor:
+        return as_bytes(tensor).view(len(tensor), -1)
+
+    def _start(self) -> Work:
+        incoming, one_each = self._receive(*self._outgoing.shape), [1] * self._group.size
+        return self._group.all_to_all(incoming, self._outgoing, one_each, one_each, kind="gradients")
+
+    def _split(self, incoming: Tensor) -> list[Any]:
+        sent = [request.tensor for request in self._requests]
+        parts = incoming.split_with_sizes([tensor[0].nbytes for tensor in sent], dim=1)
+        return [from_bytes(part, tensor.dtype).view(tensor.shape) for part, tensor in zip(parts, sent, strict=True)]
 
 
 class _UnevenMessage(_Message):
@@ -186,6 +217,8 @@ def _message_type(request: Request) -> type[_Message]:
         return _ReduceMessage
     if isinstance(request, Gather):
         return _GatherMessage
+    if isinstance(request, _Scatter):
+        return _ScatterMessage
     if isinstance(request, _GatherUneven):
         return _UnevenMessage
     if isinstance(request, _Pass):

@@ -6,6 +6,7 @@ link    a backward pass of DistributedDataParallel on a shaped link, beside torc
 """
 
 import argparse
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -47,25 +48,26 @@ def over_ranks(value: float, operation: dist.ReduceOp.RedOpType) -> float:
 
 
 def on_loopback(action: Callable[[], object]) -> int:
-    """The bytes of `action` on all ranks, and of two barriers."""
+    """The bytes of `action` on all ranks, and of the barriers around it."""
     dist.barrier()
     before = network.loopback_bytes()
     dist.barrier()
     action()
     dist.barrier()
-    return network.loopback_bytes() - before
+    counted = network.loopback_bytes() - before
+    dist.barrier()
+    return counted
 
 
 def count_bytes(specs: list[str]) -> Rows:
     inputs, disagreeing = {"weight": gradient()}, []
-    barriers = min(on_loopback(lambda: None) for _ in range(5))
+    barriers = min(on_loopback(lambda: None) for _ in range(9))
     for spec in specs:
         reducer = make_reducer(spec, timeout=600)
         reducer.reduce(inputs)  # the first step also compares names and shapes
         before = reducer.statistics()
         counted = on_loopback(partial(reducer.reduce, inputs)) - barriers
         sent, collectives = (reducer.statistics()[key] - before[key] for key in ("bytes_sent", "collectives"))
-        time.sleep(0.05)  # until rank 0 has read the counter
         reported = int(over_ranks(sent, dist.ReduceOp.SUM))
         used = abs(counted - reported) / (SLACK * reported + SLACK_BYTES * dist.get_world_size() * collectives)
         disagreeing += [spec] * (used > 1)
@@ -176,9 +178,17 @@ def main() -> int:
     options = parser.parse_args()
     if options.inside:
         with tempfile.TemporaryDirectory() as folder:
-            arguments = (options, f"{folder}/store")
-            torch.multiprocessing.start_processes(run_rank, arguments, options.ranks, start_method="fork")
-        return 0
+            fork, store = multiprocessing.get_context("fork"), f"{folder}/store"
+            others = [
+                fork.Process(target=run_rank, args=(rank, options, store), daemon=True)
+                for rank in range(1, options.ranks)
+            ]
+            for process in others:
+                process.start()
+            run_rank(0, options, store)
+            for process in others:
+                process.join()
+        return int(any(process.exitcode for process in others))
     rate = options.rate if options.table == "link" and options.rate != "none" else None
     if reason := network.unavailable(rate):
         sys.exit(reason)

@@ -1,7 +1,7 @@
 """Test bodies that run on real ranks. Inputs are seeded by rank, so every rank can work out the expected result."""
 
 import importlib
-import os
+import sys
 import tempfile
 from contextlib import contextmanager
 from datetime import timedelta
@@ -18,6 +18,7 @@ from dgcn.reducers.presets import PRESETS
 NAMES = [preset.name for preset in PRESETS]
 CORRECTED = ["sketch", "true-topk", "local-topk", "pkk", "randk", "signum"]
 ERROR_FEEDBACK = [preset.name for preset in PRESETS if preset.kind(**preset.fixed).error_feedback]
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 SHAPES = {"first.weight": (16, 25), "first.bias": (16,), "second.weight": (5, 8, 5)}
 
 
@@ -127,7 +128,7 @@ def grads_of(model):
 def default_group(world):
     """torch's own default process group, over the same ranks and on loopback."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+        patch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
         store = dist.FileStore(f"{gather_json(world, folder)[0]}/store", world.size)
         dist.init_process_group(
             "gloo", store=store, rank=world.rank, world_size=world.size, timeout=timedelta(seconds=60)

@@ -10,6 +10,7 @@ import torch
 
 from dgcn.reducers import make_reducer
 from dgcn.reducers.presets import PRESETS
+from scripts.bench import network
 from tests.reducers.support import (
     CORRECTED,
     ERROR_FEEDBACK,
@@ -28,6 +29,7 @@ from tests.reducers.support import (
     summed,
     total_over_ranks,
 )
+from tests.support.commands import run_module
 
 LOSSLESS = [
     "dense",
@@ -316,3 +318,13 @@ def test_cuda_tensors_are_staged_through_the_host(world):
                 assert all(total.is_cuda and total.isfinite().all() for total in sums.values())
                 if spec in LOSSLESS:
                     assert_close({name: total.cpu() for name, total in sums.items()}, exact_sum(world, step), 3e-5)
+
+
+@pytest.mark.cluster
+def test_reported_bytes_agree_with_the_loopback_counter():
+    if reason := network.unavailable():
+        pytest.skip(reason)
+    specs = ["dense", "powersgd", "topk-ring", "randk-twoscale", "signum"]
+    finished = run_module("scripts.bench.reducers", "bytes", "--ranks", 3, "--reducers", *specs)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert all(f"`{spec}`" in finished.stdout for spec in specs)
