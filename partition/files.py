@@ -19,6 +19,8 @@ import pyarrow as pa
 from dgcn.errors import DataError, DgcnError
 
 LONGEST_LINE = 1 << 28
+_LONGEST_QUOTATION = 1 << 22
+"""Past this, a lone quotation mark is taken for an inch sign."""
 
 _DAMAGE = (OSError, EOFError, ValueError, OverflowError, NotImplementedError, tokenize.TokenError, pa.ArrowException)
 _BAD_COMPRESSION = (zipfile.BadZipFile, zlib.error, lzma.LZMAError)
@@ -117,12 +119,12 @@ def text_blocks(path: Path, size: int, *, quotes: bool = False) -> Iterator[byte
         for piece in _utf8_pieces(path, size):
             text = rest + piece
             end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
-            if quotes and text.count(b'"', 0, end) % 2:
+            if quotes and len(rest) < _LONGEST_QUOTATION and text.count(b'"', 0, end) % 2:
                 end = _last_unquoted_end(text, end)
             if end:
                 yield _tidied(text[:end], path)
             if len(rest := text[end:]) > LONGEST_LINE:
-                raise DataError(f"{path} has a line, or an open quotation, of more than {LONGEST_LINE:,} bytes")
+                raise DataError(f"{path} has a line of more than {LONGEST_LINE:,} bytes")
         if rest:
             yield _tidied(rest + b"\n", path)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from typing import TypeAlias
 
 import numpy as np
 import psutil
@@ -18,7 +19,7 @@ from dgcn.errors import DataError
 from dgcn.partition.entries import MAX_VERTICES
 from dgcn.units import readable_memory
 
-Ids = np.ndarray | pa.Array
+Ids: TypeAlias = np.ndarray | pa.Array
 """int64 in NumPy, or Arrow's large strings."""
 
 _DENSE_TABLE_SLACK = 4

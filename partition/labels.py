@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def settle_labels(labels: Labels | None, ids: VertexIds, context: Context) -> Ta
     if values.dtype.kind == "f" and np.isnan(values).all():
         context.note(f"{labels.name} holds no labels")
         return settle_labels(None, ids, context)
-    task = context.schema["task"] if context.schema else context.request.task or labels.task
+    task: Any = context.schema["task"] if context.schema else context.request.task or labels.task
     if values.ndim == 2 and values.shape[1] > 1:
         targets = _from_columns(labels, task, ids, context)
     elif task in ("regression", "multilabel"):

@@ -34,6 +34,7 @@ class GraphRequest:
     ignore_weights: bool = False
     num_vertices: int | None = None
     id_base: int | None = None
+    text_ids: bool = False
     unknown_vertices: str = "error"
 
     source_column: str | None = None
@@ -127,6 +128,7 @@ def add_graph_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ignore-weights", action="store_true", help="treat every edge as weight 1")
     add("--num-vertices", type=at_least(1), metavar="N", help="ids are row numbers, and there are this many")
     add("--id-base", type=int, choices=[0, 1], help="the id of an array's first row (inferred)")
+    add("--text-ids", action="store_true", help="accept ids that look like mistakes, such as a word among numbers")
     add(
         "--unknown-vertices",
         choices=["error", "drop", "keep"],

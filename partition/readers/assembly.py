@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from dgcn.errors import DataError
 from dgcn.partition.ids import Ids, VertexIds, spell
@@ -16,6 +18,7 @@ from dgcn.partition.readers.edge_lists import EdgeList, placed_edges
 from dgcn.partition.readers.loose import LooseFiles
 from dgcn.partition.readers.pieces import require_rows
 from dgcn.partition.readers.vertex_files import VertexFile
+from dgcn.partition.tables.cells import matches
 
 _MOST_UNUSED_PER_ID = 16
 """Past this, the numbers in an edge array are taken as ids with gaps and not as row numbers."""
@@ -29,7 +32,7 @@ def join_edge_list(edges: EdgeList, files: LooseFiles, context: Context, assumed
     every_id = itertools.chain(_scanned(edges, context), keys)
     if features is not None and features.keys is not None and not request.num_vertices:
         ids = VertexIds.among(every_id if request.unknown_vertices == "keep" else [features.keys])
-        unknown = f"has no features in {features.name}; say --unknown-vertices drop or keep"
+        unknown = f"has no features in {features.name}; check --id-column, or say --unknown-vertices drop or keep"
         if unkeyed is not None:
             _check_alignment(unkeyed, features, ids, context)
     elif request.num_vertices or unkeyed is not None:
@@ -47,6 +50,8 @@ def join_edge_list(edges: EdgeList, files: LooseFiles, context: Context, assumed
             raise DataError(f"{edges.name} has no edges")
         ids = _with_unused_numbers(ids, edges.name, assumed_vertices, context) if edges.numbered else ids
     if ids.is_text:
+        if not request.text_ids:
+            _refuse_stray_ids(ids, " or ".join(dict.fromkeys([edges.name, *(file.name for file in files.present())])))
         context.note(f"the ids are text, from {ids.spell(0)} to {ids.spell(len(ids) - 1)}")
     elif not isinstance(ids.values, range):
         context.note(f"the ids have gaps: {len(ids):,} lie between {ids.spell(0)} and {ids.spell(len(ids) - 1)}")
@@ -66,6 +71,25 @@ def join_graph(graph: RawGraph, files: LooseFiles, context: Context) -> RawGraph
             graph = replace(graph, ids=VertexIds(range(base, base + len(ids))))
     unknown = f"is not in {graph.edges.name}; check --id-base, or say --unknown-vertices drop"
     return _with_files(graph, files, unknown, context)
+
+
+def _refuse_stray_ids(ids: VertexIds, files: str) -> None:
+    """Such ids would become vertices of their own without a word."""
+    text: Any = ids.values
+    words = np.flatnonzero(~matches(text, r"^-?\d+$"))
+    totals = np.flatnonzero(matches(text, r"^(?i)(grand )?total:?$"))
+    decomposed = text.filter(matches(text, r"\p{Mn}")).to_pylist()
+    composed = [same for word in decomposed if (same := unicodedata.normalize("NFC", word)) != word]
+    twins = ids.find(pa.array(composed, pa.large_string())) if composed else np.empty(0, np.int64)
+    if 0 < len(words) <= max(1, len(ids) // 1000) < len(ids) // 2:
+        stray, cause = words[0], "is a word among numbers"
+    elif len(totals):
+        stray, cause = totals[0], "looks like a row of totals"
+    elif (twins >= 0).any():
+        stray, cause = twins.max(), "is spelled in two Unicode forms"
+    else:
+        return
+    raise DataError(f"the id {ids.spell(stray)} in {files} {cause}; correct it, or say --text-ids")
 
 
 def _scanned(edges: EdgeList, context: Context) -> Iterator[Ids]:

@@ -90,7 +90,7 @@ def _read_ogb(raw: Path, context: Context) -> RawGraph:
     else:
         graph, file = _read_ogb_text(raw, context), _ogb_file(raw, "node-label")
         labels = Array(str(file), _all_numbers(file, context))
-    columns = []
+    columns: list[np.ndarray] = []
     for split in sorted(path for path in (raw.parent / "split").glob("[!.]*") if path.is_dir()):
         files = {TRAIN: "train", VALIDATION: "valid", TEST: "test"}
         sets = {role: _all_numbers(_ogb_file(split, name), context).reshape(-1) for role, name in files.items()}

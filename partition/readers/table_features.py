@@ -86,7 +86,7 @@ def _absent_vertices(table: Table, ids: VertexIds, positions: np.ndarray, contex
     rows = np.bincount(positions[positions >= 0], minlength=len(ids))
     if rows.max() > 1:
         hint = "" if table.has_header else "; check --id-column, and --header features"
-        raise DataError(f"{table.name} has {rows.max()} rows for vertex {ids.spell(rows.argmax())}{hint}")
+        raise DataError(f"{table.name} has {rows.max()} rows for vertex {ids.spell(int(rows.argmax()))}{hint}")
     if len(absent := np.flatnonzero(rows == 0)):
         context.note(f"{len(absent):,} vertices have no row in {table.name}")
     return absent

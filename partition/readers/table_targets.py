@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from dataclasses import replace
 
 import numpy as np
@@ -70,7 +71,7 @@ def table_labels(keyed: KeyedTable, columns: list[int], context: Context) -> Ver
                 parse.is_text(cells.values) and parse.matches(cells.values, r"^\[").any()
             )
             if listed or task == "multilabel":
-                labels = _listed_labels(table.name, cells, task, bracketed=listed)
+                labels = _listed_labels(table.name, cells, task, bracketed=bool(listed))
                 if labels.names is not None:
                     return replace(labels, values=_union(labels.values, positions, len(ids)))
             else:
@@ -93,7 +94,7 @@ def _single_labels(name: str, cells: Cells, task: str | None, context: Context) 
         parse.share_of_numbers(values) == 1 and not padded and not pa.types.is_boolean(values.type)
     ):
         numbers = parse.read_numbers(cells)
-        if task == "regression" or not np.any(np.abs(numbers) > 2.0**53):
+        if task == "regression" or not np.any(np.isfinite(numbers) & (np.abs(numbers) > 2.0**53)):
             return Labels(name, numbers)
     try:
         coded = pc.dictionary_encode(as_text(values))
@@ -104,14 +105,18 @@ def _single_labels(name: str, cells: Cells, task: str | None, context: Context) 
     if task is None and len(names) > 2 and 0.5 < parse.share_of_numbers(pa.array(names)) < 1:
         row = int(np.argmin(parse.matches(values, parse.NUMBER) | parse.is_missing(values)))
         raise cells.error(row, "is text among numbers; empty it if it is missing, or say --task multiclass")
-    if task is None and len(folded := {name.casefold(): name for name in names}) < len(names):
-        twin = next(name for name in names if folded[name.casefold()] != name)
+    if task is None and len(folded := {_folded(word): word for word in names}) < len(names):
+        twin = next(word for word in names if folded[_folded(word)] != word)
         raise DataError(
-            f"{name} has the classes {twin!r} and {folded[twin.casefold()]!r}; spell them alike, or say --task"
+            f"{name} has the classes {twin!r} and {folded[_folded(twin)]!r}; spell them alike, or say --task"
             " multiclass to keep both"
         )
     context.note(f"the {len(names):,} classes are {', '.join(map(repr, names[:8]))}{', …' * (len(names) > 8)}")
     return labels
+
+
+def _folded(word: str) -> str:
+    return unicodedata.normalize("NFKC", word).casefold().rstrip(".")
 
 
 def _listed_labels(name: str, cells: Cells, task: str | None, bracketed: bool) -> Labels:

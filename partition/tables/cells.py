@@ -60,7 +60,7 @@ def has_fractions(values: pa.Array) -> bool:
             return False
         with suppress(pa.ArrowInvalid):
             values = pc.replace_substring(values, ",", ".").filter(pa.array(~is_missing(values))).cast(pa.float64())
-    return pa.types.is_floating(values.type) and bool(np.any(values.to_numpy(zero_copy_only=False) % 1 > 0))
+    return pa.types.is_floating(values.type) and bool(mask(pc.greater(values, pc.floor(values))).any())
 
 
 def _is_numeric(values: pa.Array) -> bool:

@@ -17,6 +17,7 @@ from dgcn.partition.files import estimate_lines, text_blocks
 from dgcn.partition.raw import Context
 from dgcn.partition.tables.cells import infer_decimal
 from dgcn.partition.tables.dialect import (
+    COMMENT,
     COMMENT_MARKS,
     DELIMITER_NAMES,
     SAMPLE_ROWS,
@@ -31,8 +32,8 @@ from dgcn.partition.tables.table import Cells, Table
 
 _SAMPLE_BYTES = 1 << 18
 _LEAST_SAMPLE_LINES = 24
-_COMMENT = re.compile(r"^[ \t]*(?:#|%|//).*", re.MULTILINE)
-_ANY_COMMENT = re.compile(r'(^[ \t]*(?:#|%|//).*)|"[^"]*"', re.MULTILINE)
+_COMMENT = re.compile(f"^{COMMENT}.*", re.MULTILINE)
+_ANY_COMMENT = re.compile(f'(^{COMMENT}.*)|"[^"]*"', re.MULTILINE)
 _COLUMN_FLAGS = ("source_column", "target_column", "weight_column", "id_column", "label_column", "split_column")
 
 

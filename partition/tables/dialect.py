@@ -13,6 +13,8 @@ from dgcn.partition.tables.cells import NUMBER
 
 SAMPLE_ROWS = 200
 COMMENT_MARKS = ("#", "%", "//")
+COMMENT = r"[ \t]*(?!#N/A|#[A-Z/0]+[!?])(?:#|%|//)"
+"""The start of a comment line. A spreadsheet's error cell is not one."""
 DELIMITER_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 
 _MOST_TITLE_ROWS = 12
@@ -82,7 +84,7 @@ def sniff(text: str, name: str, delimiter: str | None, header: bool | None, name
     lines = text.split("\n")
     if declared := re.fullmatch(r'"?sep=(.)"?', lines[0]):
         delimiter, lines[0] = delimiter or declared[1], ""
-    comments = {number: line for number, line in enumerate(lines) if line.lstrip().startswith(COMMENT_MARKS)}
+    comments = {number: line for number, line in enumerate(lines) if re.match(COMMENT, line)}
     tags = {number: line for number, line in comments.items() if re.match(r'[#%]\w[^"]*$', line)}
     body = [("" if number in comments else line) for number, line in enumerate(lines)]
     if not any(map(str.strip, body)):
@@ -149,7 +151,7 @@ def _is_spaced_number(cell: str) -> bool:
 
 
 def _is_number(cell: str) -> bool:
-    return bool(re.match(NUMBER, cell))
+    return bool(re.match(NUMBER, cell, re.ASCII))
 
 
 def _is_word(cell: str) -> bool:
@@ -203,6 +205,10 @@ def _names_columns(cells: list[str], below: list[list[str]], named: set[str], st
     numbers = any(map(_is_number, cells))
     if len(known) > 1 or (known and not strict and len(known[0]) > 1 and (not numbers or known[0] == cells[0])):
         return True
+    # Beside a word, only a count such as 2019, 2020 makes numbers the names of columns.
+    start = int(cells[1]) if len(cells) > 2 and re.fullmatch(r"[0-9]{1,4}", cells[1]) else None
+    if numbers and (start is None or cells[1:] != list(map(str, range(start, start + len(cells) - 1)))):
+        return False
     for column, cell in enumerate(cells[:64]):
         values = [row[column] for row in below if row[column].lower() not in words.MISSING]
         if not values or not _is_word(cell) or (numbers and column):

@@ -56,7 +56,8 @@ def main() -> None:
     if "train" in steps:
         run = run_training("--graph", folder / "store", "--hidden", 16, "--epochs", 1, "--eval-every", 0)
         rows.append(["one epoch", f"loss {run.losses[0]:.4f}", readable_memory(max(run.summary["peak_memory_bytes"]))])
-    print_table(["Step", "Result", "Peak memory"], rows)
+    if rows:
+        print_table(["Step", "Result", "Peak memory"], rows)
 
 
 if __name__ == "__main__":
