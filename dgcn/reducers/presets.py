@@ -34,7 +34,7 @@ class Preset:
 
     def options(self) -> dict[str, Any]:
         """Each option's default."""
-        fields = dataclasses.fields(self.kind) if dataclasses.is_dataclass(self.kind) else ()
+        fields: tuple[Any, ...] = dataclasses.fields(self.kind) if dataclasses.is_dataclass(self.kind) else ()
         return {
             option.name: option.default
             for option in fields

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import math
 from dataclasses import dataclass, fields
 from typing import Any
+
+from dgcn.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,22 @@ class UpdateOptions:
     flush_every: int = 0
     check_replicas_every: int = 0
     time_reduction_every: int = 0
+
+    def __post_init__(self) -> None:
+        counts = ("dense_warmup", "flush_every", "check_replicas_every", "time_reduction_every")
+        least = dict.fromkeys(("lr", "momentum", "weight_decay", "pack_kib", "bucket_mib", *counts), 0)
+        for name, bound in {**least, "buckets_in_flight": 1, "aggregate_every": 1}.items():
+            value = getattr(self, name)
+            if not bound <= value < math.inf:
+                raise UsageError(f"--{name.replace('_', '-')} must be a finite number of at least {bound}, not {value}")
+        if self.optimizer not in ("adam", "sgd"):
+            raise UsageError(f"--optimizer must be adam or sgd, not {self.optimizer!r}")
+        if self.momentum >= 1:
+            raise UsageError(f"--momentum must be below 1, not {self.momentum}")
+        if self.momentum and self.optimizer != "sgd":
+            raise UsageError("--momentum needs --optimizer sgd; Adam has its own")
+        if self.flush_every % self.aggregate_every:
+            raise UsageError("--flush-every must be a multiple of --aggregate-every, since a flush communicates")
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> UpdateOptions:

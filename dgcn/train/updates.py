@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -26,7 +25,7 @@ class _Adam(torch.optim.Adam):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.param_groups.append({**self.defaults, **param_group})
 
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         parameters = group["params"]
         for parameter in parameters:
@@ -50,7 +49,7 @@ class _SGD(torch.optim.SGD):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.param_groups.append({**self.defaults, **param_group})
 
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         parameters = group["params"]
         buffers = [self.state[parameter].get("momentum_buffer") for parameter in parameters]
@@ -62,26 +61,8 @@ class _SGD(torch.optim.SGD):
                 self.state[parameter]["momentum_buffer"] = buffer
 
 
-def _check(options: UpdateOptions) -> None:
-    counts = ("dense_warmup", "flush_every", "check_replicas_every", "time_reduction_every")
-    least = dict.fromkeys(("lr", "momentum", "weight_decay", "pack_kib", "bucket_mib", *counts), 0)
-    for name, bound in {**least, "buckets_in_flight": 1, "aggregate_every": 1}.items():
-        value = getattr(options, name)
-        if not bound <= value < math.inf:
-            raise UsageError(f"--{name.replace('_', '-')} must be a finite number of at least {bound}, not {value}")
-    if options.optimizer not in ("adam", "sgd"):
-        raise UsageError(f"--optimizer must be adam or sgd, not {options.optimizer!r}")
-    if options.momentum >= 1:
-        raise UsageError(f"--momentum must be below 1, not {options.momentum}")
-    if options.momentum and options.optimizer != "sgd":
-        raise UsageError("--momentum needs --optimizer sgd; Adam has its own")
-    if options.flush_every % options.aggregate_every:
-        raise UsageError("--flush-every must be a multiple of --aggregate-every, since a flush communicates")
-
-
 def checked_reducer(options: UpdateOptions, world: Communicator, seed: int = 0) -> Reducer:
     """The reducer that the flags ask for, unless they cannot work together. It does not communicate."""
-    _check(options)
     reducer = make_reducer(
         options.reducer,
         world,
