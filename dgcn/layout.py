@@ -15,6 +15,8 @@ _BUFFER_BYTES = 128 << 20
 _WIDTH_STEP = 64
 _MOST_PANELS = 3
 _LEAST_PANEL_ROWS = 2048
+_LEAST_PANEL_ENTRIES = 48
+"""Per row of a tile. Every tile passes over its rows again, which only long rows can afford."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Layout:
 
     shape: GridShape
     bounds: tuple[int, ...]
+    num_edges: int = 0
 
     @property
     def num_vertices(self) -> int:
@@ -56,4 +59,6 @@ class Layout:
     def panels(self, group_size: int) -> int:
         """Into how many messages an overlapped exchange is cut. A rank's own rows are one more stage, for free."""
         rows = (group_size - 1) * self.num_vertices // self.shape.size
-        return max(1, min(group_size - 1, _MOST_PANELS, rows // _LEAST_PANEL_ROWS))
+        entries = (group_size - 1) * self.num_edges // max(1, self.num_vertices * self.shape.size)
+        affordable = max(group_size - 1, entries // _LEAST_PANEL_ENTRIES)
+        return max(1, min(affordable, _MOST_PANELS, rows // _LEAST_PANEL_ROWS))

@@ -78,7 +78,7 @@ class _Memory:
         return self._workload.model == "gcn"
 
     def _plans(self) -> np.ndarray:
-        """Every prepared copy of the block, and the room to make the last of them."""
+        """Every prepared copy of the block, and the room to make them one after another."""
         whole, symmetric = self._exchange(None), self._sizes.symmetric
         products = [step for step in self._steps if step.kind == "product"]
         directions = {step.reach: 1 for step in products}
@@ -97,14 +97,17 @@ class _Memory:
             copies = (tiles > 1 or rows is not whole) + (count > 1 and not (symmetric and tiles == 1))
             return copies * self._entry_bytes * rows.entries / tiles + 16 * self._block_columns
 
-        held = sum(self._plan(*plan) for plan in plans)
-        return held + np.max([making(*plan) for plan in plans], 0)
+        held = peak = np.zeros(len(whole.entries))
+        for plan in plans:
+            held = held + self._plan(*plan)
+            peak = np.maximum(peak, held + making(*plan))
+        return peak
 
     def _plan(self, rows: Exchange, directions: int) -> np.ndarray:
         own = self._vertices(None)
         height, width = own + rows.sums_sent, own + rows.operands_received
         # A block with long rows is stored mostly with 16-bit indices.
-        index_bytes = 2.8 if self._sizes.entries >= 64 * self._sizes.vertices else 4.3
+        index_bytes = 2.5 if self._sizes.entries >= 64 * self._sizes.vertices else 4.3
         tiles = (index_bytes + self._entry_bytes - 4) * rows.entries
         tiles += 6 * (height * self._column_parts + width * self._row_parts)
         routes = 8 * (rows.sent + rows.received) + 2 * (self._block_rows + self._block_columns)

@@ -22,7 +22,7 @@ class Prediction:
     activation_bytes: int
     gradient_bytes: int
     setup_bytes: int
-    """Once: the adjacency, the index lists and the product of the features."""
+    """Once: the adjacency, the index lists, the product of the features and a rehearsal of the step."""
     busiest_bytes: int
     """The most that one rank sends or receives."""
     messages: int
@@ -47,7 +47,8 @@ def predict(survey: Survey, shape: GridShape) -> Prediction:
     steps = steps_of(workload, sizes.features, sizes.classes)
     exchange, vertices = cache(partial(survey.exchange, shape)), cache(partial(survey.vertices, shape))
     sent, received, sparse, dense = np.zeros((4, shape.size))
-    setup, messages = _adjacency_bytes(layout, exchange(None), sizes.weighted), 0
+    reaches = {survey.pruned(step.reach) for step in steps if step.kind.endswith("product")}
+    setup, messages = _adjacency_bytes(layout, exchange(None), sizes.weighted, len(reaches - {None})), 0
 
     for step in steps:
         reach, repeats = survey.pruned(step.reach), 1 + step.recomputed
@@ -75,7 +76,7 @@ def predict(survey: Survey, shape: GridShape) -> Prediction:
         shape,
         activation_bytes=round(sent.sum()),
         gradient_bytes=gradients,
-        setup_bytes=round(setup),
+        setup_bytes=round(setup + sent.sum()),
         busiest_bytes=round(np.maximum(sent, received).max() + gradients / shape.size),
         messages=messages + 2 * (shape.size - 1),
         sparse_flops=round(sparse.max()),
@@ -97,8 +98,8 @@ def _messages(layout: Layout, overlap: bool) -> int:
     return sum((size - 1) * (layout.panels(size) if overlap else 1) for size in groups)
 
 
-def _adjacency_bytes(layout: Layout, whole: Exchange, weighted: bool) -> float:
-    """The blocks with their row lengths; then each vertex's community, and whether a block uses it, to every peer."""
-    rows, columns = layout.shape.rows - 1, layout.shape.columns - 1
-    blocks = whole.foreign_entries.sum() * (8 if weighted else 4) + 4 * columns * layout.num_vertices
-    return blocks + 6 * (rows + columns) * layout.num_vertices
+def _adjacency_bytes(layout: Layout, whole: Exchange, weighted: bool, pruned_hops: int) -> float:
+    """The blocks with their row lengths, each vertex's community, and for every hop the masks of the rows in use."""
+    row_peers, column_peers = layout.shape.columns - 1, layout.shape.rows - 1
+    per_vertex = 4 * row_peers + 5 * (row_peers + column_peers) + pruned_hops * (2 * row_peers + column_peers)
+    return whole.foreign_entries.sum() * (8 if weighted else 4) + per_vertex * layout.num_vertices

@@ -30,7 +30,8 @@ class _RandomGraph:
         self._chances = [np.full(_QUANTILES, sizes.train_share)]
 
     def layout(self, shape: GridShape) -> Layout:
-        return Layout(shape, tuple(self.sizes.vertices * rank // shape.size for rank in range(shape.size + 1)))
+        bounds = tuple(self.sizes.vertices * rank // shape.size for rank in range(shape.size + 1))
+        return Layout(shape, bounds, self.sizes.entries)
 
     def pruned(self, reach: int | None) -> int | None:
         return None if self._chance(reach).mean() >= WHOLE_GRAPH_SHARE else reach

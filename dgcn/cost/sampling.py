@@ -129,7 +129,7 @@ class _Sample:
         self._entry_scale = facts.num_edges / max(1, self._weights[incoming.slots].sum())
 
     def layout(self, shape: GridShape) -> Layout:
-        return Layout(shape, tuple(self._source.slice_bounds(shape.size)))
+        return Layout(shape, tuple(self._source.slice_bounds(shape.size)), self.sizes.entries)
 
     def pruned(self, reach: int | None) -> int | None:
         whole_from = self._distances.whole_from

@@ -69,14 +69,14 @@ class _Trace:
             if self._workload.recompute and stage // length < (count - 1) // length:
                 self.steps[first:] = [replace(step, kept=False, recomputed=True) for step in self.steps[first:]]
                 if (stage + 1) % length == 0:
-                    self._keep()
+                    self.keep()
 
     def aggregate(self) -> None:
         self._reach = next(self._hops)
         self._add("product" if self.steps else "constant product")
 
     def linear(self, outputs: int, bias: bool = True) -> None:
-        self._keep()
+        self.keep()
         inputs, self.width = self.width, outputs
         self._add("linear", inputs, (inputs + bias) * outputs)
         self._learned = True
@@ -99,7 +99,7 @@ class _Trace:
             self.linear(outputs)
             return
         if model == "sage":
-            self._keep()
+            self.keep()
         self.project(outputs, self._workload.bias)
         if model == "sage":
             self.steps.append(Step("linear", self._reach, outputs, learned, inputs, inputs * outputs))
@@ -110,15 +110,15 @@ class _Trace:
 
     def activate(self, *, normalise: bool = True) -> None:
         if normalise and self._workload.norm != "none":
-            self._keep()
+            self.keep()
             self._add("batch norm" if self._workload.norm == "batch" else "layer norm", parameters=2 * self.width)
         self._add("activation")
-        self._keep()
+        self.keep()
 
     def _add(self, kind: Kind, inputs: int = 0, parameters: int = 0) -> None:
         self.steps.append(Step(kind, self._reach, self.width, self._learned, inputs, parameters))
 
-    def _keep(self) -> None:
+    def keep(self) -> None:
         if self.steps:
             self.steps[-1] = replace(self.steps[-1], kept=True)
 
@@ -140,7 +140,9 @@ def _stack(trace: _Trace, workload: Workload, classes: int) -> None:
     fused = workload.model == "gcn" and workload.norm == "none" and not workload.recompute
     for _ in trace.stages(layers - 1):
         trace.convolve(hidden)
-        if not fused:
+        if fused:
+            trace.keep()
+        else:
             trace.activate()
     trace.convolve(classes)
 

@@ -34,22 +34,23 @@ class Plan:
     targets: Route
     tiles: dict[tuple[int, int], Product]
     """By (target part, source part)."""
+    early: frozenset[tuple[int, int]]
+    """The tiles that are multiplied while operand rows travel. The others wait until partial sums do."""
 
     @classmethod
     def forward(cls, block: Block, rows: Route, columns: Route, kernel: Kernel) -> Plan:
-        tiles = {
-            (row, column): kernel.prepare(tile, row_keys, column_keys)
-            for row, column, tile, row_keys, column_keys in _cut(block, rows, columns, kernel)
-        }
-        return cls(columns, rows, tiles)
+        tiles, entries = {}, {}
+        for row, column, tile, row_keys, column_keys in _cut(block, rows, columns, kernel):
+            tiles[row, column], entries[row, column] = kernel.prepare(tile, row_keys, column_keys), tile.num_entries
+        return cls(columns, rows, tiles, _early_tiles(entries, columns, rows))
 
     @classmethod
     def backward(cls, block: Block, rows: Route, columns: Route, kernel: Kernel) -> Plan:
-        tiles = {
-            (column, row): kernel.prepare(kernel.transpose(tile), column_keys, row_keys)
-            for row, column, tile, row_keys, column_keys in _cut(block, rows, columns, kernel)
-        }
-        return cls(rows, columns, tiles)
+        tiles, entries = {}, {}
+        for row, column, tile, row_keys, column_keys in _cut(block, rows, columns, kernel):
+            tiles[column, row] = kernel.prepare(kernel.transpose(tile), column_keys, row_keys)
+            entries[column, row] = tile.num_entries
+        return cls(rows, columns, tiles, _early_tiles(entries, rows, columns))
 
     def run(self, x: Tensor, out: Tensor, terms: Terms, epilogue: Epilogue, wire: Wire) -> None:
         """out = (diag(left)·A·diag(right) + diagonal)·x over the slices of all ranks, then the epilogue.
@@ -79,17 +80,22 @@ class Plan:
             with timer.phase("sparse product"):
                 self.tiles[target, source].multiply(operands[source], results[target], **options)
 
-        # The rank's own rows and columns need no message, so they fill the time while messages travel.
+        def complete(target: int) -> None:
+            for source in range(last + 1):
+                if (target, source) not in self.early:
+                    multiply(target, source)
+
         for source, arrival in enumerate(gathers):
             for target in range(len(results)):
-                multiply(target, source)
+                if (target, source) in self.early:
+                    multiply(target, source)
             operands.append(arrival())
         returns: list[Arrival] = []
         for target, panel in enumerate(self.targets.panels, 1):
-            multiply(target, last)
+            complete(target)
             outgoing = results[target].to(x.dtype)
             returns.append(wire.send(self.targets.axis, outgoing, panel.buffer_counts, panel.matrix_counts))
-        multiply(0, last)
+        complete(0)
 
         for panel, arrival in zip(self.targets.panels, returns, strict=True):
             sums = arrival().split(panel.matrix_counts)
@@ -99,6 +105,23 @@ class Plan:
         if returns:
             with timer.phase("sparse product"):
                 epilogue.apply(out, kernel)
+
+
+def _early_tiles(entries: dict[tuple[int, int], int], sources: Route, targets: Route) -> frozenset[tuple[int, int]]:
+    """Share the work between the two exchanges in proportion to their rows.
+
+    The sums that leave first are advanced first, and the rank's own, which never leave, last.
+    """
+    gathered, returned = sources.travelling_rows, targets.travelling_rows
+    budget = sum(entries.values()) * gathered / max(1, gathered + returned)
+    early = set()
+    for target in (*range(1, len(targets.parts)), 0):
+        for source in range(len(sources.panels)):
+            if budget < entries[target, source] / 2:
+                return frozenset(early)
+            early.add((target, source))
+            budget -= entries[target, source]
+    return frozenset(early)
 
 
 def _cut(block: Block, rows: Route, columns: Route, kernel: Kernel) -> Iterator[tuple[int, int, Block, Tensor, Tensor]]:

@@ -71,6 +71,11 @@ class Route:
     def parts(self) -> list[Tensor]:
         return [self.own_places, *(panel.places for panel in self.panels)]
 
+    @property
+    def travelling_rows(self) -> int:
+        """At both ends."""
+        return sum(len(panel.matrix_rows) + len(panel.places) for panel in self.panels)
+
 
 def make_route(demand: Demand, vertices: Tensor | None, panels: int, device: torch.device) -> Route:
     """The route for a matrix whose rows are `vertices` (ascending; None is the whole slice)."""
