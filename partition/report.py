@@ -28,7 +28,7 @@ def describe_store(store: Store) -> Iterator[tuple[str, str]]:
     yield "vertices", f"{facts.num_vertices:,} in the {store.order} order, with {facts.num_features:,} features"
     yield "edges", f"{facts.num_edges:,} entries, {'symmetric' if facts.symmetric else 'directed'}{weights}"
     if facts.task == "unlabelled":
-        yield "labels", "none; training needs --labels or --random-labels"
+        yield "labels", "none; training needs --labels, --label-column or --random-labels"
     else:
         counts = np.zeros(4, np.int64)
         for start, stop in spans(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dgcn.errors import DataError
+from dgcn.errors import DataError, UsageError
 from dgcn.partition.ids import VertexIds
 from dgcn.partition.raw import Context, FeatureBlocks, Features
 
@@ -18,9 +18,7 @@ def transformed(features: Features, ids: VertexIds, trains: np.ndarray, normaliz
     """`trains` marks the vertices to fit on. The result's blocks raise DataError at a value that is not finite."""
     request = context.request
     if context.schema is not None:
-        for step in remaining_steps(describe(features), context.schema["features"], features.name):
-            features = _with_step(features, step, ids)
-        return _finite(features, ids)
+        return _finite(_as_trained(features, context.schema["features"], ids, context), ids)
     done = {step["name"] for step in features.steps}
     if request.impute and not done:
         fill = _moments(features, trains, context)[0] if request.impute == "mean" else np.zeros(features.width)
@@ -38,12 +36,33 @@ def transformed(features: Features, ids: VertexIds, trains: np.ndarray, normaliz
     return _finite(features, ids)
 
 
+def _as_trained(features: Features, trained: dict[str, Any], ids: VertexIds, context: Context) -> Features:
+    request, fitted = context.request, {step["name"]: step for step in trained["steps"]}
+    if request.standardize and "standardize" not in fitted:
+        raise UsageError("the run was trained without --standardize; leave it out")
+    if request.normalize_features not in (None, "normalize" in fitted):
+        had = "with" if "normalize" in fitted else "without"
+        raise UsageError(f"the run was trained {had} --normalize-features; leave the flag out")
+    steps = _remaining_steps(describe(features), trained, features.name)
+    if request.impute and "impute" not in fitted and not features.steps:  # Only the new graph has gaps.
+        fill = [0.0] * features.width
+        if request.impute == "mean" and "standardize" in fitted:
+            fill = fitted["standardize"]["mean"]
+        elif request.impute == "mean":
+            fill = _listed(_moments(features, np.ones(len(ids), bool), context)[0])
+            context.note("missing features are this graph's mean, since the run saved none")
+        steps = [{"name": "impute", "values": fill}, *steps]
+    for step in steps:
+        features = _with_step(features, step, ids)
+    return features
+
+
 def describe(features: Features) -> dict[str, Any]:
     """The features' part of a schema."""
     return {name: getattr(features, name) for name in ("width", "columns", "encoding", "steps", "random_seed")}
 
 
-def remaining_steps(given: dict[str, Any], trained: dict[str, Any], name: str) -> list[Step]:
+def _remaining_steps(given: dict[str, Any], trained: dict[str, Any], name: str) -> list[Step]:
     """What turns these features into a trained run's, or DataError if nothing does."""
     if (given["random_seed"] is None) != (trained["random_seed"] is None):
         if given["random_seed"] is None:

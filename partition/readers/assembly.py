@@ -156,7 +156,11 @@ def _with_files(graph: RawGraph, files: LooseFiles, unknown: str, context: Conte
 
 def _positions(file: VertexFile[Any], ids: VertexIds, unknown: str, context: Context) -> np.ndarray:
     if file.keys is None:
-        require_rows(file.name, file.rows, len(ids))
+        if file.rows != len(ids):
+            raise DataError(
+                f"{file.name} has {file.rows:,} rows, but the graph has {len(ids):,} vertices; without an id column it"
+                " needs a row for each (NaN, not a blank line, if missing); check --id-column and --header"
+            )
         return np.arange(len(ids))
     positions = ids.find(file.keys)
     if strangers := int(np.count_nonzero(positions < 0)):

@@ -183,6 +183,14 @@ def test_a_new_graph_that_differs_is_refused(folder, trained, flags, message):
         folder.store(**{"edges": "src,dst,w\np,q,1\n", **flags}, schema=trained.schema)
 
 
+def test_gaps_in_only_the_new_graph_take_the_saved_mean(folder):
+    schema = folder.store(edges="0,1\n", features=np.array([[1.0], [5]]), standardize=True).schema
+    graph = folder.graph(edges="0,1\n", features=np.array([[np.nan], [7]]), impute="mean", schema=schema)
+    assert graph.features.tolist() == [[0], [2]]
+    with pytest.raises(DgcnError, match="trained without --normalize-features"):
+        folder.store(edges="0,1\n", features=np.ones((2, 1)), normalize_features=True, schema=schema)
+
+
 def test_a_store_with_other_transforms_or_direction_is_refused(folder):
     flags = {"edges": "0,1\n1,2\n", "features": np.array([[1.0], [2], [4]]), "directed": True}
     schema = folder.store(**flags).schema
