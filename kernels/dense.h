@@ -60,6 +60,7 @@ DGCN_INLINE Index list_nonzeros(const float* row, Index width, std::int32_t* pos
   Index count = 0;
   for (Index first = 0; first < width; first += 64) {
     std::uint64_t found = 0;
+    prefetch_stream(row + first, 64);
     if (first + 64 <= width) {
       DGCN_UNROLL
       for (int lane = 0; lane < 64; lane += kLanes) found |= std::uint64_t{nonzero_lanes(load(row + first + lane))} << lane;
@@ -87,7 +88,7 @@ constexpr Index nonzero_list_size(Index width) { return round_up(width + 4, kLin
 inline bool zeros_pay(const Matrix& x, Index outputs) {
   if (x.width < 64) return false;
   const double vectors = static_cast<double>(ceil_div(outputs, kLanes));
-  const double dense_cycles = 0.5 * vectors, cycles_per_nonzero = 4 + 2 * vectors, scan_cycles = 0.15;
+  const double dense_cycles = 0.5 * vectors, cycles_per_nonzero = 5 + 2.5 * vectors, scan_cycles = 0.5;
   return scan_cycles + sampled_density(x) * cycles_per_nonzero < dense_cycles;
 }
 

@@ -74,11 +74,10 @@ struct OuterProducts {
   Index cost() const { return (std::max<Index>(scalars.width, 8) + 8) * ceil_div(vectors.width, kLanes); }
 };
 
-// The scalars are taken this many columns at a time, which is a multiple of every tile's height.
-constexpr Index kSliceColumns = 24;
+// Rows are taken this many at a time, and their scalars in slices that are a multiple of every tile's height.
+constexpr Index kChunkRows = 64, kSliceColumns = 24;
 
-// One thread's work on some rows. The vectors are packed into strips. The scalars, if several strips meet them, are
-// packed a slice at a time, since rows a power of two apart would crowd a few sets of the cache.
+// A slice of the scalars, and what to fetch while it is multiplied.
 struct Chunk {
   Index rows;
   const float* scalars;
@@ -124,53 +123,42 @@ __attribute__((noinline)) void add_outer_tiles(Chunk& chunk, Index count, const 
   if (done < count) add_outer_tile<1, kVectors>(chunk, done, strip, sums, stride);
 }
 
-// Copies `floats` columns of some rows into a matrix of that width, with zeros past the end of a row. The last vector
-// of each row may spill into the next.
-inline void pack_columns(const Matrix matrix, Index top, Index rows, Index column, Index floats, float* packed) {
-  const Index available = std::min(floats, matrix.width - column);
-  with_constant<kSliceColumns / 4>(ceil_div(available, kLanes), [&](auto vectors) {
+inline void pack_strip(const Matrix matrix, Index top, Index rows, Index column, Index floats, float* strip) {
+  with_constant<kTileVectors>(floats / kLanes, [&](auto vectors) {
     constexpr int kVectors = decltype(vectors)::value;
-    const int last_lanes = lanes_within(available - (kVectors - 1) * kLanes);
+    const int last_lanes = lanes_within(matrix.width - column - (kVectors - 1) * kLanes);
     for (Index row = 0; row < rows; ++row) {
       DGCN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        store(packed + row * floats + v * kLanes, load_part<kVectors>(matrix.row(top + row) + column, v, last_lanes));
+        store(strip + row * floats + v * kLanes, load_part<kVectors>(matrix.row(top + row) + column, v, last_lanes));
       }
     }
   });
 }
 
-constexpr Index packing_floats(Index rows, Index vector_width) {
-  return round_up(rows * (round_up(vector_width, kLanes) + kSliceColumns) + kLanes, kLineFloats);
-}
-
-inline void add_dense_rows(const OuterProducts& products, Index top, Index rows, float* packing, float* sums) {
+// The vectors are packed into strips, and the scalars are read where they lie.
+inline void add_dense_rows(const OuterProducts& products, Index top, Index rows, float* packed, float* sums) {
   const Matrix &scalars = products.scalars, &vectors = products.vectors;
   const Strips strips(vectors.width);
   const Index stride = products.stride();
   Index steps = 0;
   for (Index strip = 0; strip < strips.count; ++strip) {
     const Index column = strips.first_column(strip), floats = strips.floats(strip);
-    pack_columns(vectors, top, rows, column, floats, packing + rows * column);
+    pack_strip(vectors, top, rows, column, floats, packed + rows * column);
     steps += ceil_div(scalars.width, tile_height(static_cast<int>(floats / kLanes))) * ceil_div(rows, kTurnsPerAdvance);
   }
-  float* slice = packing + rows * stride;
-  const bool packs_scalars = knob("K_PS", strips.count > 1);
-  Chunk chunk{rows, slice, packs_scalars ? kSliceColumns : scalars.stride,
-              {rows_ahead(scalars, top + rows, rows, steps), rows_ahead(vectors, top + rows, rows, steps)}};
+  const Index next = top + rows;
+  Chunk chunk{rows, nullptr, scalars.stride, {rows_ahead(scalars, next, rows, steps), rows_ahead(vectors, next, rows, steps)}};
   for (Index first = 0; first < scalars.width; first += kSliceColumns) {
-    if (packs_scalars) {
-      pack_columns(scalars, top, rows, first, kSliceColumns, slice);
-    } else {
-      chunk.scalars = scalars.row(top) + first;
-    }
+    chunk.scalars = scalars.row(top) + first;
     const Index count = std::min(kSliceColumns, scalars.width - first);
-    for (Index strip = 0; strip < strips.count; ++strip) {
-      const Index column = strips.first_column(strip);
-      with_constant<kTileVectors>(strips.floats(strip) / kLanes, [&](auto constant) {
+    for (Index strip = 0, column = 0; strip < strips.count; ++strip) {
+      const Index floats = strips.first_column(strip + 1) - column;
+      with_constant<kTileVectors>(floats / kLanes, [&](auto constant) {
         float* target = sums + first * stride + column;
-        add_outer_tiles<decltype(constant)::value>(chunk, count, packing + rows * column, target, stride);
+        add_outer_tiles<decltype(constant)::value>(chunk, count, packed + rows * column, target, stride);
       });
+      column += floats;
     }
   }
 }
@@ -204,16 +192,15 @@ inline void add_sparse_rows(const OuterProducts& products, Index top, Index rows
 }
 
 void gradients(const Gradients& request, Pool& pool, int threads) {
-  const Index chunk = knob("K_GCHUNK", 96);
   const Matrix &gradient = request.gradient, &x = request.x;
   const OuterProducts by_output{gradient, x}, by_input{x, gradient};
   const bool skips_zeros = zeros_pay(x, gradient.width);
-  const bool transposed = knob("K_TRANS", skips_zeros || by_input.cost() <= by_output.cost());
+  const bool transposed = skips_zeros || by_input.cost() <= by_output.cost();
   const OuterProducts& products = transposed ? by_input : by_output;
-  const Index most_parts = std::min<Index>(threads, ceil_div(x.rows + 1, chunk));
+  const Index most_parts = std::min<Index>(threads, ceil_div(x.rows + 1, kChunkRows));
   const int parts = threads_for(x.rows * products.cost() / 2, static_cast<int>(most_parts));
   const Index size = products.sum_floats(), stride = products.stride();
-  const Index packing_size = packing_floats(chunk, products.vectors.width);
+  const Index packing_size = kChunkRows * stride;
   const Scratch<float> sums(pool, parts * size), packing(pool, parts * packing_size);
   const Scratch<std::int32_t> positions(pool, parts * nonzero_list_size(x.width));
   ColumnTotals bias(parts, request.bias ? gradient.width : 0);
@@ -223,8 +210,8 @@ void gradients(const Gradients& request, Pool& pool, int threads) {
       float* own_sums = sums.data + part * size;
       std::fill_n(own_sums, size, 0.0f);
       const Index last = x.rows * (part + 1) / parts;
-      for (Index top = x.rows * part / parts; top < last; top += chunk) {
-        const Index rows = std::min(chunk, last - top);
+      for (Index top = x.rows * part / parts; top < last; top += kChunkRows) {
+        const Index rows = std::min(kChunkRows, last - top);
         if (skips_zeros) {
           add_sparse_rows(products, top, rows, positions.data + part * nonzero_list_size(x.width), own_sums);
         } else {

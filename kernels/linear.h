@@ -7,6 +7,9 @@
 namespace dgcn {
 namespace {
 
+// Rows are taken this many at a time, which is a multiple of every tile's height.
+constexpr Index kLinearRows = 24;
+
 // Strip s holds [inputs, its floats], and starts at inputs × its first column.
 inline void pack_weight(const Linear& request, const Strips& strips, Index first, Index last, float* packed) {
   for (Index strip = 0; strip < strips.count; ++strip) {
@@ -52,19 +55,19 @@ __attribute__((noinline)) void dense_strip(
   shared_lookahead = lookahead;
 }
 
-inline void dense_rows(const Linear& request, const float* packed, const Finisher& finisher, Index first, Index last, Index chunk) {
+inline void dense_rows(const Linear& request, const float* packed, const Finisher& finisher, Index first, Index last) {
   const Matrix& x = request.x;
   const Strips strips(request.out.width);
   Index steps = 0;
   for (Index strip = 0; strip < strips.count; ++strip) {
-    steps += chunk / tile_height(static_cast<int>(strips.floats(strip) / kLanes));
+    steps += kLinearRows / tile_height(static_cast<int>(strips.floats(strip) / kLanes));
   }
-  for (Index top = first; top < last; top += chunk) {
-    Lookahead lookahead = rows_ahead(x, top + chunk, chunk, steps * ceil_div(x.width, kTurnsPerAdvance));
+  for (Index top = first; top < last; top += kLinearRows) {
+    Lookahead lookahead = rows_ahead(x, top + kLinearRows, kLinearRows, steps * ceil_div(x.width, kTurnsPerAdvance));
     for (Index strip = 0; strip < strips.count; ++strip) {
       const Index column = strips.first_column(strip);
       with_constant<kTileVectors>(strips.floats(strip) / kLanes, [&](auto vectors) {
-        const Index bottom = std::min(last, top + chunk);
+        const Index bottom = std::min(last, top + kLinearRows);
         dense_strip<decltype(vectors)::value>(x, packed + column * x.width, top, bottom, column, finisher, lookahead);
       });
     }
@@ -106,8 +109,7 @@ void linear(const Linear& request, Pool& pool, int threads) {
   const Scratch<float> packed(pool, x.width * strips.vectors * kLanes);
   const Scratch<std::int32_t> positions(pool, threads * nonzero_list_size(x.width));
   const Finisher finisher(request.epilogue, request.out, true);
-  const Index chunk = knob("K_CHUNK", 24);
-  const Index task_rows = std::min<Index>(round_up(ceil_div(x.rows, 8 * threads), chunk), 64 * chunk);
+  const Index task_rows = std::min<Index>(round_up(ceil_div(x.rows, 8 * threads), kLinearRows), 64 * kLinearRows);
 
   in_team(threads, [&](Worker& worker) {
     worker.share_ranges(x.width, 128, [&](Index first, Index last) {
@@ -118,7 +120,7 @@ void linear(const Linear& request, Pool& pool, int threads) {
         std::int32_t* own_positions = positions.data + worker.number * nonzero_list_size(x.width);
         sparse_rows(request, packed.data, finisher, first, last, own_positions);
       } else {
-        dense_rows(request, packed.data, finisher, first, last, chunk);
+        dense_rows(request, packed.data, finisher, first, last);
       }
       finisher.flush();
     });

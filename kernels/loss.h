@@ -37,6 +37,8 @@ inline double cross_entropy_batch(const CrossEntropy& request, Index top, Index 
   const float scale = static_cast<float>(request.scale);
   float peaks[kLossBatch], totals[kLossBatch];
   for (Index r = 0; r < rows; ++r) {
+    prefetch_stream(logits.row(top + r), width);
+    prefetch_stream(gradient.row(top + r), width);
     Floats peak = load_logits(logits.row(top + r), 0, width);
     for (Index column = kLanes; column < width; column += kLanes) {
       peak = Greatest()(peak, load_logits(logits.row(top + r), column, width));

@@ -33,6 +33,7 @@ DGCN_INLINE std::uint32_t round_outwards(float value, bool up) {
 DGCN_INLINE std::uint32_t row_bounds(const float* row, Index width) {
   constexpr std::uint32_t kBothNaN = 0x7FC07FC0;
   if (width == 0) return 0;
+  prefetch_stream(row, width);
   Floats least = splat(row[0]), greatest = least, poison{};
   for (Index column = 0; column < width; column += kLanes) {
     const int lanes = lanes_within(width - column);

@@ -14,6 +14,17 @@ constexpr int runs_per_pass(int vectors) {
   return runs;
 }
 
+// Short indices are loaded four at a time, which leaves the load ports to the packed rows.
+template <int kRuns, class Slot>
+DGCN_INLINE Index index_of(const Slot* indices, int run) {
+  if constexpr (sizeof(Slot) == 2 && kRuns % 4 == 0) {
+    std::uint64_t four;
+    std::memcpy(&four, indices + run / 4 * 4, sizeof(four));
+    return four >> (run % 4 * 16) & 0xFFFF;
+  }
+  return indices[run];
+}
+
 // How far a band has been read.
 struct Cursor {
   std::size_t tile = 0;
@@ -55,7 +66,7 @@ __attribute__((noinline)) void add_runs(
             DGCN_UNROLL
             for (int line = 0; line < kLines; ++line) prefetch(later + line * kLineFloats);
           }
-          const float* source = packed + indices[entry + run] * kFloats;
+          const float* source = packed + index_of<kRuns>(indices + entry, run) * kFloats;
           DGCN_UNROLL
           for (int v = 0; v < kVectors; ++v) {
             if constexpr (kWeighted) {

@@ -12,8 +12,8 @@ namespace {
 
 using Enter = void (*)(const void*, Worker&);
 
-void work(Team& team, int number, Enter enter, const void* body) {
-  Worker worker(team, number);
+void work(Team& team, int number, int size, Enter enter, const void* body) {
+  Worker worker(team, number, size);
   enter(body, worker);
 }
 
@@ -21,11 +21,7 @@ void work(Team& team, int number, Enter enter, const void* body) {
 
 void start(Team& team, int threads, Enter enter, const void* body) {
 #pragma omp parallel num_threads(threads)
-  {
-#pragma omp single
-    team.size = omp_get_num_threads();
-    work(team, omp_get_thread_num(), enter, body);
-  }
+  work(team, omp_get_thread_num(), omp_get_num_threads(), enter, body);
 }
 
 #else
@@ -40,14 +36,14 @@ void start(Team& team, int threads, Enter enter, const void* body) {
       for (; team.size < threads; ++team.size) {
         others.emplace_back([&team, number = team.size, enter, body] {
           { const std::lock_guard<std::mutex> started(team.mutex); }
-          work(team, number, enter, body);
+          work(team, number, team.size, enter, body);
         });
       }
     } catch (const std::exception&) {
       // The system has no more threads to give, so a smaller team does the work.
     }
   }
-  work(team, 0, enter, body);
+  work(team, 0, team.size, enter, body);
   for (std::thread& other : others) other.join();
 }
 
@@ -56,7 +52,6 @@ void start(Team& team, int threads, Enter enter, const void* body) {
 }  // namespace
 
 void Team::meet() {
-  if (size == 1) return;
 #ifdef _OPENMP
 #pragma omp barrier
 #else
@@ -76,7 +71,7 @@ void run_team(int threads, Enter enter, const void* body) {
   if (threads > 1) {
     start(team, threads, enter, body);
   } else {
-    work(team, 0, enter, body);
+    work(team, 0, 1, enter, body);
   }
   if (team.status != kDone) throw static_cast<Status>(team.status.load());
 }

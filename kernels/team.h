@@ -21,7 +21,7 @@ inline int threads_for(Index cycles, int threads) {
 }
 
 struct Team {
-  int size = 1;
+  int size = 1;  // of a team of plain threads
   std::atomic<int> status{kDone};
   alignas(64) std::atomic<Index> tickets{0};
   std::mutex mutex;
@@ -34,23 +34,29 @@ struct Team {
 
 class Worker {
  public:
-  Worker(Team& team, int number) : number(number), team_(team) {}
+  Worker(Team& team, int number, int size) : number(number), team_size(size), team_(team) {}
+
+  // Runs a task unless another has failed, and records its failure.
+  template <class Task>
+  void attempt(const Task& task) {
+    if (team_.status.load(std::memory_order_relaxed) != kDone) return;
+    try {
+      task();
+    } catch (Status status) {
+      team_.status = status;
+    } catch (const std::bad_alloc&) {
+      team_.status = kOutOfMemory;
+    }
+  }
 
   // Runs task(0) to task(count − 1), each on whichever worker is free, and returns when all have ended.
   template <class Task>
   void share(Index count, const Task& task) {
     for (Index index; (index = team_.tickets.fetch_add(1, std::memory_order_relaxed) - first_ticket_) < count;) {
-      if (team_.status.load(std::memory_order_relaxed) != kDone) continue;
-      try {
-        task(index);
-      } catch (Status status) {
-        team_.status = status;
-      } catch (const std::bad_alloc&) {
-        team_.status = kOutOfMemory;
-      }
+      attempt([&] { task(index); });
     }
-    first_ticket_ += count + team_.size;  // every worker drew one ticket too many
-    team_.meet();
+    first_ticket_ += count + team_size;  // every worker drew one ticket too many
+    if (team_size > 1) team_.meet();
   }
 
   // The same for task(first, last) over ranges of `step` items.
@@ -59,7 +65,7 @@ class Worker {
     share(ceil_div(count, step), [&](Index index) { task(index * step, std::min(count, (index + 1) * step)); });
   }
 
-  const int number;
+  const int number, team_size;
 
  private:
   Team& team_;
@@ -68,7 +74,7 @@ class Worker {
 
 void run_team(int threads, void (*enter)(const void*, Worker&), const void* body);
 
-// Runs body(worker) on at most `threads` threads. Only shared tasks may throw; their Status is rethrown here.
+// Runs body(worker) on at most `threads` threads. Only its tasks may throw; their Status is rethrown here.
 template <class Body>
 void in_team(int threads, const Body& body) {
   run_team(threads, [](const void* erased, Worker& worker) { (*static_cast<const Body*>(erased))(worker); }, &body);
@@ -82,9 +88,16 @@ void for_tasks(int threads, Index count, const Task& task) {
 // Runs task(first, last) over ranges of rows that cost about `cycles` each.
 template <class Task>
 void for_rows(int threads, Index rows, Index cycles, const Task& task) {
+  constexpr Index kBriefCycles = 1 << 20;
   threads = threads_for(rows * cycles, threads);
-  const Index step = std::clamp<Index>(ceil_div(rows, 4 * threads), 1, 4096);
-  in_team(threads, [&](Worker& worker) { worker.share_ranges(rows, step, task); });
+  in_team(threads, [&](Worker& worker) {
+    if (rows * cycles > threads * kBriefCycles) {
+      return worker.share_ranges(rows, std::min<Index>(ceil_div(rows, 8 * threads), 4096), task);
+    }
+    // A brief job's rows are in some core's cache, and fixed shares find them there again.
+    const Index number = worker.number, size = worker.team_size;
+    worker.attempt([&] { task(rows * number / size, rows * (number + 1) / size); });
+  });
 }
 
 }  // namespace dgcn

@@ -133,6 +133,12 @@ DGCN_INLINE void prefetch_floats(const float* first, Index count) {
   prefetch(first + count - 1);
 }
 
+// For loops that read on through memory but branch too much for the processor to run ahead of them.
+DGCN_INLINE void prefetch_stream(const float* position, Index count) {
+  constexpr Index kFloatsAhead = 1024;
+  for (Index offset = 0; offset < count; offset += kLineFloats) prefetch(position + kFloatsAhead + offset);
+}
+
 // Fetches memory that will be needed soon into the second-level cache, at the pace of the loop that computes.
 class Lookahead {
  public:
@@ -153,7 +159,7 @@ class Lookahead {
 
 // Whether `out` is too large to stay in the cache, and made of whole cache lines.
 inline bool suits_streaming(const Matrix& out) {
-  const Index kLeastFloats = knob("K_STREAM", Index{4} << 20);
+  constexpr Index kLeastFloats = Index{4} << 20;
   const bool aligned = reinterpret_cast<std::uintptr_t>(out.data) % 64 == 0 && out.stride % kLineFloats == 0;
   return aligned && out.width % kLineFloats == 0 && out.rows * out.width >= kLeastFloats;
 }

@@ -11,7 +11,7 @@ from dgcn.errors import UsageError
 from dgcn.kernels import native_requests as requests
 from dgcn.kernels.base import Block, DropoutMask, Product, packed_row_bytes
 from dgcn.kernels.native_library import INSTRUCTION_SETS, Context, supported_instruction_sets
-from dgcn.kernels.native_product import BlockProduct, LayoutProduct
+from dgcn.kernels.native_product import BlockProduct, LayoutProduct, is_small
 from dgcn.kernels.native_requests import Operands, address, check_shape, is_plain, matrix
 from dgcn.kernels.noise import mix_key
 from dgcn.kernels.torch_kernel import TorchKernel
@@ -29,6 +29,8 @@ class NativeKernel(TorchKernel):
         super().__init__(torch.device("cpu"), "native", f"native ({INSTRUCTION_SETS[instruction_set]}, {threads})")
 
     def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
+        if is_small(block):
+            return self.wrap(block)
         return LayoutProduct(self.context, block, row_keys, column_keys)
 
     def wrap(self, block: Block) -> Product:

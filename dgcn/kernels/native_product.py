@@ -11,11 +11,14 @@ from torch import Tensor
 from dgcn.errors import UsageError
 from dgcn.kernels.base import Block, DropoutMask
 from dgcn.kernels.native_library import Context
-from dgcn.kernels.native_requests import BLOCK, LAYOUT, MULTIPLY, PREPARE, Operands, is_plain, matrix
+from dgcn.kernels.native_requests import BLOCK, LAYOUT, MULTIPLY, NO_EPILOGUE, PREPARE, Operands
+
+_CACHED_FLOATS = 1 << 20
 
 
-_LEAST_TILED_WORK = 1 << 20
-"""Entries, and elements of the operand, from which a single wide product repays a layout."""
+def is_small(block: Block) -> bool:
+    """Whether packing the operand would cost more than the cache misses that it saves."""
+    return block.num_entries <= 1 << 19 and block.num_columns <= 1 << 15
 
 
 class NativeProduct(ABC):
@@ -42,23 +45,27 @@ class NativeProduct(ABC):
         gate: Tensor | None = None,
         gate_scale: float = 1.0,
     ) -> None:
+        # On a tiny graph these lines take longer than the product, so they avoid calls where they can.
         rows, columns = self._shape
         given, shape = x.shape, out.shape
         if len(given) != 2 or given[0] != columns or shape != (rows, given[1]):
             raise UsageError(f"a {rows}×{columns} block cannot multiply {list(given)} into {list(shape)}")
-        operands = Operands()
-        total = out if is_plain(out) else operands.plain(out)
+        operands, width = Operands(), given[1]
+        x, x_stride = operands.rows(x, width)
+        total, total_stride = operands.rows(out, width)
+        epilogue = NO_EPILOGUE
+        if relu or bias is not None or mask is not None or gate is not None:
+            epilogue = operands.epilogue((rows, width), bias, relu, mask, gate, gate_scale)
         request = MULTIPLY.pack(
-            *matrix(operands.plain(x)),
-            *matrix(total),
+            *(x.data_ptr(), columns, width, x_stride, total.data_ptr(), rows, width, total_stride),
             operands.vector(column_scale, torch.float32, columns, "the column scale"),
             operands.vector(row_scale, torch.float32, rows, "the row scale"),
             accumulate,
-            operands.vector(diagonal, torch.float32, rows, "the diagonal"),
-            operands.vector(diagonal_rows, torch.int64, rows, "the diagonal's rows"),
-            *operands.epilogue((rows, given[1]), bias, relu, mask, gate, gate_scale),
+            0 if diagonal is None else operands.vector(diagonal, torch.float32, rows, "the diagonal"),
+            0 if diagonal_rows is None else operands.vector(diagonal_rows, torch.int64, rows, "the diagonal's rows"),
+            *epilogue,
         )
-        self._run(request, given[1])
+        self._run(request, width)
         if total is not out:
             out.detach().copy_(total)
 
@@ -87,17 +94,16 @@ class LayoutProduct(NativeProduct):
 
 
 class BlockProduct(NativeProduct):
-    """Reads the block where it lies."""
+    """Reads the block where it lies, unless one product is wide and dense enough to repay a layout."""
 
     def __init__(self, context: Context, block: Block) -> None:
         super().__init__(context, block)
         self._block, self._copies = block, Operands()
+        self._is_dense = not is_small(block) and block.num_entries > 64 * max(self._shape)
         self._head = BLOCK.pack(*self._copies.block(block))
 
     def _run(self, operands: bytes, width: int) -> None:
-        rows, columns = self._shape
-        entries = self._block.num_entries
-        if width > 64 and entries > 64 * max(rows, columns) and min(entries, columns * width) > _LEAST_TILED_WORK:
+        if width > 64 and self._is_dense and self._shape[1] * width > _CACHED_FLOATS:
             LayoutProduct(self._context, self._block, None, None)._run(operands, width)
         else:
             self._context.run(self._context.library.dgcn_multiply_block, self._head + operands)

@@ -30,6 +30,7 @@ CROSS_ENTROPY = Struct(f"{_MATRIX * 2}QdQ")
 QUANTISE = Struct(f"{_MATRIX * 2}qQ")
 
 _NO_DROPOUT = (0, 0, 0, 0, 1.0)
+NO_EPILOGUE: tuple[Any, ...] = (0, False, *_NO_DROPOUT, 0, 0, 1.0)
 _MOST_ROWS = 2**31 - 1
 
 
@@ -42,7 +43,7 @@ def is_plain(x: Tensor) -> bool:
 
 def matrix(x: Tensor) -> tuple[int, int, int, int]:
     rows, width = x.shape
-    return x.data_ptr(), rows, width, x.stride(0)
+    return x.data_ptr(), rows, width, x.stride(0) if rows > 1 else width
 
 
 def address(x: Tensor | None) -> int:
@@ -60,17 +61,21 @@ class Operands(list[Tensor]):
     def vector(self, values: Tensor | None, dtype: torch.dtype, length: int, role: str) -> int:
         if values is None:
             return 0
-        check_shape(values, (length,), role)
+        if values.shape != (length,):
+            raise UsageError(f"{role} must have shape [{length}], not {list(values.shape)}")
         if values.dtype is not dtype or not values.is_cpu or not values.is_contiguous():
             values = values.detach().to("cpu", dtype).contiguous()
             self.append(values)
         return values.data_ptr()
 
-    def plain(self, x: Tensor) -> Tensor:
-        if not is_plain(x):
-            x = x.detach().to("cpu", torch.float32).contiguous()
-            self.append(x)
-        return x
+    def rows(self, x: Tensor, width: int) -> tuple[Tensor, int]:
+        """The matrix, or a plain copy of it, and its stride."""
+        if x.dtype is torch.float32 and x.is_cpu and x.is_contiguous():
+            return x, width
+        if is_plain(x):
+            return x, x.stride(0)
+        self.append(x.detach().to("cpu", torch.float32).contiguous())
+        return self[-1], width
 
     def block(self, block: Block) -> tuple[int, ...]:
         rows, columns, entries = block.num_rows, block.num_columns, block.num_entries
@@ -102,6 +107,6 @@ class Operands(list[Tensor]):
         gating = 0, 0
         if gate is not None:
             check_shape(gate, shape, "the gate")
-            gate = self.plain(gate)
-            gating = gate.data_ptr(), gate.stride(0)
+            gate, stride = self.rows(gate, shape[1])
+            gating = gate.data_ptr(), stride
         return self.vector(bias, torch.float32, shape[1], "the bias"), relu, *dropout, *gating, gate_scale

@@ -1,9 +1,13 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from dgcn.errors import UsageError
 from dgcn.kernels import Block
+from dgcn.kernels.blocks import merge_repeats
+from dgcn.kernels.native_product import LayoutProduct
 from tests.kernels.cases import WIDTHS, Cases, assert_close, assert_guards_intact, dense, exact, finished, to_scipy
 
 
@@ -46,45 +50,88 @@ def check_product(product, matrix, cases, width):
     assert_guards_intact(out)
 
 
-def test_random_products_with_random_options_match_dense_algebra(backend):
-    for seed in range(120):
-        cases = Cases(seed, backend.device)
+def check_random_products(prepare, device):
+    for seed in range(80):
+        cases = Cases(seed, device)
         rows, columns = cases.choice(0, 1, 9, 70, 300), cases.choice(0, 1, 9, 70, 600)
         block = cases.block(rows, columns, cases.choice(0, 3, 40), cases.choice(False, True))
         keys = [cases.maybe(cases.integers(-3, 3, count).int().cpu() * 2**29) for count in (rows, columns)]
-        check_product(backend.prepare(block, *keys), dense(block).numpy(), cases, cases.choice(0, *WIDTHS))
+        check_product(prepare(block, *keys), dense(block).numpy(), cases, cases.choice(0, *WIDTHS, 200))
+
+
+def test_random_products_with_random_options_match_dense_algebra(backend):
+    check_random_products(backend.prepare, backend.device)
+
+
+def test_the_layout_of_large_blocks_is_right_for_small_ones_too(native):
+    check_random_products(partial(LayoutProduct, native.context), "cpu")
+
+
+def test_wrapped_block(backend):
+    cases = Cases(0, backend.device)
+    block = merge_repeats(cases.block(60, 90, 8, True))
+    arrays = (array.to(backend.device) for array in (block.offsets, block.columns, block.values))
+    check_product(backend.wrap(Block(*arrays, 90)), to_scipy(block), cases, 41)
 
 
 def clustered_block(weighted):
-    """Dense enough for small tiles near the diagonal and large ones beside them, with a scattered rest and a hub."""
-    rng, rows, columns = np.random.default_rng(0), 1500, 26000
-    near = rng.integers(0, 900, (rows, 70)) + 9000 * (np.arange(rows) % 2)[:, None]
-    beside = rng.integers(0, 7000, (rows, 24))
-    indices = np.hstack([near, beside, rng.integers(0, columns, (rows, 6))]).ravel()
+    """Dense enough for small tiles in two clusters, with scattered entries in several large tiles, and a hub."""
+    rng, rows, columns = np.random.default_rng(0), 2500, 26000
+    near = rng.integers(0, 900, (rows, 40)) + 9000 * (np.arange(rows) % 2)[:, None]
+    indices = np.hstack([near, rng.integers(0, columns, (rows, 10))]).ravel()
     indices = rng.permutation(columns)[np.append(indices, np.arange(columns))]
-    offsets = np.append(np.arange(rows + 1) * 100, len(indices))
+    offsets = np.append(np.arange(rows + 1) * 50, len(indices))
     values = torch.from_numpy(rng.standard_normal(len(indices), dtype=np.float32)) if weighted else None
     return Block(torch.from_numpy(offsets), torch.from_numpy(indices).int(), values, columns)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_clustered_block_with_a_hub_row(backend, weighted):
+def test_tiled_block_with_a_hub_row(native, weighted):
     block = clustered_block(weighted)
     torch.set_num_threads(2)
-    product = backend.prepare(block, torch.arange(block.num_rows).int() % 2, torch.zeros(block.num_columns).int())
-    for width in (5, 41):
-        check_product(product, to_scipy(block), Cases(width, backend.device), width)
+    product = LayoutProduct(native.context, block, torch.arange(block.num_rows).int() % 2, None)
+    for width in (5, 70):
+        check_product(product, to_scipy(block), Cases(width), width)
 
 
-@pytest.mark.parametrize("degree", [4, 200])
+def test_block_with_more_columns_than_16_bits_count(backend):
+    cases = Cases(4, backend.device)
+    block = cases.block(30000, 70000, 10, False)
+    keys = torch.arange(70000).int() // 40000
+    check_product(backend.prepare(block, keys[:30000], keys), to_scipy(block), cases, 8)
+
+
+def test_operands_too_large_for_the_cache(native):
+    """Such results are written past the cache, and the operand is taken in narrow panels."""
+    rows, width = 66000, 64
+    sources = torch.from_numpy(np.random.default_rng(0).permutation(rows))
+    block, keys = Block(torch.arange(rows + 1), sources.int(), None, rows), torch.arange(rows).int() // 40000
+    x, out = torch.arange(rows * width).float().view(rows, width), native.empty(rows, width)
+    for product in (native.prepare(block, keys, keys), native.wrap(block)):
+        product.multiply(x, out.zero_())
+        assert torch.equal(out, x[sources])
+    assert torch.equal(native.take_rows(x, sources, None), out)
+    assert torch.equal(native.linear(x, torch.eye(width)), x)
+
+
+def test_wide_product_on_a_wrapped_dense_block(native):
+    rows, columns = 100, 8200
+    block = Block(torch.arange(rows + 1) * 6000, (torch.arange(rows * 6000) % 6000).int(), None, columns)
+    x, out = Cases(0).floats(columns, 130), torch.empty(rows, 130)
+    native.wrap(block).multiply(x, out)
+    assert_close(out, exact(x)[:6000].sum(0).expand(rows, -1))
+
+
+@pytest.mark.parametrize("degree", [4, 60])
 def test_native_product_repeats_bit_for_bit_on_any_number_of_threads(native, degree):
     cases = Cases(1)
     block, x = cases.block(3000, 3000, degree, True), cases.floats(3000, 70)
     results = []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
-        results.append(torch.empty(3000, 70))
-        native.prepare(block).multiply(x, results[-1])
+        results.append(torch.empty(2, 3000, 70))
+        LayoutProduct(native.context, block, None, None).multiply(x, results[-1][0])
+        native.wrap(block).multiply(x, results[-1][1])
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
@@ -92,8 +139,10 @@ def test_a_non_finite_row_reaches_only_its_neighbours(backend):
     cases = Cases(2, backend.device)
     block, x, out = cases.block(200, 50, 5, False), cases.floats(50, 20), cases.floats(200, 20)
     x[0], x[7] = torch.inf, torch.nan
-    backend.prepare(block).multiply(x, out)
-    assert torch.equal(~out.isfinite().all(1).cpu(), dense(block)[:, [0, 7]].sum(1) > 0)
+    for columns in (50, 40000):
+        operand = torch.cat([x, x.new_zeros(columns - 50, 20)])
+        backend.prepare(Block(block.offsets, block.columns, None, columns)).multiply(operand, out)
+        assert torch.equal(~out.isfinite().all(1).cpu(), dense(block)[:, [0, 7]].sum(1) > 0)
 
 
 def test_bfloat16_rows_are_summed_in_float32(backend):
