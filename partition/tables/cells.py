@@ -114,6 +114,7 @@ def read_ids(cells: Cells) -> Ids:
 def _canonical_integers(text: pa.Array) -> np.ndarray | None:
     """None unless each integer prints as its cell reads."""
     try:
+        text[:16].cast(pa.int64())  # A cast that fails builds a message for every bad cell, which is slow.
         integers = text.cast(pa.int64()).to_numpy()
     except pa.ArrowInvalid:
         return None

@@ -137,11 +137,11 @@ def _only_rows(text: str, dialect: Dialect) -> str:
         quoted = match.re is _ANY_COMMENT and match[1] is None
         return match[0] if quoted or (dialect.text_first and is_full_row(match[0], delimiter, dialect.width)) else ""
 
-    if any(mark in text for mark in COMMENT_MARKS):
+    if any(mark[0] in text for mark in COMMENT_MARKS):
         text = (_ANY_COMMENT if '"' in text else _COMMENT).sub(without_comment, text)
     text = regularised(text, delimiter)
     starts = {" ", "\t", delimiter} | ({'""'} if dialect.width > 1 else set())
-    if any(text.startswith(start) or f"\n{start}" in text for start in starts):
+    if any(text.startswith(start) or f"\n{start}" in text for start in starts if start[0] in text):
         quotes = '|""' if dialect.width > 1 else ""
         text = re.sub(rf"^(?:[ \t{re.escape(delimiter)}]{quotes})+$", "", text, flags=re.MULTILINE)
     if dialect.header and (probe := max(dialect.header, key=len)) in text and probe:

@@ -54,16 +54,17 @@ def regularised(text: str, delimiter: str) -> str:
     if delimiter == " ":
         text = text.replace("\t", " ")
     mark = re.escape(delimiter)
-    if '="' in text:
+    has_quotes = '"' in text  # One character is far quicker to search for than two.
+    if has_quotes and '="' in text:
         text = re.sub(rf'(^|{mark})=(?=")', r"\1", text, flags=re.MULTILINE)  # Excel's ="007".
-    if ' "' in text and delimiter != " ":
+    if has_quotes and ' "' in text and delimiter != " ":
         text = re.sub(rf'({_QUOTED})|(^|{mark}) +(?=")', r"\1\2", text, flags=re.MULTILINE)
     if "[" in text or "{" in text:
         bare_list = rf'({_QUOTED})|(?:^|(?<={mark})) *(\[[^]"\n]*]|{{[^}}"\n]*}})'
         text = re.sub(bare_list, lambda match: match[1] or f'"{match[2]}"', text, flags=re.MULTILINE)
     if delimiter == " ":
         if "  " in text:
-            text = re.sub(f"({_QUOTED})|( ) +", r"\1\2", text) if '"' in text else re.sub("  +", " ", text)
+            text = re.sub(f"({_QUOTED})|( ) +", r"\1\2", text) if has_quotes else re.sub("  +", " ", text)
         text = text.replace("\n ", "\n").replace(" \n", "\n").lstrip(" ")
     return text
 
