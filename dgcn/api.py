@@ -17,6 +17,7 @@ from dgcn.nn.convert import convert
 from dgcn.nn.objective import ClassWeights, Objective, with_total
 from dgcn.partition.source import Task
 from dgcn.shape import GridShape
+from dgcn.vertices import check_kind
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -65,6 +66,7 @@ def distribute(
         keep_features: False saves memory by letting the first layer's product overwrite `graph.x`, which then reads
             NaN. It suits models in which one `GCNConv` is the only reader of `graph.x`.
     """
+    check_kind(grid, Grid, "dgcn.start")
     options: dict[str, Any] = {"dtype": dtype, "activation_bits": activation_bits, "overlap": overlap}
     require_same(grid.world, "arguments", {**options, "split": split, "task": task, "seed": seed})
     seed = gather_json(grid.world, torch.initial_seed())[0] if seed is None else seed
@@ -113,6 +115,7 @@ def score(outputs: Tensor, graph: Graph, mask: Tensor | None = None, metric: str
 
 def mean_loss(terms: Tensor, graph: Graph) -> Tensor:
     """The mean of all ranks' `terms`, for a loss of your own, such as one of torch's with `reduction="none"`."""
+    check_kind(graph, Graph, "dgcn.distribute")
     if terms.dim() == 0:
         raise UsageError("mean_loss takes the terms of a loss, not their mean or sum; pass reduction='none'")
     count = sum(gather_json(graph.grid.world, terms.numel()))

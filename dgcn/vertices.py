@@ -26,7 +26,7 @@ class Vertices:
     ) -> None:
         self.grid = grid
         self.facts = facts = source.facts
-        self.layout = Layout(grid.shape, tuple(source.slice_bounds(grid.size)))
+        self.layout = Layout(grid.shape, tuple(source.slice_bounds(grid.size)), facts.num_edges)
         self.positions = span = range(*self.layout.bounds[grid.rank : grid.rank + 2])
         """The slice, in the source's vertex order."""
 
@@ -89,6 +89,12 @@ class Vertices:
     def __deepcopy__(self, memo: dict[int, Any]) -> Vertices:
         """A copy of a model that holds its graph goes on using the same one."""
         return self
+
+
+def check_kind(value: object, kind: type, maker: str) -> None:
+    """The grid, the graph and its labels are easily mixed up."""
+    if not isinstance(value, kind):
+        raise UsageError(f"expected what {maker} returns, not a {type(value).__name__}")
 
 
 def check_split(split: int, count: int) -> None:

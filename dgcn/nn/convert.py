@@ -16,6 +16,7 @@ from dgcn.grid import Grid
 from dgcn.nn import layers, models
 from dgcn.nn.norms import graph_layer_norm, run_batch_norm
 from dgcn.nn.watch import watched_forward
+from dgcn.vertices import check_kind
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -58,6 +59,7 @@ def convert(model: Model, grid: Grid) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"a model is a torch.nn.Module, not a {type(model).__name__}")
+    check_kind(grid, Grid, "dgcn.start")
     conversion = _Conversion(grid)
     with torch.random.fork_rng(devices=[]):
         twin = conversion.twin(model, "model")

@@ -15,7 +15,7 @@ from dgcn.errors import DataError, UsageError
 from dgcn.metric_names import chosen_metric
 from dgcn.nn.ranking import ranking_tallies
 from dgcn.nn.tasks import Columns, Multiclass, Task
-from dgcn.vertices import Vertices
+from dgcn.vertices import Vertices, check_kind
 
 ClassWeights = Tensor | Sequence[float] | Literal["balanced"] | None
 
@@ -41,6 +41,7 @@ class Objective:
     """
 
     def __init__(self, graph: Vertices, mask: Tensor | None = None, *, class_weights: ClassWeights = None) -> None:
+        check_kind(graph, Vertices, "dgcn.distribute")
         self._facts = facts = graph.facts
         self._world = graph.grid.world
         if facts.task == "unlabelled":

@@ -152,6 +152,8 @@ def test_defaults_follow_the_task_and_undefined_scores_are_nan():
         (lambda out, graph: dgcn.loss(out, graph, class_weights=[1, 2, -1, 1]), "not negative"),
         (lambda out, graph: dgcn.loss(out, graph, class_weights=[0] * 4), "non-zero weight"),
         (lambda out, graph: dgcn.score(out, graph, metric="rmse"), "does not fit a multiclass task"),
+        (lambda out, graph: dgcn.loss(out, graph.y), "dgcn.distribute returns, not a Tensor"),
+        (lambda out, graph: dgcn.wrap(torch.nn.Identity(), graph), "dgcn.start returns, not a Graph"),
         (lambda out, graph: dgcn.mean_loss(out.sum(), graph), "reduction='none'"),
     ],
 )
