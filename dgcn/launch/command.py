@@ -28,6 +28,7 @@ Body = Callable[["Communicator"], int]
 
 _UNWIND_SECONDS = 2.0
 """How long a doomed rank may go on computing or cleaning up."""
+_SPEAKING_SECONDS = 5.0
 
 
 def run_command(module: str, argv: Sequence[str], options: LaunchOptions, body: Body) -> int:
@@ -131,5 +132,5 @@ def _show_alone(failure: Failure, speak: bool = True) -> int:
     if speak:
         show(failure)
     elif failure.status < 128:
-        time.sleep(_UNWIND_SECONDS)
+        time.sleep(_SPEAKING_SECONDS)
     return failure.status

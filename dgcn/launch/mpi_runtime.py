@@ -6,6 +6,7 @@ import faulthandler
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,34 +29,47 @@ def start_mpi(one_host: bool, timeout: float = LaunchOptions.timeout) -> Any:
         os.environ.setdefault("OMPI_MCA_btl", "self,vader")  # Open MPI's TCP transport listens on every interface
     if not hasattr(sys.excepthook, "aborts_mpi"):
         sys.excepthook = _aborting(sys.excepthook)
-    # MPI's start waits for every rank and holds the GIL, so only faulthandler's thread can end it at a deadline.
-    faulthandler.dump_traceback_later(timeout, exit=True, file=_STANDARD_ERROR)
-    try:
-        from mpi4py import MPI
-
-        if MPI.Is_finalized():
-            raise UsageError("MPI has been finalised already, and cannot be started again in this process")
-        if not MPI.Is_initialized():
-            MPI.Init_thread()
-    except (ImportError, RuntimeError) as error:
-        raise UsageError(f"mpi4py cannot start MPI ({str(error).splitlines()[0]}); {_REMEDY}") from error
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-    return MPI.COMM_WORLD
+    mpi = _load_mpi()
+    if mpi.Is_finalized():
+        raise UsageError("MPI has been finalised already, and cannot be started again in this process")
+    if not mpi.Is_initialized():
+        if "OMPI_COMM_WORLD_RANK" in os.environ and mpi.get_vendor()[0] != "Open MPI":
+            raise _mismatch("Open MPI's mpirun")  # MPICH would abort the process
+        # MPI's start waits for every rank and holds the GIL, so only faulthandler's thread can end it at a deadline.
+        faulthandler.dump_traceback_later(timeout, exit=True, file=_STANDARD_ERROR)
+        try:
+            mpi.Init_thread()
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+    return mpi.COMM_WORLD
 
 
 def start_matching_mpi(rank: int, size: int, one_host: bool, timeout: float) -> Any:
     """MPI's world communicator, checked against what the launcher says."""
     world = start_mpi(one_host, timeout)
     if (world.Get_rank(), world.Get_size()) != (rank, size):
-        from mpi4py import MPI
-
-        vendor, version = MPI.get_vendor()
-        raise UsageError(
-            f"the launcher started {size} ranks, but mpi4py sees a world of {world.Get_size()}: it uses {vendor} "
-            f"{'.'.join(map(str, version))}, which does not match the launcher; {_REMEDY}"
-        )
+        raise _mismatch(f"it started {size} ranks, but each sees a world of {world.Get_size()}")
     return world
+
+
+def _load_mpi() -> Any:
+    try:
+        import mpi4py
+
+        if "mpi4py.MPI" not in sys.modules:
+            mpi4py.rc(initialize=False, finalize=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "suspicious MPI execution environment")  # every rank would say it
+            from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise UsageError(f"mpi4py cannot load MPI ({str(error).splitlines()[0]}); {_REMEDY}") from error
+    return MPI
+
+
+def _mismatch(evidence: str) -> UsageError:
+    vendor, version = _load_mpi().get_vendor()
+    library = f"{vendor} {'.'.join(map(str, version))}"
+    return UsageError(f"mpi4py uses {library}, which does not match the launcher ({evidence}); {_REMEDY}")
 
 
 @contextmanager

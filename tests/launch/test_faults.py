@@ -25,10 +25,10 @@ def test_a_killed_rank(site, launcher):
     job = running(site, launcher, size=4 if launcher == "nproc" else 2)
     victim = job.rank(1)
     victim.kill()
-    if launcher == "srun":  # Slurm names the task itself, and may kill rank 0 before it has spoken
-        assert all(job.finish(PROMISED_SECONDS)) and "task 1: Killed" in job.output and len(job.errors) <= 1
-    else:
-        job.fail_with(f"rank 1 (process {victim.pid}", "killed", seconds=PROMISED_SECONDS)
+    assert all(job.finish(PROMISED_SECONDS))
+    # Slurm and MPICH name the victim themselves, and may kill rank 0 before it has spoken.
+    if job.errors or not re.search(rf"task 1: Killed|PID {victim.pid} RUNNING AT", job.output):
+        job.fail_with(f"rank 1 (process {victim.pid}", "killed")
 
 
 def test_rank_0_killed_with_no_launcher_to_end_the_others(site):

@@ -97,6 +97,13 @@ def test_an_mpi4py_of_another_mpi_is_explained(site):
         variables = {"PMI_RANK": rank, "PMI_SIZE": 2, "MPI_LOCALRANKID": rank, "MPI_LOCALNRANKS": 2}
         job.start(sys.executable, *training(), **variables)
     job.fail_with("started 2 ranks", "a world of 1", "MPI4PY_LIBMPI")
+    assert job.output.splitlines() == job.errors
+
+
+def test_a_rank_that_never_starts_mpi_ends_the_job(site):
+    script = "from dgcn.launch.mpi_runtime import start_mpi; start_mpi(one_host=True, timeout=1)"
+    job = site.job().start(*mpirun(1), sys.executable, "-c", script, ":", "-n", 1, "sleep", 1000)
+    assert all(job.finish()) and "Timeout (0:00:01)" in job.output
 
 
 def test_the_doctor_reports_every_rank_and_link(site):
