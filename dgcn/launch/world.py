@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import atexit
 import os
+import resource
 import socket
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, cast
@@ -27,6 +28,9 @@ from dgcn.launch.threads import CpuBudget, cpu_budget, share_threads
 
 if TYPE_CHECKING:
     from dgcn.comm import Communicator
+
+_SOCKETS_PER_PEER = 4
+"""On rank 0: the lifeline, the board, the world, and a row or column."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,19 @@ def connect(options: LaunchOptions | None = None) -> Communicator:
 def gather_ranks(placement: Placement, lifeline: Lifeline, venue: Venue | None = None) -> None:
     """Tie the lifeline. This comes before importing torch, so that even an early death is noticed."""
     if placement.size > 1:
+        _allow_descriptors(_SOCKETS_PER_PEER * placement.size + 512)
         with nullcontext(venue) if venue else open_venue(placement, lifeline.patience) as opened:
             for link in meet(placement, opened, lifeline.patience):
                 lifeline.add(link)
         lifeline.watch()
+
+
+def _allow_descriptors(count: int) -> None:
+    """The usual soft limit of 1,024 would end a job of a few hundred ranks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < count:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 def build_world(placement: Placement, options: LaunchOptions, lifeline: Lifeline) -> Communicator:

@@ -64,6 +64,11 @@ def test_nproc_needs_no_mpi_no_fork_and_no_interface_called_lo(site):
     site.assert_same_curve(job.succeed())
 
 
+def test_the_soft_limit_on_open_files_is_raised(site):
+    job = site.job().start("sh", "-c", 'ulimit -Sn 20 && exec "$@"', "sh", sys.executable, *training("--nproc", 5))
+    site.assert_same_curve(job.succeed())
+
+
 def test_a_bad_flag_is_one_line_under_mpirun(site):
     job = site.train("mpirun", "--hidden", "wide", size=3).fail_with("--hidden", "wide")
     assert "Traceback" not in job.output
