@@ -63,10 +63,12 @@ DGCN_INLINE Index list_nonzeros(const float* row, Index width, std::int32_t* pos
     prefetch_stream(row + first, 64);
     if (first + 64 <= width) {
       DGCN_UNROLL
-      for (int lane = 0; lane < 64; lane += kLanes) found |= std::uint64_t{nonzero_lanes(load(row + first + lane))} << lane;
+      for (int lane = 0; lane < 64; lane += kLanes)
+        found |= std::uint64_t{nonzero_lanes(load(row + first + lane))} << lane;
     } else {
       for (Index lane = 0; first + lane < width; lane += kLanes) {
-        found |= std::uint64_t{nonzero_lanes(load_first(row + first + lane, lanes_within(width - first - lane)))} << lane;
+        found |= std::uint64_t{nonzero_lanes(load_first(row + first + lane, lanes_within(width - first - lane)))}
+                 << lane;
       }
     }
     // Four at a time whether or not they exist, which spares most mispredicted branches; `positions` has room.

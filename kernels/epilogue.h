@@ -75,36 +75,5 @@ class Finisher {
   const bool streams_;
 };
 
-// The operand's row for a result row's diagonal term, or a negative number.
-DGCN_INLINE Index own_row(const Multiply& operands, Index row) {
-  if (!operands.diagonal) return -1;
-  const Index own = operands.diagonal_rows ? operands.diagonal_rows[row] : row;
-  if (own >= operands.x.rows) throw kBadIndex;
-  return own;
-}
-
-// Takes a row's sums over its entries through the remaining steps of a sparse product.
-template <int kVectors>
-DGCN_INLINE void finish_sums(
-    const Multiply& operands, const Finisher& finisher, Floats (&sums)[kVectors], Index row, Index column) {
-  const int last_lanes = lanes_within(operands.out.width - column - (kVectors - 1) * kLanes);
-  if (operands.row_scale) {
-    DGCN_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[v] *= operands.row_scale[row];
-  }
-  if (operands.accumulate) {
-    DGCN_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[v] += load_part<kVectors>(operands.out.row(row) + column, v, last_lanes);
-  }
-  if (const Index own = own_row(operands, row); own >= 0) {
-    const Floats factor = splat(operands.diagonal[row]);
-    DGCN_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      sums[v] = multiply_add(factor, load_part<kVectors>(operands.x.row(own) + column, v, last_lanes), sums[v]);
-    }
-  }
-  finisher.write(sums, row, column);
-}
-
 }  // namespace
 }  // namespace dgcn

@@ -28,7 +28,7 @@ const Routines* routines_for(const char* name) {
 }
 
 template <class Request, class Body>
-int serve(const char* bytes, Index size, const Body& body) {
+int serve(const char* bytes, int size, const Body& body) {
   if (size != sizeof(Request)) return kBadRequest;
   Request request;
   std::memcpy(&request, bytes, sizeof(request));
@@ -75,9 +75,9 @@ DGCN_EXPORT void dgcn_give(Context* context, void* data) { context->pool.give(da
 DGCN_EXPORT Index dgcn_held_bytes(Context* context) { return context->pool.held_bytes(); }
 DGCN_EXPORT void dgcn_free_layout(Layout* layout) { delete layout; }
 
-#define DGCN_OPERATION(name, Request, statement)                                              \
-  DGCN_EXPORT int dgcn_##name(Context* context, const char* bytes, Index size, int threads) { \
-    return serve<Request>(bytes, size, [&](const Request& request) { statement; });           \
+#define DGCN_OPERATION(name, Request, statement)                                            \
+  DGCN_EXPORT int dgcn_##name(Context* context, const char* bytes, int size, int threads) { \
+    return serve<Request>(bytes, size, [&](const Request& request) { statement; });         \
   }
 // Set-up is when memory peaks, so idle buffers go back first.
 #define DGCN_SET_UP(name, Request, statement) DGCN_OPERATION(name, Request, context->pool.release_idle(); statement)

@@ -24,8 +24,11 @@ inline void add_column_sums(const Matrix& x, Index first, Index last, float* sum
 // Column sums in float64, fed with the float32 sums of a few rows at a time.
 class ColumnTotals {
  public:
-  ColumnTotals(Index parts, Index width) : width_(width), stride_(round_up(width, kLineFloats) + kLineFloats),
-                                           recent_(parts * stride_), totals_(parts * stride_) {}
+  ColumnTotals(Index parts, Index width)
+      : width_(width),
+        stride_(round_up(width, kLineFloats) + kLineFloats),
+        recent_(parts * stride_),
+        totals_(parts * stride_) {}
 
   void add(Index part, const Matrix& x, Index first, Index last) {
     float* recent = recent_.data() + part * stride_;
@@ -115,7 +118,8 @@ DGCN_INLINE void add_outer_tile(Chunk& chunk, Index first_scalar, const float* s
 }
 
 template <int kVectors>
-__attribute__((noinline)) void add_outer_tiles(Chunk& chunk, Index count, const float* strip, float* sums, Index stride) {
+__attribute__((noinline)) void add_outer_tiles(
+    Chunk& chunk, Index count, const float* strip, float* sums, Index stride) {
   constexpr int kRows = tile_height(kVectors);
   Index done = 0;
   for (; done + kRows <= count; done += kRows) add_outer_tile<kRows, kVectors>(chunk, done, strip, sums, stride);
@@ -148,7 +152,8 @@ inline void add_dense_rows(const OuterProducts& products, Index top, Index rows,
     steps += ceil_div(scalars.width, tile_height(static_cast<int>(floats / kLanes))) * ceil_div(rows, kTurnsPerAdvance);
   }
   const Index next = top + rows;
-  Chunk chunk{rows, nullptr, scalars.stride, {rows_ahead(scalars, next, rows, steps), rows_ahead(vectors, next, rows, steps)}};
+  Chunk chunk{
+      rows, nullptr, scalars.stride, {rows_ahead(scalars, next, rows, steps), rows_ahead(vectors, next, rows, steps)}};
   for (Index first = 0; first < scalars.width; first += kSliceColumns) {
     chunk.scalars = scalars.row(top) + first;
     const Index count = std::min(kSliceColumns, scalars.width - first);
@@ -163,7 +168,8 @@ inline void add_dense_rows(const OuterProducts& products, Index top, Index rows,
   }
 }
 
-inline void add_sparse_rows(const OuterProducts& products, Index top, Index rows, std::int32_t* positions, float* sums) {
+inline void add_sparse_rows(
+    const OuterProducts& products, Index top, Index rows, std::int32_t* positions, float* sums) {
   const Matrix &scalars = products.scalars, &vectors = products.vectors;
   const Index stride = products.stride();
   for (Index row = top; row < top + rows; ++row) {

@@ -1,7 +1,6 @@
 // One instruction set's copy of every routine, for DGCN_LANES floats per vector, listed in DGCN_ROUTINES.
 #pragma once
 
-#include "block_product.h"
 #include "gradients.h"
 #include "linear.h"
 #include "loss.h"

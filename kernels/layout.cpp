@@ -10,9 +10,8 @@
 namespace dgcn {
 namespace {
 
-#define kTiledBandRows knob("K_BAND", 2048)
-#define kPlainBandRows knob("K_PBAND", 256)
-#define kBandEntries knob("K_BENT", 1 << 20)
+constexpr Index kBandRows = 2048, kBandEntries = 1 << 20;
+constexpr Index kLeastSlotUses = 12;     // tiled entries per slot from which packing the operand pays
 constexpr Index kLongestRun = 128;       // longer ones are cut, which bounds a tile's padding
 constexpr Index kKeylessWindow = 16384;  // without keys, the given order is trusted down to this many neighbours
 
@@ -45,41 +44,20 @@ template <class Length>
 void sort_for_locality(std::vector<std::int32_t>& items, const std::int32_t* keys, const Length& length) {
   sort_by(items, [&](std::int32_t item) { return 255 - length_class(length(item)); });
   sort_by(items, [&](std::int32_t item) {
-    return keys ? static_cast<std::uint32_t>(keys[item]) ^ 0x80000000u : static_cast<std::uint32_t>(item / kKeylessWindow);
+    return keys ? static_cast<std::uint32_t>(keys[item]) ^ 0x80000000u
+                : static_cast<std::uint32_t>(item / kKeylessWindow);
   });
 }
 
-Index typical_neighbourhood(const std::vector<std::int32_t>& sorted_columns, const std::int32_t* keys) {
-  const Index count = sorted_columns.size();
-  if (!keys || count == 0) return count;
-  Index squares = 0;
-  for (Index first = 0, last = 0; first < count; first = last) {
-    while (last < count && keys[sorted_columns[last]] == keys[sorted_columns[first]]) ++last;
-    squares += (last - first) * (last - first);
-  }
-  return squares / count;
-}
-
-// Tiles pay only where they leave long runs. They grow to that end, from half a second-level cache to twice its size.
-Index choose_large_tile_slots(const Block& block, Index slots) {
-  if (knob("K_TILE", -1) >= 0) return knob("K_TILE", -1);
-  constexpr Index kSmallest = 8192, kLargest = 32768;
-  const Index row_length = block.entries / std::max<Index>(block.rows, 1);
-  if (row_length < 20 || row_length < 10 * ceil_div(slots, kLargest)) return 0;
-  Index size = kSmallest;
-  while (size < kLargest && row_length < 12 * ceil_div(slots, size)) size *= 2;
-  return size;
-}
-
-// Fills `slot_columns` and returns each column's slot.
+// Fills `slot_columns` and returns each column's slot, unless the columns are used too little.
 std::vector<std::uint32_t> assign_slots(const Prepare& request, int threads, Layout& layout) {
   const std::vector<Index> lengths = column_lengths(request.block, threads);
   std::vector<std::int32_t> used;
   for (Index column = 0; column < request.block.num_columns; ++column) {
     if (lengths[column] > 0) used.push_back(static_cast<std::int32_t>(column));
   }
+  if (request.block.entries < kLeastSlotUses * static_cast<Index>(used.size())) return {};
   sort_for_locality(used, request.column_keys, [&](std::int32_t column) { return lengths[column]; });
-  layout.neighbourhood = typical_neighbourhood(used, request.column_keys);
   std::vector<std::uint32_t> slots;
   slots.reserve(request.block.num_columns);
   advise_huge_pages(slots.data(), request.block.num_columns * sizeof(slots[0]));
@@ -94,11 +72,11 @@ std::vector<std::uint32_t> assign_slots(const Prepare& request, int threads, Lay
 }
 
 // The cuts do not depend on the thread count, so neither do the sums.
-std::vector<Band> cut_bands(const Block& block, const std::vector<std::int32_t>& row_order, Index most_rows) {
+std::vector<Band> cut_bands(const Block& block, const std::vector<std::int32_t>& row_order) {
   const Index most_entries = std::clamp<Index>(block.entries / 32, 4096, kBandEntries);
   std::vector<Band> bands;
   for (Index position = 0; position < block.rows; ++position) {
-    if (bands.empty() || bands.back().rows == most_rows || bands.back().entries >= most_entries) {
+    if (bands.empty() || bands.back().rows == kBandRows || bands.back().entries >= most_entries) {
       bands.emplace_back().first_row = position;
     }
     ++bands.back().rows;
@@ -115,23 +93,27 @@ class BandBuilder {
 
   void build(Band& band) {
     read(band);
-    tiles_.assign(1, {0, 0});
-    if (layout_.tiled()) {
-      choose_tiles(band.rows);
-      sort_by_tile(band.rows);
+    if (!layout_.tiled()) {
+      band.scattered_offsets = starts_;
+      band.scattered_columns.assign(slots_.begin(), slots_.end());
+      band.scattered_values = values_;
+      return;
     }
+    choose_tiles(band.rows);
+    sort_by_tile(band.rows);
+    write_scattered(band);
     runs_.clear();
     Index indices = 0;
-    for (std::size_t tile = 0; tile < tiles_.size(); ++tile) indices += list_runs(tile, band.rows);
+    for (std::size_t tile = 1; tile < tiles_.size(); ++tile) indices += list_runs(tile, band.rows);
     band.groups.resize(runs_.size() / kGroupRuns);
+    band.indices.resize(indices);
     band.values.resize(block_.values ? indices : 0);
-    if (layout_.tiled()) {
-      band.short_indices.resize(indices + kIndexMargin);
-      write(band, band.short_indices.data());
-    } else {
-      band.long_indices.resize(indices + kIndexMargin);
-      write(band, band.long_indices.data());
-    }
+    write_tiles(band);
+  }
+
+  Index tiled_entries(const Band& band) {
+    read(band);
+    return choose_tiles(band.rows);
   }
 
  private:
@@ -140,6 +122,7 @@ class BandBuilder {
     std::uint16_t row, length;
   };
 
+  // Copies the band's rows. `slots_` holds columns until `choose_tiles` renames them.
   void read(const Band& band) {
     const std::int32_t* rows = layout_.row_order.data() + band.first_row;
     starts_.assign(band.rows + 1, 0);
@@ -154,28 +137,36 @@ class BandBuilder {
       std::copy_n(block_.columns + first, length, slots_.data() + starts_[row]);
       if (block_.values) std::copy_n(block_.values + first, length, values_.data() + starts_[row]);
     }
-    for (std::uint32_t& slot : slots_) slot = column_slots_[slot];
   }
 
-  // A small tile stands alone if its runs are long and its slots are used often. Its large tile takes it otherwise.
-  void choose_tiles(Index rows) {
-    const Index small_tiles = ceil_div(layout_.slot_columns.size(), kSmallTileSlots);
-    const Index per_large = layout_.large_tile_slots / kSmallTileSlots;
-    const Index least = std::max(knob("K_SRUN", 6) * rows, knob("K_SUSE", 4) * kSmallTileSlots);
+  // A small tile stands alone if its runs are long and its slots are used often. Its large tile takes it otherwise, if
+  // that repays fetching. Tile 0 stands for the scattered rest. Returns how many entries are tiled.
+  Index choose_tiles(Index rows) {
+    constexpr Index kSmallPerLarge = kLargeTileSlots / kSmallTileSlots;
+    const Index least_small = std::max(6 * rows, 4 * kSmallTileSlots), least_large = kLargeTileSlots / 8;
+    const Index small_tiles = round_up(ceil_div(layout_.slot_columns.size(), kSmallTileSlots), kSmallPerLarge);
     counts_.assign(small_tiles, 0);
     tile_of_.resize(small_tiles);
+    for (std::uint32_t& slot : slots_) slot = column_slots_[slot];
     for (std::uint32_t slot : slots_) ++counts_[slot / kSmallTileSlots];
-    tiles_.clear();
+    tiles_.assign(1, {0, 0});
     const auto add_tile = [&](Index small) {
       tiles_.push_back({small * kSmallTileSlots, 0});
       return static_cast<std::uint32_t>(tiles_.size() - 1);
     };
-    for (Index first = 0; first < small_tiles; first += per_large) {
-      const std::uint32_t large = add_tile(first);
-      for (Index small = first; small < std::min(small_tiles, first + per_large); ++small) {
-        tile_of_[small] = counts_[small] < least ? large : add_tile(small);
+    Index tiled = 0;
+    for (Index first = 0; first < small_tiles; first += kSmallPerLarge) {
+      Index rest = 0;
+      for (Index small = first; small < first + kSmallPerLarge; ++small) {
+        rest += counts_[small] < least_small ? counts_[small] : 0;
+      }
+      const std::uint32_t large = rest < least_large ? 0 : add_tile(first);
+      for (Index small = first; small < first + kSmallPerLarge; ++small) {
+        tile_of_[small] = counts_[small] < least_small ? large : add_tile(small);
+        tiled += tile_of_[small] ? counts_[small] : 0;
       }
     }
+    return tiled;
   }
 
   // Afterwards starts_[tile * rows + row] is where a row's entries in a tile begin.
@@ -245,8 +236,16 @@ class BandBuilder {
     return target + runs[0].length * kGroupRuns;
   }
 
-  template <class Slot>
-  void write(Band& band, Slot* indices) const {
+  void write_scattered(Band& band) const {
+    const Index count = starts_[band.rows];
+    band.scattered_offsets.assign(starts_.begin(), starts_.begin() + band.rows + 1);
+    band.scattered_columns.resize(count);
+    for (Index entry = 0; entry < count; ++entry) band.scattered_columns[entry] = layout_.slot_columns[slots_[entry]];
+    if (block_.values) band.scattered_values.assign(values_.begin(), values_.begin() + count);
+  }
+
+  void write_tiles(Band& band) const {
+    std::uint16_t* indices = band.indices.data();
     const Run* runs = runs_.data();
     Group* group = band.groups.data();
     float* values = band.values.data();
@@ -271,6 +270,16 @@ class BandBuilder {
   std::vector<Run> runs_;
 };
 
+// Judged from a sample of the bands.
+bool tiles_pay(const Layout& layout, BandBuilder builder) {
+  double tiled = 0, sampled = 0;
+  for (std::size_t band = 0; band < layout.bands.size(); band += (layout.bands.size() / 16) | 1) {
+    tiled += builder.tiled_entries(layout.bands[band]);
+    sampled += layout.bands[band].entries;
+  }
+  return tiled * layout.entries > sampled * kLeastSlotUses * layout.slot_columns.size();
+}
+
 }  // namespace
 
 std::unique_ptr<Layout> make_layout(const Prepare& request, int threads) {
@@ -283,8 +292,10 @@ std::unique_ptr<Layout> make_layout(const Prepare& request, int threads) {
   const auto row_length = [&](std::int32_t row) { return block.offsets[row + 1] - block.offsets[row]; };
   sort_for_locality(layout->row_order, request.row_keys, row_length);
 
-  layout->large_tile_slots = choose_large_tile_slots(block, layout->slot_columns.size());
-  layout->bands = cut_bands(block, layout->row_order, layout->tiled() ? kTiledBandRows : kPlainBandRows);
+  layout->bands = cut_bands(block, layout->row_order);
+  if (layout->tiled() && !tiles_pay(*layout, BandBuilder(block, *layout, slots))) {
+    layout->slot_columns = std::vector<std::int32_t>();
+  }
   in_team(threads_for(10 * block.entries, threads), [&](Worker& worker) {
     BandBuilder builder(block, *layout, slots);
     worker.share(layout->bands.size(), [&](Index band) { builder.build(layout->bands[band]); });

@@ -112,9 +112,8 @@ void linear(const Linear& request, Pool& pool, int threads) {
   const Index task_rows = std::min<Index>(round_up(ceil_div(x.rows, 8 * threads), kLinearRows), 64 * kLinearRows);
 
   in_team(threads, [&](Worker& worker) {
-    worker.share_ranges(x.width, 128, [&](Index first, Index last) {
-      pack_weight(request, strips, first, last, packed.data);
-    });
+    worker.share_ranges(
+        x.width, 128, [&](Index first, Index last) { pack_weight(request, strips, first, last, packed.data); });
     worker.share_ranges(x.rows, task_rows, [&](Index first, Index last) {
       if (skips_zeros) {
         std::int32_t* own_positions = positions.data + worker.number * nonzero_list_size(x.width);

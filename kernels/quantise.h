@@ -7,8 +7,6 @@
 namespace dgcn {
 namespace {
 
-static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packed rows are read and written as little-endian words");
-
 typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
 typedef std::uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 
@@ -83,7 +81,8 @@ struct Fields {
       std::uint64_t word = 0;
       std::memcpy(&word, source, kBytes);
       const Words shifts = (Words)lane_numbers() * kBits;
-      const Words low = Words{} + static_cast<std::uint32_t>(word), high = Words{} + static_cast<std::uint32_t>(word >> 32);
+      const Words low = Words{} + static_cast<std::uint32_t>(word),
+                  high = Words{} + static_cast<std::uint32_t>(word >> 32);
       return (Ints)((shifts < 32 ? low : high) >> (shifts & 31) & ((1 << kBits) - 1));
     }
   }
@@ -115,7 +114,8 @@ void quantise_rows(const Quantise request, Index first, Index last) {
         const Floats scaled = (load_first(values + column, lanes) - low) / span * float{(1 << kBits) - 1};
         const Floats levels = lane_numbers() < lanes ? scaled : Floats{};
         const Ints lower = __builtin_convertvector(levels, Ints);
-        const Floats drawn = __builtin_convertvector(noise(seed, feature_words(column)), Floats) / float{1 << kNoiseBits};
+        const Floats drawn =
+            __builtin_convertvector(noise(seed, feature_words(column)), Floats) / float{1 << kNoiseBits};
         const Ints codes = drawn >= 1 - (levels - __builtin_convertvector(lower, Floats)) ? lower + 1 : lower;
         // Spilling into the next row is harmless while this thread has yet to write that row.
         if (target + Fields<kBits>::kBytes <= request.packed.row(last - 1) + request.packed.width) {

@@ -35,7 +35,9 @@ void start(Team& team, int threads, Enter enter, const void* body) {
     try {
       for (; team.size < threads; ++team.size) {
         others.emplace_back([&team, number = team.size, enter, body] {
-          { const std::lock_guard<std::mutex> started(team.mutex); }
+          {
+            const std::lock_guard<std::mutex> started(team.mutex);
+          }
           work(team, number, team.size, enter, body);
         });
       }

@@ -10,6 +10,8 @@
 namespace dgcn {
 namespace {
 
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "indices and quantised rows are read as little-endian words");
+
 constexpr int kLanes = DGCN_LANES;
 constexpr int kLineVectors = kLineFloats / kLanes;
 
@@ -101,15 +103,21 @@ DGCN_INLINE Floats load_part(const float* source, int vector, int last_lanes) {
 
 struct Sum {
   template <class Value>
-  DGCN_INLINE Value operator()(Value a, Value b) const { return a + b; }
+  DGCN_INLINE Value operator()(Value a, Value b) const {
+    return a + b;
+  }
 };
 struct Least {
   template <class Value>
-  DGCN_INLINE Value operator()(Value a, Value b) const { return a < b ? a : b; }
+  DGCN_INLINE Value operator()(Value a, Value b) const {
+    return a < b ? a : b;
+  }
 };
 struct Greatest {
   template <class Value>
-  DGCN_INLINE Value operator()(Value a, Value b) const { return a > b ? a : b; }
+  DGCN_INLINE Value operator()(Value a, Value b) const {
+    return a > b ? a : b;
+  }
 };
 
 // Folds the lanes into one value, by halves.
@@ -157,12 +165,15 @@ class Lookahead {
   std::ptrdiff_t pace_ = 0;
 };
 
-// Whether `out` is too large to stay in the cache, and made of whole cache lines.
-inline bool suits_streaming(const Matrix& out) {
-  constexpr Index kLeastFloats = Index{4} << 20;
-  const bool aligned = reinterpret_cast<std::uintptr_t>(out.data) % 64 == 0 && out.stride % kLineFloats == 0;
-  return aligned && out.width % kLineFloats == 0 && out.rows * out.width >= kLeastFloats;
+inline bool has_whole_lines(const Matrix& matrix) {
+  const bool aligned = reinterpret_cast<std::uintptr_t>(matrix.data) % 64 == 0 && matrix.stride % kLineFloats == 0;
+  return aligned && matrix.width % kLineFloats == 0;
 }
+
+// More floats than this will not stay in the cache, and are best streamed past it.
+constexpr Index kCachedFloats = Index{4} << 20;
+
+inline bool suits_streaming(const Matrix& out) { return has_whole_lines(out) && out.rows * out.width > kCachedFloats; }
 
 // Calls body(std::integral_constant<int, count>()), for a count from 1 to kMost.
 template <int kMost, class Body>

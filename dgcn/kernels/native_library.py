@@ -47,7 +47,7 @@ def load_library() -> ctypes.CDLL:
 
 def open_library(path: str) -> ctypes.CDLL:
     pointer, text, integer, small = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int
-    signatures: dict[str, tuple[type | None, list[type]]] = {
+    signatures: dict[str, tuple[type | None, list[type] | None]] = {
         "interface_version": (integer, []),
         "uses_openmp": (small, []),
         "supports": (small, [text]),
@@ -57,7 +57,8 @@ def open_library(path: str) -> ctypes.CDLL:
         "give": (None, [pointer, pointer]),
         "held_bytes": (integer, [pointer]),
         "free_layout": (None, [pointer]),
-        **dict.fromkeys(_OPERATIONS, (small, [pointer, text, integer, small])),
+        # These take a c_void_p, bytes and two ints, which ctypes passes fastest when left to its defaults.
+        **dict.fromkeys(_OPERATIONS, (small, None)),
     }
     try:
         library = ctypes.CDLL(path)
@@ -78,13 +79,13 @@ def supported_instruction_sets(library: ctypes.CDLL) -> list[str]:
 class Context:
     def __init__(self, library: ctypes.CDLL, instruction_set: str) -> None:
         self.library = library
-        self.handle = library.dgcn_open(instruction_set.encode())
+        self.handle = ctypes.c_void_p(library.dgcn_open(instruction_set.encode()))
         if not self.handle:
             choices = ", ".join(supported_instruction_sets(library))
             raise UsageError(f"this processor has no instruction set {instruction_set!r}; choose one of {choices}")
 
     def __del__(self) -> None:
-        handle, self.handle = self.handle, None
+        handle, self.handle = self.handle, ctypes.c_void_p()
         self.library.dgcn_close(handle)
 
     def run(self, operation: Callable[..., int], request: bytes) -> None:

@@ -75,12 +75,12 @@ def test_wrapped_block(backend):
 
 
 def clustered_block(weighted):
-    """Dense enough for small tiles in two clusters, with scattered entries in several large tiles, and a hub."""
+    """Has small tiles in two clusters, several large tiles, scattered entries and a hub."""
     rng, rows, columns = np.random.default_rng(0), 2500, 26000
-    near = rng.integers(0, 900, (rows, 40)) + 9000 * (np.arange(rows) % 2)[:, None]
-    indices = np.hstack([near, rng.integers(0, columns, (rows, 10))]).ravel()
+    near = rng.integers(0, 900, (rows, 120)) + 9000 * (np.arange(rows) % 2)[:, None]
+    indices = np.hstack([near, rng.integers(0, 17000, (rows, 29)), rng.integers(0, columns, (rows, 1))]).ravel()
     indices = rng.permutation(columns)[np.append(indices, np.arange(columns))]
-    offsets = np.append(np.arange(rows + 1) * 50, len(indices))
+    offsets = np.append(np.arange(rows + 1) * 150, len(indices))
     values = torch.from_numpy(rng.standard_normal(len(indices), dtype=np.float32)) if weighted else None
     return Block(torch.from_numpy(offsets), torch.from_numpy(indices).int(), values, columns)
 
@@ -90,26 +90,25 @@ def test_tiled_block_with_a_hub_row(native, weighted):
     block = clustered_block(weighted)
     torch.set_num_threads(2)
     product = LayoutProduct(native.context, block, torch.arange(block.num_rows).int() % 2, None)
-    for width in (5, 70):
+    for width in (5, 140):
         check_product(product, to_scipy(block), Cases(width), width)
 
 
 def test_block_with_more_columns_than_16_bits_count(backend):
     cases = Cases(4, backend.device)
     block = cases.block(30000, 70000, 10, False)
-    keys = torch.arange(70000).int() // 40000
+    keys = cases.integers(0, 9, 70000).int().cpu()
     check_product(backend.prepare(block, keys[:30000], keys), to_scipy(block), cases, 8)
 
 
 def test_operands_too_large_for_the_cache(native):
-    """Such results are written past the cache, and the operand is taken in narrow panels."""
-    rows, width = 66000, 64
-    sources = torch.from_numpy(np.random.default_rng(0).permutation(rows))
-    block, keys = Block(torch.arange(rows + 1), sources.int(), None, rows), torch.arange(rows).int() // 40000
-    x, out = torch.arange(rows * width).float().view(rows, width), native.empty(rows, width)
-    for product in (native.prepare(block, keys, keys), native.wrap(block)):
-        product.multiply(x, out.zero_())
-        assert torch.equal(out, x[sources])
+    """Packed operands and results of this size are written past the cache."""
+    rows, width, repeats = 33000, 128, 16
+    sources = torch.arange(rows).flip(0)
+    block = Block(torch.arange(rows + 1) * repeats, sources.repeat_interleave(repeats).int(), None, rows)
+    x, out = (torch.arange(rows * width) % 65521).float().view(rows, width), native.empty(rows, width)
+    native.prepare(block).multiply(x, out, row_scale=torch.full((rows,), 1 / repeats))
+    assert torch.equal(out, x[sources])
     assert torch.equal(native.take_rows(x, sources, None), out)
     assert torch.equal(native.linear(x, torch.eye(width)), x)
 

@@ -1,0 +1,159 @@
+// The sparse product from CSR, reading the operand where it lies. It serves whole blocks that are too small or too
+// little used to repay a layout, and a layout's scattered entries. It also finishes every row of a product.
+#pragma once
+
+#include "epilogue.h"
+#include "vector.h"
+
+namespace dgcn {
+namespace {
+
+constexpr int kCsrVectors = 8;
+
+// Floats for a list of slots or rows, with each cache line of their width in a plane of its own.
+struct Planes {
+  float* data = nullptr;
+  Index items = 0;
+
+  DGCN_INLINE float* at(Index item, Index offset) const {
+    return data + (offset / kLineFloats * items + item) * kLineFloats + offset % kLineFloats;
+  }
+};
+
+// Rows `first` to `last` of a block, at some columns of the operand.
+struct CsrRows {
+  Block block;
+  Index first, last, column;
+  const std::int32_t* result_rows;  // null if they are the block's own
+  Planes sums;                      // what the rows' tiles have added up, if any
+};
+
+// An operand this small stays in the cache, and needs no prefetching.
+inline bool is_near(const Matrix& x) { return x.rows * x.stride <= Index{1} << 20; }
+
+// The operand's row for a result row's diagonal term, or a negative number.
+DGCN_INLINE Index own_row(const Multiply& operands, Index row) {
+  if (!operands.diagonal) return -1;
+  const Index own = operands.diagonal_rows ? operands.diagonal_rows[row] : row;
+  if (own >= operands.x.rows) throw kBadIndex;
+  return own;
+}
+
+template <int kVectors>
+DGCN_INLINE void finish_sums(
+    const Multiply& operands, const Finisher& finisher, Floats (&sums)[kVectors], Index row, Index column) {
+  const int last_lanes = lanes_within(operands.out.width - column - (kVectors - 1) * kLanes);
+  if (operands.row_scale) {
+    DGCN_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[v] *= operands.row_scale[row];
+  }
+  if (operands.accumulate) {
+    DGCN_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[v] += load_part<kVectors>(operands.out.row(row) + column, v, last_lanes);
+  }
+  if (const Index own = own_row(operands, row); own >= 0) {
+    const Floats factor = splat(operands.diagonal[row]);
+    DGCN_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      sums[v] = multiply_add(factor, load_part<kVectors>(operands.x.row(own) + column, v, last_lanes), sums[v]);
+    }
+  }
+  finisher.write(sums, row, column);
+}
+
+// Fetches what finishing the rows after `position` will need: first their numbers, then the lines that those name.
+DGCN_INLINE void anticipate_rows(
+    const Multiply& operands, const Finisher& finisher, const CsrRows& rows, Index position, Index floats) {
+  constexpr Index kAhead = 10;
+  if (position + 2 * kAhead < rows.last) {
+    const Index row = rows.result_rows[position + 2 * kAhead];
+    if (operands.row_scale) prefetch(operands.row_scale + row);
+    if (operands.diagonal) prefetch(operands.diagonal + row);
+    if (operands.diagonal_rows) prefetch(operands.diagonal_rows + row);
+  }
+  if (position + kAhead < rows.last) {
+    const Index row = rows.result_rows[position + kAhead], own = own_row(operands, row);
+    if (own >= 0) prefetch_floats(operands.x.row(own) + rows.column, floats);
+    finisher.anticipate(row, rows.column, floats);
+  }
+}
+
+// kLean is the commonest small case, with nothing to test in the loop: a near operand, a column scale and no values.
+template <int kVectors, bool kLean>
+void multiply_csr_strip(const Multiply operands, const Finisher finisher, const CsrRows rows) {
+  constexpr Index kAhead = 32;
+  const Block& block = rows.block;
+  const Matrix& x = operands.x;
+  const float* scales = operands.column_scale;
+  const int last_lanes = lanes_within(x.width - rows.column - (kVectors - 1) * kLanes);
+  const Index floats = (kVectors - 1) * kLanes + last_lanes;
+  const Index last_prefetched = kLean || is_near(x) ? 0 : block.entries - kAhead;
+  const bool whole_lines = has_whole_lines(x);
+  for (Index position = rows.first; position < rows.last; ++position) {
+    const Index start = block.offsets[position], end = block.offsets[position + 1];
+    if (start < 0 || end > block.entries) throw kBadBlock;
+    // Two sets of sums that take turns hide the latency of the additions, where one set is too few.
+    constexpr bool kTwoSets = kVectors <= 4;
+    Floats sums[kVectors] = {}, others[kVectors] = {};
+    if (!kLean && rows.result_rows) anticipate_rows(operands, finisher, rows, position, floats);
+    if (!kLean && rows.sums.data) {
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        sums[v] = load(rows.sums.at(position, v * kLanes));
+        if (v % kLineVectors == 0) prefetch(rows.sums.at(position + 8, v * kLanes));
+      }
+    }
+    for (Index entry = start; entry < end; ++entry) {
+      if (!kLean && entry < last_prefetched) {
+        const Index later = block.columns[entry + kAhead];
+        DGCN_UNROLL
+        for (int v = 0; v < kVectors; v += kLineVectors) prefetch(x.row(later) + rows.column + v * kLanes);
+        if (!whole_lines) prefetch(x.row(later) + rows.column + floats - 1);
+        if (scales) prefetch(scales + later);
+      }
+      const Index source = block.columns[entry];
+      if (static_cast<std::uint64_t>(source) >= static_cast<std::uint64_t>(x.rows)) throw kBadBlock;
+      const float scale = kLean || scales ? scales[source] : 1.0f;
+      const Floats factor = splat(!kLean && block.values ? block.values[entry] * scale : scale);
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats operand = load_part<kVectors>(x.row(source) + rows.column, v, last_lanes);
+        const Floats sum = multiply_add(factor, operand, kTwoSets ? others[v] : sums[v]);
+        others[v] = sums[v];
+        sums[v] = sum;
+      }
+    }
+    if constexpr (kTwoSets) {
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[v] += others[v];
+    }
+    finish_sums(
+        operands, finisher, sums, !kLean && rows.result_rows ? rows.result_rows[position] : position, rows.column);
+  }
+}
+
+// Takes the rows through `width` columns, a strip at a time.
+inline void multiply_csr(const Multiply& operands, const Finisher& finisher, CsrRows rows, Index width) {
+  const bool lean = operands.column_scale && !rows.block.values && !rows.result_rows && is_near(operands.x);
+  for (Index vectors = ceil_div(width, kLanes); vectors > 0; vectors -= kCsrVectors) {
+    with_constant<kCsrVectors>(vectors, [&](auto count) {
+      constexpr int kVectors = decltype(count)::value;
+      (lean ? multiply_csr_strip<kVectors, true> : multiply_csr_strip<kVectors, false>)(operands, finisher, rows);
+    });
+    rows.column += kCsrVectors * kLanes;
+    if (rows.sums.data && vectors > kCsrVectors) rows.sums.data = rows.sums.at(0, kCsrVectors * kLanes);
+  }
+  finisher.flush();
+}
+
+void multiply_block(const MultiplyBlock& request, Pool&, int threads) {
+  const Matrix& out = request.operands.out;
+  const Finisher finisher(request.operands.epilogue, out, !request.operands.accumulate);
+  const Index row_length = request.block.entries / std::max<Index>(out.rows, 1);
+  for_rows(threads, out.rows, (2 + ceil_div(out.width, kLanes)) * (4 + 2 * row_length), [&](Index first, Index last) {
+    multiply_csr(request.operands, finisher, {request.block, first, last, 0, nullptr, {}}, out.width);
+  });
+}
+
+}  // namespace
+}  // namespace dgcn
