@@ -1,8 +1,7 @@
-"""`--grid auto`."""
+"""`--grid auto` for the stationary schedule."""
 
 from __future__ import annotations
 
-import math
 import socket
 from collections import Counter
 from contextlib import AbstractContextManager, suppress
@@ -15,7 +14,6 @@ import torch
 from dgcn.comm import Communicator, gather_json, together
 from dgcn.cost import Workload, choose, predict, survey_graph
 from dgcn.cost.scanning import Team
-from dgcn.errors import UsageError
 from dgcn.partition.source import GraphSource
 from dgcn.shape import GridShape
 from dgcn.train.config import TrainConfig
@@ -27,9 +25,6 @@ def choose_grid(world: Communicator, store: GraphSource, config: TrainConfig) ->
     """The same shape on every rank, and the reason for it. Collective."""
     if world.size == 1:
         return GridShape(1, 1), "the only shape"
-    if config.product.schedule == "classic":
-        return _square(world.size), "the classic schedule needs a square"
-
     memory = _memory_per_rank(world)
     workload = Workload.from_flags(config.flags())
     survey = survey_graph(store, workload, sample_entries=_SAMPLE_ENTRIES, team=_Ranks(world))
@@ -39,16 +34,6 @@ def choose_grid(world: Communicator, store: GraphSource, config: TrainConfig) ->
         verdict = str(best.shape), reason
     shape, reason = gather_json(world, verdict)[0]
     return GridShape.parse(shape), reason
-
-
-def _square(ranks: int) -> GridShape:
-    side = math.isqrt(ranks)
-    if side * side != ranks:
-        raise UsageError(
-            f"the classic schedule needs a square grid, which {ranks} ranks cannot form; "
-            f"use {side**2} or {(side + 1) ** 2} ranks, or --schedule stationary"
-        )
-    return GridShape(side, side)
 
 
 class _Ranks(Team):

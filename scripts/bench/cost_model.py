@@ -28,7 +28,7 @@ class Point:
 
 def measure(survey: Survey, flags: list[str], ranks: int, only_auto: bool) -> list[Point]:
     def point(grid: str) -> Point:
-        summary = run_training(*flags, "--nproc", ranks, "--grid", grid, "--epochs", 3).summary
+        summary = run_training(*flags, "--nproc", ranks, "--grid", grid, "--epochs", 1).summary
         sent = (sum(summary[name].values()) for name in ("epoch_bytes", "setup_bytes"))
         prediction = predict(survey, GridShape.parse(summary["grid"]))
         return Point(prediction, *sent, max(summary["peak_memory_bytes"]), grid == "auto")

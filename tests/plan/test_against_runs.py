@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dgcn.cost import Workload, choose, predict, survey_graph
-from dgcn.errors import DataError, UsageError
+from dgcn.errors import DataError
 from dgcn.partition import ensure_store
 from dgcn.shape import GridShape
 from dgcn.train.config import parse_config
@@ -80,7 +80,7 @@ def choose_for(world, case, *flags, damaged=None):
     source = Watched(case.source(), damaged)
     try:
         return choose_grid(world, source, parse_config(["--graph", "synthetic", *flags])), len(source.rows)
-    except (DataError, UsageError) as error:
+    except DataError as error:
         return str(error)
 
 
@@ -94,12 +94,6 @@ def test_ranks_share_the_reading_and_reach_the_verdict_of_one_process(ranks, dir
 
 def test_a_read_that_fails_on_one_rank_fails_on_all(ranks):
     assert ranks.run(4, choose_for, CASE, damaged=399) == ["a damaged row"] * 4
-
-
-def test_the_classic_schedule_gets_a_square_or_advice(ranks):
-    assert ranks.run(4, choose_for, CASE, "--schedule", "classic")[0][0][0] == GridShape(2, 2)
-    for message in ranks.run(3, choose_for, CASE, "--schedule", "classic"):
-        assert "use 1 or 4 ranks, or --schedule stationary" in message
 
 
 @pytest.mark.parametrize(
