@@ -79,15 +79,16 @@ DGCN_EXPORT void dgcn_free_layout(Layout* layout) { delete layout; }
   DGCN_EXPORT int dgcn_##name(Context* context, const char* bytes, int size, int threads) { \
     return serve<Request>(bytes, size, [&](const Request& request) { statement; });         \
   }
-// Set-up is when memory peaks, so idle buffers go back first.
-#define DGCN_SET_UP(name, Request, statement) DGCN_OPERATION(name, Request, context->pool.release_idle(); statement)
+// Memory peaks while blocks are copied, so idle buffers make way for the copy.
+#define DGCN_SET_UP(name, Request) \
+  DGCN_OPERATION(name, Request, context->pool.make_room(4 * request.block.entries); dgcn::name(request, threads))
 #define DGCN_ROUTINE(name, Request) \
   DGCN_OPERATION(name, Request, context->routines->name(request, context->pool, threads))
 
-DGCN_SET_UP(prepare, Prepare, *request.layout = make_layout(request, threads).release())
-DGCN_SET_UP(select, Select, dgcn::select(request, threads))
-DGCN_SET_UP(transpose, Transpose, transpose(request, threads))
-DGCN_SET_UP(used_columns, UsedColumns, used_columns(request, threads))
+DGCN_SET_UP(select, Select)
+DGCN_SET_UP(transpose, Transpose)
+DGCN_OPERATION(prepare, Prepare, *request.layout = make_layout(request, threads).release())
+DGCN_OPERATION(used_columns, UsedColumns, used_columns(request, threads))
 DGCN_ROUTINE(multiply, MultiplyLayout)
 DGCN_ROUTINE(multiply_block, MultiplyBlock)
 DGCN_ROUTINE(linear, Linear)

@@ -38,49 +38,61 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes
 }
 
 Pool::~Pool() {
-  for (const Buffer& buffer : buffers_) munmap(buffer.data, buffer.bytes);
+  for (const Buffer& buffer : buffers_) munmap(buffer.data, buffer.capacity);
 }
 
 void* Pool::take(Index bytes) {
-  bytes = round_up(std::max<Index>(bytes, 1), bytes >= 4 * kHugePage ? kHugePage : kGranule);
+  const Index granule = bytes >= 4 * kHugePage ? kHugePage : kGranule;
+  bytes = round_up(std::max<Index>(bytes, 1), granule);
   const std::lock_guard<std::mutex> lock(mutex_);
   ++clock_;
-  while (release_oldest(clock_ - kIdleRequests)) {
-  }
-  Buffer* best = nullptr;
-  for (Buffer& buffer : buffers_) {
-    const bool fits = !buffer.busy && buffer.bytes >= bytes && buffer.bytes <= bytes + bytes / 2;
-    if (fits && (!best || buffer.bytes < best->bytes)) best = &buffer;
-  }
-  if (best) {
-    best->busy = true;
-    most_busy_ = std::max(most_busy_, total(true));
-    return best->data;
-  }
+  while (release_oldest(clock_ - kIdleRequests)) continue;
 
-  const Index most_busy = std::max(most_busy_, total(true) + bytes);
-  while (total(false) + bytes > most_busy + most_busy / 4 + kSlack && release_oldest(clock_)) {
+  void* data = nullptr;
+  if (Buffer* buffer = nearest_idle(bytes)) {
+    buffer->busy = true;
+    buffer->bytes = std::max(buffer->bytes, bytes);
+    data = buffer->data;
+  } else {
+    buffers_.reserve(buffers_.size() + 1);
+    Index capacity = round_up(bytes + bytes / 2, granule);
+    while (!(data = map(capacity))) {
+      if (capacity == bytes && !release_oldest(clock_)) throw std::bad_alloc();
+      capacity = bytes;
+    }
+    buffers_.push_back({data, bytes, capacity, clock_, true});
   }
-  buffers_.reserve(buffers_.size() + 1);
-  void* data = map(bytes);
-  while (!data && release_oldest(clock_)) data = map(bytes);
-  if (!data) throw std::bad_alloc();
-  buffers_.push_back({data, bytes, clock_, true});
-  most_busy_ = most_busy;
+  most_busy_ = std::max(most_busy_, total(true));
+  while (total(false) > most_busy_ + most_busy_ / 4 + kSlack && release_oldest(clock_)) continue;
   return data;
+}
+
+// The smallest that is large enough but not half as large again, or else the largest that can grow to the size.
+Pool::Buffer* Pool::nearest_idle(Index bytes) {
+  const auto distance = [&](const Buffer& buffer) {
+    return buffer.bytes >= bytes ? buffer.bytes - bytes : 2 * bytes - buffer.bytes;
+  };
+  Buffer* nearest = nullptr;
+  for (Buffer& buffer : buffers_) {
+    const bool fits = !buffer.busy && buffer.capacity >= bytes && buffer.bytes <= bytes + bytes / 2;
+    if (fits && (!nearest || distance(buffer) < distance(*nearest))) nearest = &buffer;
+  }
+  return nearest;
 }
 
 void Pool::give(void* data) {
   const std::lock_guard<std::mutex> lock(mutex_);
   for (Buffer& buffer : buffers_) {
-    if (buffer.data == data) buffer = {data, buffer.bytes, clock_, false};
+    if (buffer.data != data) continue;
+    buffer.busy = false;
+    buffer.last_use = clock_;
   }
 }
 
-void Pool::release_idle() {
+void Pool::make_room(Index bytes) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  while (release_oldest(clock_ + 1)) {
-  }
+  const Index wanted = total(false) - bytes;
+  while (total(false) > wanted && release_oldest(clock_ + 1)) continue;
 }
 
 Index Pool::held_bytes() {
@@ -100,7 +112,7 @@ bool Pool::release_oldest(Index used_before) {
     if (!buffer.busy && buffer.last_use < (oldest ? oldest->last_use : used_before)) oldest = &buffer;
   }
   if (!oldest) return false;
-  munmap(oldest->data, oldest->bytes);
+  munmap(oldest->data, oldest->capacity);
   *oldest = buffers_.back();
   buffers_.pop_back();
   return true;

@@ -20,16 +20,20 @@ class Pool {
   // Aligned to a cache line.
   void* take(Index bytes);
   void give(void* data);
-  void release_idle();
+  // Gives back idle buffers, the oldest first, until this many bytes have gone or none is left.
+  void make_room(Index bytes);
   Index held_bytes();
 
  private:
   struct Buffer {
     void* data;
-    Index bytes, last_use;
+    Index bytes;     // the most that was ever asked of it
+    Index capacity;  // addresses to grow into, which cost nothing until touched
+    Index last_use;
     bool busy;
   };
 
+  Buffer* nearest_idle(Index bytes);
   Index total(bool busy_only) const;
   bool release_oldest(Index used_before);
 

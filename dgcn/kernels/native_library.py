@@ -79,13 +79,13 @@ def supported_instruction_sets(library: ctypes.CDLL) -> list[str]:
 class Context:
     def __init__(self, library: ctypes.CDLL, instruction_set: str) -> None:
         self.library = library
-        self.handle = ctypes.c_void_p(library.dgcn_open(instruction_set.encode()))
+        self.handle: ctypes.c_void_p | None = ctypes.c_void_p(library.dgcn_open(instruction_set.encode()))
         if not self.handle:
             choices = ", ".join(supported_instruction_sets(library))
             raise UsageError(f"this processor has no instruction set {instruction_set!r}; choose one of {choices}")
 
     def __del__(self) -> None:
-        handle, self.handle = self.handle, ctypes.c_void_p()
+        handle, self.handle = self.handle, None
         self.library.dgcn_close(handle)
 
     def run(self, operation: Callable[..., int], request: bytes) -> None:
