@@ -57,10 +57,23 @@ class BlockedGraph:
 
     def to_slice(self, x: DenseMatrix) -> Tensor:
         """The rows of this rank's slice, at full width."""
-        return self.summa.to_slices(x, self._heights)
+        height, width = self._heights[self.summa.grid.column], x.block.shape[1]
+        arriving, leaving = [height * each for each in x.columns], [each * width for each in self._heights]
+        panels = self._exchange_in_row(x.block.contiguous().view(-1), arriving, leaving).split(arriving)
+        return torch.cat([panel.view(height, each) for panel, each in zip(panels, x.columns, strict=True)], 1)
 
     def from_slice(self, own_rows: Tensor) -> DenseMatrix:
-        return self.summa.from_slices(own_rows, self._heights, self._rows)
+        """The inverse of `to_slice`."""
+        columns = even_cuts(own_rows.shape[1], self.summa.side)
+        if self.summa.side == 1:
+            return DenseMatrix(own_rows.contiguous(), self._rows, columns)
+        width = columns[self.summa.grid.column]
+        arriving, leaving = [each * width for each in self._heights], [len(own_rows) * each for each in columns]
+        panels = own_rows.new_empty(own_rows.numel())
+        for place, panel in zip(panels.split(leaving), own_rows.split(list(columns), 1), strict=True):
+            place.view(panel.shape).copy_(panel)
+        block = self._exchange_in_row(panels, arriving, leaving).view(sum(self._heights), width)
+        return DenseMatrix(block, self._rows, columns)
 
     def propagate(self, x: DenseMatrix, *, transposed: bool = False) -> DenseMatrix:
         """Â·X or Âᵀ·X. The rows are scaled before and after, so an unweighted block travels without values."""
@@ -73,6 +86,13 @@ class BlockedGraph:
                 product.block.mul_(after[:, None])
             product.block.addcmul_(x.block, self._diagonal[:, None])
         return product
+
+    def _exchange_in_row(self, values: Tensor, arriving: list[int], leaving: list[int]) -> Tensor:
+        grid = self.summa.grid
+        with grid.timer.phase("row exchange"):
+            received = values.new_empty(sum(arriving))
+            grid.row_group.all_to_all(received, values, arriving, leaving, kind="activations").wait()
+        return received
 
     def _place(self, positions: np.ndarray, peer: int) -> np.ndarray:
         block = span(self._rows, peer)

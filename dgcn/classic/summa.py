@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -75,8 +74,7 @@ class Summa:
             operand = self._along_column(x, stage)
             with self.grid.timer.phase("sparse product"):
                 if out.numel():
-                    product = getattr(self.kernel, "wrap", self.kernel.prepare)(block)
-                    product.multiply(operand.contiguous(), out, accumulate=stage > 0)
+                    self.kernel.wrap(block).multiply(operand.contiguous(), out, accumulate=stage > 0)
         return DenseMatrix(out, a.rows, x.columns)
 
     def dense_product(self, a: DenseMatrix, b: DenseMatrix) -> DenseMatrix:
@@ -132,32 +130,6 @@ class Summa:
                 values = None if block.values is None else exchange(block.values)
                 block = Block(offsets, columns, values, a.rows[self.grid.column])
             return self.sparse_from_block(block, a.columns, a.rows)
-
-    def to_slices(self, x: DenseMatrix, heights: Sequence[int]) -> Tensor:
-        """Whole rows of this grid row's blocks: the first `heights[0]` on its first rank, and so on."""
-        height, width = heights[self.grid.column], x.columns[self.grid.column]
-        arriving, leaving = [height * each for each in x.columns], [each * width for each in heights]
-        panels = self._exchange_in_row(x.block.contiguous().view(-1), arriving, leaving).split(arriving)
-        return torch.cat([panel.view(height, each) for panel, each in zip(panels, x.columns, strict=True)], 1)
-
-    def from_slices(self, own_rows: Tensor, heights: Sequence[int], rows: Cuts) -> DenseMatrix:
-        """The inverse of `to_slices`."""
-        columns = self._cut(own_rows)[1]
-        width = columns[self.grid.column]
-        if self.side == 1:
-            return DenseMatrix(own_rows.contiguous(), rows, columns)
-        panels = own_rows.new_empty(own_rows.numel())
-        leaving = [len(own_rows) * each for each in columns]
-        for place, panel in zip(panels.split(leaving), own_rows.split(list(columns), 1), strict=True):
-            place.view(panel.shape).copy_(panel)
-        block = self._exchange_in_row(panels, [each * width for each in heights], leaving)
-        return DenseMatrix(block.view(sum(heights), width), rows, columns)
-
-    def _exchange_in_row(self, values: Tensor, arriving: list[int], leaving: list[int]) -> Tensor:
-        with self.grid.timer.phase("row exchange"):
-            received = values.new_empty(sum(arriving))
-            self.grid.row_group.all_to_all(received, values, arriving, leaving, kind="activations").wait()
-        return received
 
     def _cut(self, whole: Tensor) -> tuple[Cuts, Cuts]:
         if whole.dim() != 2:

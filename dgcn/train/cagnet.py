@@ -80,10 +80,13 @@ def _group(argv: Sequence[str]) -> Iterator[tuple[str, str | None, Sequence[str]
     start = 0
     while start < len(argv):
         flag, joined, value = argv[start].partition("=")
-        apart = not joined and start + 1 < len(argv) and not argv[start + 1].startswith("--")
-        words = argv[start : start + 1 + (apart and flag.startswith("--"))]
-        yield flag, value if joined else words[1] if len(words) > 1 else None, words
-        start += len(words)
+        pair = argv[start : start + 2]
+        if not joined and flag.startswith("--") and not pair[-1].startswith(("--", "-h")):
+            yield flag, pair[1], pair
+            start += 2
+        else:
+            yield flag, value if joined else None, pair[:1]
+            start += 1
 
 
 def _required(flag: str, value: str | None) -> str:

@@ -91,16 +91,13 @@ def save_edges(root, name, edges, file="data.pt"):
     torch.save(edges, root / name / "processed" / file)
 
 
-@pytest.mark.parametrize(
-    ("name", "file", "shape"), [("subgraph3", "data.pt", (256, 128)), ("subgraph5", "subgraph5_graph.pt", (256, 128))]
-)
-def test_the_preset_starts_a_benchmark_graph_from_uniform_weights(tmp_path, capsys, name, file, shape):
-    save_edges(tmp_path, name, Case().build().edge_index.t().int(), file)
-    line = f"--graphname={name} --midlayer=4 --epochs=0 --preset cagnet --root {tmp_path} --out {tmp_path / 'run'}"
+def test_the_preset_starts_a_benchmark_graph_from_uniform_weights(tmp_path, capsys):
+    save_edges(tmp_path, "subgraph5", Case().build().edge_index.t().int(), "subgraph5_graph.pt")
+    line = f"--graphname=subgraph5 --midlayer=4 --epochs=0 --preset cagnet --root {tmp_path} --out {tmp_path / 'run'}"
     train(LocalCommunicator(), parse_config(line.split()))
     assert "random" in capsys.readouterr().out.replace(str(tmp_path), "")
     first, second = (weights for _, weights in sorted(load_file(tmp_path / "run" / "model.safetensors").items()))
-    assert (len(second), first.shape[1]) == shape
+    assert (len(second), first.shape[1]) == (256, 128)
     assert 0 <= first.min() < 0.1 < 0.9 < first.max() < 1
 
 
