@@ -12,8 +12,8 @@ from dgcn.cost.steps import Step
 from dgcn.cost.survey import Exchange, Survey
 from dgcn.layout import Layout
 
-_RUNTIME_BYTES = 255 << 20
-"""Python, torch's CPU build and the transport."""
+_RUNTIME_BYTES = 220 << 20
+"""Python, torch's CPU build and the transport: about 240 MiB in a fresh process, and 190 in a fork of --nproc."""
 _VERTEX_BYTES = 100
 """Labels, masks, ids, degrees and scales."""
 _PARAMETER_BYTES = 32

@@ -4,6 +4,7 @@ Unknown flags go to `dgcn.train`. With --plot, the model is drawn on to 1,024 ra
 """
 
 import argparse
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from dgcn.train.config import parse_config
 from dgcn.units import readable_bytes, readable_memory
 from scripts.bench.common import print_table, run_training
 
-PLOTTED_RANKS = [2**power for power in range(11)] + [9, 36, 144, 576]
+PLOTTED_RANKS = [2**power for power in range(11)] + [9]
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,24 @@ class Point:
     chosen: bool
 
 
-def measure(survey: Survey, flags: list[str], ranks: int, only_auto: bool) -> list[Point]:
+def summary_of(flags: list[str], record: Path | None) -> dict:
+    known, line = json.loads(record.read_text()) if record and record.exists() else {}, " ".join(flags)
+    if line not in known:
+        known[line] = run_training(*flags).summary
+        if record:
+            record.write_text(json.dumps(known))
+    return known[line]
+
+
+def measure(survey: Survey, flags: list[str], ranks: int, options: argparse.Namespace) -> list[Point]:
     def point(grid: str) -> Point:
-        summary = run_training(*flags, "--nproc", ranks, "--grid", grid, "--epochs", 1).summary
+        summary = summary_of([*flags, "--nproc", str(ranks), "--grid", grid, "--epochs", "2"], options.record)
         sent = (sum(summary[name].values()) for name in ("epoch_bytes", "setup_bytes"))
         prediction = predict(survey, GridShape.parse(summary["grid"]))
         return Point(prediction, *sent, max(summary["peak_memory_bytes"]), grid == "auto")
 
     auto = point("auto")
-    shapes = [auto.predicted.shape] if only_auto else GridShape.all_for(ranks)
+    shapes = [auto.predicted.shape] if options.only_auto else GridShape.all_for(ranks)
     return [auto if shape == auto.predicted.shape else point(str(shape)) for shape in shapes]
 
 
@@ -57,9 +67,9 @@ def plot(survey: Survey, points: list[Point], path: Path) -> None:
 
     counts = sorted(PLOTTED_RANKS)
     families = {
-        "auto": ("#0072b2", [choose([predict(survey, s) for s in GridShape.all_for(n)])[0] for n in counts]),
         "P×1": ("#d55e00", [predict(survey, GridShape(n, 1)) for n in counts]),
         "1×P": ("#009e73", [predict(survey, GridShape(1, n)) for n in counts]),
+        "auto": ("#0072b2", [choose([predict(survey, s) for s in GridShape.all_for(n)])[0] for n in counts]),
     }
     panels = {
         "Sent per rank and epoch (MB)": lambda sent, memory, ranks: sent / ranks / 1e6 or float("nan"),
@@ -74,9 +84,9 @@ def plot(survey: Survey, points: list[Point], path: Path) -> None:
                 shape = point.predicted.shape
                 if {"auto": point.chosen, "P×1": shape.columns == 1, "1×P": shape.rows == 1}[name]:
                     height = value(point.epoch_bytes, point.memory, shape.size)
-                    axes.plot(shape.size, height, "o", color=colour, markersize=5, zorder=3 + point.chosen)
+                    axes.plot(shape.size, height, "o", color=colour, markersize=5, zorder=3)
         axes.plot([], [], "o", color="0.3", markersize=5, label="measured")
-        axes.set(title=title, xlabel="Ranks", xscale="log", ylim=(0, None))
+        axes.set(title=title, xlabel="Ranks", xscale="log", ylim=(0, 1.04 * axes.get_ylim()[1]))
         ticks = [4**power for power in range(6)]
         axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
         axes.minorticks_off()
@@ -92,12 +102,13 @@ def main() -> None:
     parser.add_argument("graph", help="as for --graph")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 4, 9, 16])
     parser.add_argument("--only-auto", action="store_true", help="skip the grids that auto does not choose")
+    parser.add_argument("--record", type=Path, metavar="FILE", help="keep the runs here, and reuse those in it")
     parser.add_argument("--plot", type=Path, nargs="+", default=[], metavar="FILE", help="SVG or PNG")
     options, flags = parser.parse_known_args()
     flags = ["--graph", options.graph, *flags]
     config = parse_config(flags)
     survey = survey_graph(ensure_store(config.data), Workload.from_flags(config.flags()))
-    points = [point for ranks in options.ranks for point in measure(survey, flags, ranks, options.only_auto)]
+    points = [point for ranks in options.ranks for point in measure(survey, flags, ranks, options)]
     print_table(["Grid", "Bytes per epoch", "Set-up bytes", "Peak memory per rank"], map(cells, points))
     for path in options.plot:
         plot(survey, points, path)

@@ -67,7 +67,7 @@ def medians(epochs: list[dict[str, float]]) -> dict[str, float]:
 def shape_link(world: Communicator, bits_per_second: float | None) -> None:
     world.barrier()
     if world.rank == 0:
-        queue = f"tbf rate {bits_per_second:.0f}bit burst 64k limit 64m" if bits_per_second else "noqueue"
+        queue = f"tbf rate {bits_per_second:.0f}bit burst 128k limit 64m" if bits_per_second else "noqueue"
         path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
         subprocess.run(f"tc qdisc replace dev lo root {queue}".split(), check=True, env={"PATH": path})
     world.barrier()
@@ -144,7 +144,7 @@ def main() -> int:
         return 0
 
     ranks = GridShape.parse(options.grids[0]).size
-    return run_command("scripts.bench.links", sys.argv[1:], LaunchOptions(nproc=ranks), body)
+    return run_command("scripts.bench.links", sys.argv[1:], LaunchOptions(nproc=ranks, timeout=120), body)
 
 
 if __name__ == "__main__":
