@@ -75,9 +75,9 @@ DGCN_EXPORT void dgcn_give(Context* context, void* data) { context->pool.give(da
 DGCN_EXPORT Index dgcn_held_bytes(Context* context) { return context->pool.held_bytes(); }
 DGCN_EXPORT void dgcn_free_layout(Layout* layout) { delete layout; }
 
-#define DGCN_OPERATION(name, Request, statement)                                            \
-  DGCN_EXPORT int dgcn_##name(Context* context, const char* bytes, int size, int threads) { \
-    return serve<Request>(bytes, size, [&](const Request& request) { statement; });         \
+#define DGCN_OPERATION(name, Request, statement)                                                             \
+  DGCN_EXPORT int dgcn_##name([[maybe_unused]] Context* context, const char* bytes, int size, int threads) { \
+    return serve<Request>(bytes, size, [&](const Request& request) { statement; });                          \
   }
 // Memory peaks while blocks are copied, so idle buffers make way for the copy.
 #define DGCN_SET_UP(name, Request) \

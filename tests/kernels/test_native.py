@@ -5,6 +5,7 @@ import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -67,6 +68,12 @@ def test_a_buffer_is_reused_only_after_its_last_view_dies(fresh):
     assert other.data_ptr() != address
     del view
     assert fresh.empty(1000, 256).data_ptr() == address
+
+
+def test_a_buffer_grows_for_a_slightly_larger_matrix(fresh):
+    address = fresh.empty(1024, 256).data_ptr()
+    assert fresh.empty(1280, 256).fill_(1).data_ptr() == address
+    assert fresh.context.held_bytes == 1.25 * MIB
 
 
 def test_the_pool_stays_bounded_and_gives_idle_memory_back(fresh):
@@ -146,3 +153,17 @@ def test_indices_and_sizes_out_of_range_are_refused(fresh):
     ):
         with pytest.raises(UsageError, match=cause):
             operation()
+
+
+def test_offsets_past_31_bits(fresh, tmp_path):
+    far = 2**31 + 5
+    columns = np.memmap(tmp_path / "holes", np.int32, "w+", shape=far + 3)
+    columns[far:] = 2, 0, 3
+    block = Block(torch.tensor([0, far, far + 3]), torch.from_numpy(columns), None, 4)
+    last = torch.tensor([1])
+    assert fresh.select(block, last, torch.tensor([-1, 0, 1, 2]).int(), 3).columns.tolist() == [1, 2]
+    assert fresh.used_columns(block, last).tolist() == [True, False, True, True]
+    out = torch.empty(1, 1)
+    fresh.wrap(Block(block.offsets[1:], block.columns, None, 4)).multiply(torch.tensor([[1.0], [2], [4], [8]]), out)
+    assert out.item() == 13
+    (tmp_path / "holes").unlink()

@@ -1,0 +1,63 @@
+"""The torch kernel as a GPU needs it: no value read by the host in a step, and 32-bit indices."""
+
+import pytest
+import torch
+
+from dgcn.kernels import make_kernel
+from dgcn.kernels.torch_products import TorchProduct
+from tests.kernels.cases import Cases
+from tests.kernels.conftest import kernel_named
+
+ROWS, WIDTH = 12, 10
+
+
+def step_of(kernel, product, dtype):
+    """Every operation of a training step. Its operands are on the device before it runs."""
+    cases = Cases(0, kernel.device)
+    x, weight = cases.floats(ROWS, WIDTH).to(dtype), cases.floats(WIDTH, WIDTH)
+    scale, index = cases.floats(ROWS), torch.arange(ROWS, device=kernel.device)
+    terms = {"column_scale": scale, "row_scale": scale, "diagonal": scale, "diagonal_rows": index}
+    epilogue = {"bias": weight[0], "relu": True, "mask": cases.mask(ROWS), "gate": x}
+
+    def step():
+        out = kernel.linear(x, weight, **epilogue)
+        product.multiply(x, out, accumulate=True, **terms, **epilogue)
+        packed = kernel.quantise_rows(kernel.take_rows(out, index, scale), 4, 1)
+        kernel.add_rows(out, index, kernel.dequantise_rows(packed, WIDTH, 4), scale)
+        kernel.activate(out, out, relu=True, mask=epilogue["mask"])
+        loss, gradient = kernel.cross_entropy(out, index % WIDTH, 0.5)
+        kernel.relu_backward(gradient, out, 2.0, gradient)
+        return loss, *kernel.linear_gradients(gradient, x)
+
+    return step
+
+
+class ShapeOnlyProduct(TorchProduct):
+    def _times(self, x):
+        assert x.dtype == torch.float32
+        return torch.empty_like(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step_runs_on_tensors_that_have_no_values(dtype):
+    product = ShapeOnlyProduct(Cases(0).block(ROWS, ROWS, 3, True))
+    results = step_of(make_kernel("torch", "meta"), product, dtype)()
+    assert [(result.is_meta, result.dtype) for result in results] == [(True, torch.float32)] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step_on_cuda_does_not_synchronise(dtype):
+    kernel = kernel_named("torch/cuda")
+    step = step_of(kernel, kernel.prepare(Cases(0).block(ROWS, ROWS, 3, True)), dtype)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(result.is_cuda and result.isfinite().all() for result in results)
+
+
+def test_indices_have_32_bits(twin):
+    matrix = twin.prepare(Cases(0).block(ROWS, ROWS, 3, False))._matrix
+    assert matrix.crow_indices().dtype == matrix.col_indices().dtype == torch.int32
