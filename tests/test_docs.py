@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,10 @@ def write_users_files(folder):
     (folder / "edges.csv").write_text("source,target\n" + "".join(f"v{i},v{(i + 2) % 40}\n" for i in range(40)))
     rows = "".join(f"v{i},{i % 2 + i / 100},{i % 7},{'ab'[i % 2]}\n" for i in range(40))
     (folder / "nodes.csv").write_text("id,length,age,topic\n" + rows)
+    (folder / "march").mkdir()
+    shutil.copy(folder / "edges.csv", folder / "march")
+    as_wide_as_the_embedded_graph = "".join(f"v{i}{f',{i / 10}' * 64}\n" for i in range(40))
+    (folder / "march" / "features.csv").write_text(as_wide_as_the_embedded_graph)
 
 
 def follow(world, page, folder):
