@@ -108,7 +108,7 @@ class TorchCommunicator(Communicator):
     @classmethod
     def _join(cls, fabric: _Fabric, name: str, rank: int, size: int, traffic: Traffic) -> TorchCommunicator:
         if fabric.connect is None:
-            raise UsageError("a borrowed process group cannot be split; start the grid with dgcn.init")
+            raise UsageError("a borrowed process group cannot be split; start the grid with dgcn.start")
         try:
             return cls(fabric.connect(name, rank, size), fabric, name, traffic)
         except RuntimeError as error:
