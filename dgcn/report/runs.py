@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -128,7 +129,7 @@ def _natural_order(path: Path) -> list[Any]:
 
 def _read_run(folder: Path, name: str) -> Run:
     summary, record = (read_versioned(folder / file) if (folder / file).exists() else {} for file in (SUMMARY, RECORD))
-    lines = read_metrics(folder)
+    lines = read_metrics(folder, lambda text: print(f"warning: {printable(text)}", file=sys.stderr))
     if lines and lines[-1]["epoch"] > (_number(summary.get("epochs")) or math.inf):
         summary = {}  # a finished run is being extended, and this is its earlier result
     config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else _table(summary.get("config"))

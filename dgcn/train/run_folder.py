@@ -63,7 +63,7 @@ class RunFolder:
 
     def __init__(self, options: OutputOptions, graph_name: str, warn: Callable[[str], None]) -> None:
         self.path = _fresh_folder(graph_name) if options.out is None else Path(options.out).expanduser()
-        self._options = options
+        self._options, self._warn = options, warn
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"--out {self.path} is a file, not a folder")
         self._made_here = options.out is None or not self.path.exists()
@@ -97,7 +97,7 @@ class RunFolder:
                 _remove(self.path / name)
         write_json(self.path / RECORD, {"format_version": FORMAT_VERSION, **asdict(record)})
         write_json(self.path / CONFIG, flags)
-        kept = [line for line in read_metrics(self.path) if line["epoch"] <= epoch]
+        kept = [line for line in read_metrics(self.path, self._warn) if line["epoch"] <= epoch]
         content = _as_lines(kept)
         write_atomically(self.path / METRICS, content)
         self._metrics_size = len(content)
@@ -154,16 +154,24 @@ def require_known_format(path: Path, version: object, newest: int) -> None:
         raise UsageError(f"{path} has format {version}, and this dgcn reads up to {newest}; upgrade dgcn")
 
 
-def read_metrics(run: Path) -> list[dict[str, Any]]:
-    """The lines of metrics.jsonl, each epoch once, without any that a crash cut short."""
+def read_metrics(run: Path, warn: Callable[[str], None]) -> list[dict[str, Any]]:
+    """The lines of metrics.jsonl, each epoch once. A last line that a crash cut short needs no warning."""
     path = run / METRICS
-    lines = {}
     content = path.read_bytes() if path.exists() else b""
-    for text in content.decode(json.detect_encoding(content), "replace").splitlines():
-        with suppress(ValueError, RecursionError):
+    texts = content.decode(json.detect_encoding(content), "replace").splitlines(keepends=True)
+    lines, unreadable = {}, []
+    for number, text in enumerate(texts, 1):
+        try:
             line = json.loads(text)
-            if isinstance(line, dict) and isinstance(line.get("epoch"), int):
-                lines[line["epoch"]] = line
+        except (ValueError, RecursionError):
+            line = None
+        if isinstance(line, dict) and isinstance(line.get("epoch"), int):
+            lines[line["epoch"]] = line
+        elif text.strip() and text.endswith(("\n", "\r")):
+            unreadable.append(number)
+    if unreadable:
+        others = f" and {len(unreadable) - 1} more" if unreadable[1:] else ""
+        warn(f"{path} is damaged; leaving out line {unreadable[0]}{others}")
     return [lines[epoch] for epoch in sorted(lines)]
 
 

@@ -144,6 +144,13 @@ def test_unfinished_unscored_and_empty_runs_are_reported_as_such(ranks, usual, t
     assert "Train with --timing to record it." in Page(page).texts
 
 
+def test_damaged_lines_are_left_out_with_a_warning(runs, tmp_path, capsys):
+    metrics = shutil.copytree(runs / "1-dense-0", tmp_path / "run") / "metrics.jsonl"
+    metrics.write_text(metrics.read_text().replace('"epoch": 2', '"epoch": "2"') + '{"epoch": 5, "lo')
+    assert list(read_runs([metrics.parent])[0].curve("loss")) == [1, 3, 4]
+    assert capsys.readouterr().err == f"warning: {metrics} is damaged; leaving out line 2\n"
+
+
 def test_each_run_is_shown_with_its_own_metric(ranks, usual, runs, tmp_path):
     summary = train_on(ranks, 1, tmp_path / "f1", *usual, "--metric", "macro_f1")
     assert main([str(tmp_path / "f1"), str(runs / "1-dense-0"), "--out", str(tmp_path / "page.html")]) == 0
