@@ -54,9 +54,9 @@ def milliseconds(seconds: float) -> str:
 
 def read_in_file_order(graph: str, root: str, kernel: Kernel) -> tuple[Block, Tensor]:
     """The edges without weights, and the vertices' communities."""
-    is_table = Path(graph).suffix in (".txt", ".ungraph", ".csv")
-    request = GraphRequest(None if is_table else graph, root, graph if is_table else None, ignore_weights=True)
-    store = ensure_store(request)
+    path = Path(graph)
+    source = {"edges" if path.suffix in (".txt", ".ungraph", ".csv") else "graph": graph}
+    store = ensure_store(GraphRequest(**source, root=root, ignore_weights=path.is_file()))
     size = store.facts.num_vertices
     edges, vertices = store.read_edges(0, size), store.read_vertices(0, size)
     origins = torch.from_numpy(vertices.origins)
