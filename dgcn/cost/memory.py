@@ -16,6 +16,8 @@ _RUNTIME_BYTES = 220 << 20
 """Python, torch's CPU build and the transport: about 240 MiB in a fresh process, and 190 in a fork of --nproc."""
 _VERTEX_BYTES = 100
 """Labels, masks, ids, degrees and scales."""
+_PLAN_VERTEX_BYTES = 40
+"""Each plan's own scales and row numbers."""
 _PARAMETER_BYTES = 32
 """The weights, their gradients, Adam's moments, and the best and the initial weights."""
 _POOL_SLACK = 1.2
@@ -62,15 +64,15 @@ class _Memory:
 
     def training(self) -> np.ndarray:
         parameters = _PARAMETER_BYTES * sum(step.parameters for step in self._steps)
+        # Beside its entries, a block has an offset for each row and a community for each row and column.
         block = self._entry_bytes * self._exchange(None).entries + 12 * self._block_rows + 4 * self._block_columns
         return parameters + block + self._features() + self._plans() + _POOL_SLACK * self._activations()
 
     def _features(self) -> np.ndarray:
         first, rows = self._steps[0], self._vertices(None)
         if first.kind == "constant product":
-            rows = rows * (1 if self._replaces_features else 2) + (first.reach is not None) * self._vertices(
-                first.reach
-            )
+            pruned_copy = 0 if first.reach is None else self._vertices(first.reach)
+            rows = rows * (1 if self._replaces_features else 2) + pruned_copy
         return rows * float(self._sizes.features * self._workload.value_bytes)
 
     @property
@@ -111,7 +113,7 @@ class _Memory:
         tiles = (index_bytes + self._entry_bytes - 4) * rows.entries
         tiles += 6 * (height * self._column_parts + width * self._row_parts)
         routes = 8 * (rows.sent + rows.received) + 2 * (self._block_rows + self._block_columns)
-        return directions * tiles + routes + 40 * own
+        return directions * tiles + routes + _PLAN_VERTEX_BYTES * own
 
     def _activations(self) -> np.ndarray:
         """The most that is alive at any step: what earlier steps kept, and this one's input, output and buffers."""
