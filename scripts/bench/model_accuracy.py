@@ -28,12 +28,11 @@ from scripts.bench.common import print_table
 
 RECIPES = {
     "cora-gcn": ("Cora", "--hidden 16 --weight-decay 5e-4 --epochs 200"),
-    "cora-gcn2": ("Cora", "--model gcn2 --layers 4 --hidden 32 --weight-decay 5e-4 --epochs 100"),
     "citeseer-appnp": ("CiteSeer", "--model appnp --hidden 32 --weight-decay 5e-4 --epochs 100"),
+    "photo-gcn": ("amazon_photo", "--norm batch --hidden 32 --epochs 50"),
     "photo-sage": ("amazon_photo", "--model sage --hidden 32 --epochs 50"),
     "tolokers-gcn": ("tolokers", "--residual --norm layer --layers 3 --hidden 32 --dropout 0.2 --epochs 300"),
     "ppi-gcn": ("PPI", "--hidden 64 --class-weights balanced --epochs 100"),
-    "ppi-gin": ("PPI", "--model gin --norm batch --hidden 32 --class-weights balanced --epochs 50"),
 }
 ORACLES = {
     "accuracy": lambda y, out: (out.argmax(1) == y).double().mean().item(),
