@@ -11,7 +11,7 @@ from torch import Tensor
 from dgcn.errors import UsageError
 from dgcn.kernels.base import Block, DropoutMask
 from dgcn.kernels.native_library import Context
-from dgcn.kernels.native_requests import BLOCK, LAYOUT, MULTIPLY, NO_EPILOGUE, PREPARE, Operands
+from dgcn.kernels.native_requests import BLOCK, EPILOGUE, LAYOUT, MULTIPLY, NO_EPILOGUE, PREPARE, Operands
 
 _CACHED_FLOATS = 1 << 20
 
@@ -55,17 +55,17 @@ class NativeProduct(ABC):
         total, total_stride = operands.rows(out, width)
         epilogue = NO_EPILOGUE
         if relu or bias is not None or mask is not None or gate is not None:
-            epilogue = operands.epilogue((rows, width), bias, relu, mask, gate, gate_scale)
+            epilogue = EPILOGUE.pack(*operands.epilogue((rows, width), bias, relu, mask, gate, gate_scale))
+        before = after = operands.vector(column_scale, torch.float32, columns, "the column scale")
+        if row_scale is not column_scale or rows != columns:
+            after = operands.vector(row_scale, torch.float32, rows, "the row scale")
+        factors = 0 if diagonal is None else operands.vector(diagonal, torch.float32, rows, "the diagonal")
+        own = 0 if diagonal_rows is None else operands.vector(diagonal_rows, torch.int64, rows, "the diagonal's rows")
+        source, target = x.data_ptr(), total.data_ptr()
         request = MULTIPLY.pack(
-            *(x.data_ptr(), columns, width, x_stride, total.data_ptr(), rows, width, total_stride),
-            operands.vector(column_scale, torch.float32, columns, "the column scale"),
-            operands.vector(row_scale, torch.float32, rows, "the row scale"),
-            accumulate,
-            0 if diagonal is None else operands.vector(diagonal, torch.float32, rows, "the diagonal"),
-            0 if diagonal_rows is None else operands.vector(diagonal_rows, torch.int64, rows, "the diagonal's rows"),
-            *epilogue,
+            source, columns, width, x_stride, target, rows, width, total_stride, before, after, accumulate, factors, own
         )
-        self._run(request, width)
+        self._run(request + epilogue, width)
         if total is not out:
             out.detach().copy_(total)
 

@@ -19,8 +19,9 @@ TRANSPOSE = Struct(f"{_BLOCK}3Q")
 USED_COLUMNS = Struct(f"{_BLOCK}QqQ")
 LAYOUT = Struct("Q")
 BLOCK = Struct(_BLOCK)
-MULTIPLY = Struct(f"{_MATRIX * 2}QQqQQ{_EPILOGUE}")
-"""Follows a LAYOUT or a BLOCK."""
+MULTIPLY = Struct(f"{_MATRIX * 2}QQqQQ")
+"""Stands between a LAYOUT or a BLOCK, and an EPILOGUE."""
+EPILOGUE = Struct(_EPILOGUE)
 LINEAR = Struct(f"{_MATRIX * 2}Qqq{_EPILOGUE}")
 GRADIENTS = Struct(f"{_MATRIX * 2}QQ")
 COLUMN_SUM = Struct(f"{_MATRIX}Q")
@@ -30,7 +31,7 @@ CROSS_ENTROPY = Struct(f"{_MATRIX * 2}QdQ")
 QUANTISE = Struct(f"{_MATRIX * 2}qQ")
 
 _NO_DROPOUT = (0, 0, 0, 0, 1.0)
-NO_EPILOGUE: tuple[Any, ...] = (0, False, *_NO_DROPOUT, 0, 0, 1.0)
+NO_EPILOGUE = EPILOGUE.pack(0, False, *_NO_DROPOUT, 0, 0, 1.0)
 _MOST_ROWS = 2**31 - 1
 
 

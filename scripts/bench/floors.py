@@ -21,7 +21,9 @@ import numpy as np
 
 from scripts.bench.common import print_table
 
-_ATTEMPTS = 7
+_ATTEMPTS = 20
+_CACHED_BYTES = 32 << 20
+"""Data up to this size may never leave the caches."""
 
 
 @dataclass(frozen=True)
@@ -35,16 +37,15 @@ class Machine:
 
     def dense_seconds(self, rows: int, inputs: int, outputs: int) -> float:
         """Every multiply-add at the peak rate, or both tall matrices passing once through memory."""
-        return max(2 * rows * inputs * outputs / self.flops, 4 * rows * (inputs + outputs) / self.memory_bytes)
+        return max(2 * rows * inputs * outputs / self.flops, self._memory_seconds(4 * rows * (inputs + outputs)))
 
     def sparse_seconds(self, entries: int, rows: int, columns: int, width: int) -> float:
         """A load of the operand's row for each entry, or operand, result and 16-bit indices passing once."""
         passing = 4 * width * (rows + columns) + 2 * entries
-        return max(self.load_seconds(entries, width), passing / self.memory_bytes)
+        return max(4 * width * entries / self.cache_bytes, self._memory_seconds(passing))
 
-    def load_seconds(self, entries: int, width: int) -> float:
-        """The part of that bound which holds even when everything fits the cache."""
-        return 4 * width * entries / self.cache_bytes
+    def _memory_seconds(self, size: int) -> float:
+        return max(0, size - _CACHED_BYTES) / self.memory_bytes
 
 
 @functools.cache
@@ -65,12 +66,19 @@ def _best_rate(loop, threads: int, size: int, rounds: int) -> float:
     loop.restype, loop.argtypes = ctypes.c_double, [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
     buffers = [np.full(size + 4096, 0, np.uint8) for _ in range(threads)]
     addresses = [buffer.ctypes.data + -buffer.ctypes.data % 64 for buffer in buffers]
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+    def run(thread: int) -> float:
+        # Left alone, threads this brief often share a core.
+        if len(cores) == threads:
+            os.sched_setaffinity(0, {cores[thread]})
+        return loop(addresses[thread], size, rounds)
+
     rates = []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(_ATTEMPTS):
             start = time.perf_counter()
-            work = sum(pool.map(lambda address: loop(address, size, rounds), addresses))
-            rates.append(work / (time.perf_counter() - start))
+            rates.append(sum(pool.map(run, range(threads))) / (time.perf_counter() - start))
     return max(rates)
 
 
