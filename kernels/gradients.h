@@ -1,4 +1,4 @@
-// gradientᵀ·x for two tall matrices, and column sums. Each thread sums a fixed range of rows, so results repeat.
+// gradientᵀ·x for two tall matrices, and column sums. Fixed parts of the rows are summed apart, so results repeat.
 #pragma once
 
 #include "dense.h"
@@ -203,15 +203,16 @@ void gradients(const Gradients& request, Pool& pool, int threads) {
   const bool skips_zeros = zeros_pay(x, gradient.width);
   const bool transposed = skips_zeros || by_input.cost() <= by_output.cost();
   const OuterProducts& products = transposed ? by_input : by_output;
-  const Index most_parts = std::min<Index>(threads, ceil_div(x.rows + 1, kChunkRows));
-  const int parts = threads_for(x.rows * products.cost() / 2, static_cast<int>(most_parts));
   const Index size = products.sum_floats(), stride = products.stride();
+  threads = threads_for(x.rows * products.cost() / 2, std::min<Index>(threads, ceil_div(x.rows + 1, kChunkRows)));
+  // Several parts per thread, where they are cheap, keep a slow core from holding up the rest.
+  const Index parts = threads * std::clamp<Index>(std::min(x.rows / 4096, kCachedFloats / (size + 1)) / threads, 1, 8);
   const Index packing_size = kChunkRows * stride;
-  const Scratch<float> sums(pool, parts * size), packing(pool, parts * packing_size);
-  const Scratch<std::int32_t> positions(pool, parts * nonzero_list_size(x.width));
+  const Scratch<float> sums(pool, parts * size), packing(pool, threads * packing_size);
+  const Scratch<std::int32_t> positions(pool, threads * nonzero_list_size(x.width));
   ColumnTotals bias(parts, request.bias ? gradient.width : 0);
 
-  in_team(parts, [&](Worker& worker) {
+  in_team(threads, [&](Worker& worker) {
     worker.share(parts, [&](Index part) {
       float* own_sums = sums.data + part * size;
       std::fill_n(own_sums, size, 0.0f);
@@ -219,9 +220,9 @@ void gradients(const Gradients& request, Pool& pool, int threads) {
       for (Index top = x.rows * part / parts; top < last; top += kChunkRows) {
         const Index rows = std::min(kChunkRows, last - top);
         if (skips_zeros) {
-          add_sparse_rows(products, top, rows, positions.data + part * nonzero_list_size(x.width), own_sums);
+          add_sparse_rows(products, top, rows, positions.data + worker.number * nonzero_list_size(x.width), own_sums);
         } else {
-          add_dense_rows(products, top, rows, packing.data + part * packing_size, own_sums);
+          add_dense_rows(products, top, rows, packing.data + worker.number * packing_size, own_sums);
         }
         if (request.bias) bias.add(part, gradient, top, top + rows);
       }

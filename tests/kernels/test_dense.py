@@ -38,12 +38,12 @@ def test_gradients(kernel):
         check_gradients(kernel, gradient, cases.matrix(rows, cases.choice(0, *WIDTHS, 300), cases.choice(1, 0.3, 0.02)))
 
 
-@pytest.mark.parametrize("density", [1, 0.25, 0.02])
+@pytest.mark.parametrize("density", [1, 0.02])
 def test_tall_products_on_several_threads(kernel, density):
     cases = Cases(0, kernel.device)
-    torch.set_num_threads(3)
-    x, gradient = cases.matrix(3001, 150, density), cases.matrix(3001, 80, max(density, 0.25))
-    check_linear(kernel, cases, x, 80)
+    torch.set_num_threads(2)
+    x, gradient = cases.matrix(16411, 70, density), cases.matrix(16411, 40)
+    check_linear(kernel, cases, x, 40)
     check_gradients(kernel, gradient, x)
     assert torch.equal(kernel.weight_gradient(gradient, x), kernel.weight_gradient(gradient, x))
 
