@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -54,7 +55,7 @@ def test_each_primitive_equals_the_one_process_result(ranks, size, kernel):
 def pick_far_row(world, column):
     summa = Summa(Grid(world), "torch")
     length = 2 * column + 2
-    x = torch.zeros(length, 1)  # untouched pages cost nothing
+    x = torch.from_numpy(np.zeros((length, 1), np.float32))  # untouched pages cost nothing
     x[column] = 7
     a = torch.sparse_coo_tensor([[0], [column]], [3.0], (1, length), check_invariants=True)
     return summa.gather(summa.sparse_product(summa.sparse(a), summa.dense(x))).item()

@@ -48,23 +48,22 @@ def test_every_byte_is_in_its_phase(ranks, graph, tmp_path, schedule):
 
 
 def train_by_ticks(world, argv):
-    """Train with a clock that advances a second each time it is read; count its readings and the collectives."""
-    readings = 0
+    """Train with a clock that advances a second at each reading, and note how many collectives came before each."""
+    readings = []
 
     def read(watch, device):
-        nonlocal readings
-        readings += 1
-        watch._host, watch._event = readings, None
+        readings.append(world.traffic.collectives)
+        watch._host, watch._event = len(readings), None
 
     with patch.object(Stopwatch, "__init__", read):
         summary = train(world, parse_config([*map(str, argv), "--quiet"])).summary
-    return summary, readings, world.traffic.collectives
+    return summary, readings
 
 
 @pytest.mark.parametrize("schedule", PHASES)
 def test_the_phases_add_up_to_the_epoch(ranks, graph, tmp_path, schedule):
     flags = [*graph, "--schedule", schedule, "--epochs", 3, "--timing", "--out", tmp_path]
-    ((summary, _, _),) = ranks.run(1, train_by_ticks, flags)
+    ((summary, _),) = ranks.run(1, train_by_ticks, flags)
     epoch = fmean(line["seconds"] for line in read_metrics(tmp_path))
     # The epoch's own two readings enclose the phases.
     assert sum(phase["seconds"]["mean"] for phase in summary["timing"].values()) == epoch - 2 > 10
@@ -72,15 +71,11 @@ def test_the_phases_add_up_to_the_epoch(ranks, graph, tmp_path, schedule):
 
 @pytest.mark.parametrize("schedule", PHASES)
 def test_an_epoch_has_the_same_collectives_on_and_off_and_off_reads_no_phase_clock(ranks, graph, tmp_path, schedule):
-    def one_more_epoch(switch):
-        flags = [*graph, "--schedule", schedule, "--grid", "2x2", switch, "--out", tmp_path, "--overwrite", "--epochs"]
-        shorter, longer = (ranks.run(4, train_by_ticks, [*flags, epochs])[0] for epochs in (1, 2))
-        assert ("timing" in longer[0]) == (switch == "--timing")
-        return longer[1] - shorter[1], longer[2] - shorter[2]
-
-    (readings_off, collectives_off), (readings_on, collectives_on) = map(one_more_epoch, ("--no-timing", "--timing"))
-    assert collectives_off == collectives_on > 0
-    assert readings_off == 2 < readings_on
+    flags = [*graph, "--schedule", schedule, "--grid", "2x2", "--epochs", 2, "--out", tmp_path, "--overwrite"]
+    (plain, off), (timed, on) = (ranks.run(4, train_by_ticks, [*flags, *switch])[0] for switch in ([], ["--timing"]))
+    assert "timing" in timed and "timing" not in plain
+    assert off[-1] - off[0] == on[-1] - on[0] > 0
+    assert len(off) == 4 < len(on)  # the start and end of each epoch
 
 
 @pytest.mark.parametrize("schedule", PHASES)
