@@ -39,6 +39,8 @@ class Context:
     cache: dict[str, Any]
     """Kept between steps but not checkpointed, for what can be rebuilt from the seed."""
     transport: str
+    output: Tensor | None = None
+    """If given, a tensor like x that may be overwritten and returned as the total, which saves allocating one."""
 
     def shared_generator(self, key: int | str | None = None) -> torch.Generator:
         """The same stream on every rank. It differs between tensors and between keys; the default key is the step.

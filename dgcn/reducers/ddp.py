@@ -28,6 +28,7 @@ class _Steps:
         check_gradient(self._names[parameters[0]], buffer)
         if bucket.index() == 0:
             self._step, self._launched = reducer.begin(*reducer.step_mode(None, None)), []
+            self._step.may_overwrite = True
         pairs = zip(parameters, bucket.gradients(), strict=True)
         gradients = {self._names[parameter]: _laid_out_like(parameter, view) for parameter, view in pairs}
         self._step.launch(gradients, bucket.is_last())
@@ -41,7 +42,8 @@ class _Steps:
         sums = self._step.finish()
         for future, buffer, gradients in self._launched:
             for name, view in gradients.items():
-                view.copy_(sums[name])
+                if sums[name].data_ptr() != view.data_ptr():
+                    view.copy_(sums[name])
             future.set_result(buffer)
         self._launched = []
         del self._step

@@ -44,7 +44,8 @@ class LowRank(Compressor):
         right = yield from _sum_factor(own, context, preliminary=False)
         if self.warm_start:
             context.state["query"] = right.clone()
-        total = left.T * right if len(left) == 1 else left.T @ right
+        output = torch.empty_like(matrix) if context.output is None else context.output.view(matrix.shape)
+        total = torch.mul(left.T, right, out=output) if len(left) == 1 else torch.mm(left.T, right, out=output)
         return Result(total, matrix.addmm_(left.T, own, alpha=-1))
 
     def _query(self, rows: int, columns: int, context: Context) -> Tensor:

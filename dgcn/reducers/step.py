@@ -45,6 +45,8 @@ def _zero_or_nan(tensors: Iterable[Tensor]) -> Tensor:
 class Step:
     def __init__(self, reducer: Reducer, flush: bool, aggregate: bool) -> None:
         self.aggregate = aggregate
+        self.may_overwrite = False
+        """The caller has no more use for the gradients that it hands in."""
         self.header: Tensor | None = None
         """The sum of the header, once the step is finished."""
         self.seconds: list[float] = []
@@ -163,6 +165,9 @@ class Step:
         context = Context(
             unit, group.rank, group.size, reducer.compressed_steps, reducer.seed, x.device, own, cache, group.transport
         )
+        if self.may_overwrite and not (compressor.flat or compressor.exact):
+            spent = gradients[unit]
+            context.output = spent if spent.dtype == x.dtype and spent.is_contiguous() else None
         result = yield from compressor.exchange(x, context)
         if not isinstance(result, Result) or result.total.numel() != x.numel():
             raise TypeError(f"{type(compressor).__name__}.exchange must return a Result whose total has x's size")
