@@ -328,3 +328,21 @@ def test_reported_bytes_agree_with_the_loopback_counter():
     finished = run_module("scripts.bench.reducers", "bytes", "--ranks", 3, "--reducers", *specs)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert all(f"`{spec}`" in finished.stdout for spec in specs)
+
+
+@on_ranks(4)
+def test_presets_that_differ_only_in_coding_or_spelling_give_the_same_sums(world):
+    twins = {
+        "qsgd-split": "qsgd",
+        "qsgd-packed": "qsgd",
+        "terngrad-split": "terngrad",
+        "qsgd-maxnorm-packed": "qsgd-maxnorm",
+        "qsgd-multiscale": "qsgd-twoscale",
+        "topk-ratio": "topk",
+        "topk-flat-ratio": "topk-flat",
+    }
+    for pair in twins.items():
+        first, second = (make_reducer(name, world) for name in pair)
+        for step in range(2):
+            with case(pair):
+                assert_same_bits(first.reduce(gradients(world.rank, step)), second.reduce(gradients(world.rank, step)))
