@@ -14,7 +14,7 @@ from dgcn.train.config import parse_config
 CHECKOUT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]}
 COMMAND = re.compile(r"(?:^(?:\$ )?dgcn |-m dgcn\.)(train|partition|predict|plan|doctor|report)\b(.*)", re.MULTILINE)
-DOWNLOADED = re.compile(r"^(--graphname=)?(?:data/)?(?:Reddit|Cora)$")
+DOWNLOADED = re.compile(r"^(--graphname=)?(?:data/)?(?:Reddit\d*|Cora)$")
 
 
 def blocks(page, language="(?!python)\\w*"):
