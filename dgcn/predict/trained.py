@@ -50,7 +50,8 @@ class TrainedRun:
             usual = asdict(GraphRequest())
             changes = {name: value for name, value in asdict(request).items() if value != usual[name]}
             # The run's vertex order may have been cut for one grid.
-            request = GraphRequest(**{name: self.flags[name] for name in usual} | {"order": None} | changes)
+            saved: dict[str, Any] = {name: self.flags[name] for name in usual} | {"order": None}
+            request = GraphRequest(**saved | changes)
             request.check()
             if changes.keys() <= _SAME_GRAPH:
                 return self._open_own_graph(request, show_progress)
