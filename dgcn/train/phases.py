@@ -33,7 +33,9 @@ class PhaseTotals:
                 quantity: _spread([phases.get(name, (0, 0))[index] for phases in ranks])
                 for index, quantity in enumerate(("seconds", "bytes"))
             }
-            for name in sorted(names, key=lambda name: (not name.startswith("forward"), not name.startswith("backward")))
+            for name in sorted(
+                names, key=lambda name: (not name.startswith("forward"), not name.startswith("backward"))
+            )
         }
 
 
