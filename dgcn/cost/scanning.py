@@ -94,4 +94,4 @@ def _add_neighbours(reached: np.ndarray, frontier: np.ndarray, source: GraphSour
 
 
 def _nearly_all(mask: np.ndarray) -> bool:
-    return np.count_nonzero(mask) >= WHOLE_GRAPH_SHARE * len(mask)
+    return int(np.count_nonzero(mask)) >= WHOLE_GRAPH_SHARE * len(mask)

@@ -114,7 +114,7 @@ def _early_tiles(entries: dict[tuple[int, int], int], sources: Route, targets: R
     """
     gathered, returned = sources.travelling_rows, targets.travelling_rows
     budget = sum(entries.values()) * gathered / max(1, gathered + returned)
-    early = set()
+    early: set[tuple[int, int]] = set()
     for target in (*range(1, len(targets.parts)), 0):
         for source in range(len(sources.panels)):
             if budget < entries[target, source] / 2:

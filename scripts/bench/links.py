@@ -79,7 +79,7 @@ def by_schedule(world: Communicator, options: argparse.Namespace) -> Iterator[li
         training, cells = Training(grid, options.store, f"--hidden 16 {flags}"), []
         for rate in RATES.values():
             shape_link(world, rate)
-            typical = medians([training.epoch() for _ in range(1 if "classic" in flags else 5)])
+            typical = medians([training.epoch() for _ in range(1 if "classic" in flags else options.epochs)])
             cells.append(readable_seconds(typical["seconds"]))
         shape_link(world, None)
         yield [label, readable_bytes(typical["bytes"]), *cells]
@@ -126,7 +126,7 @@ def main() -> int:
     parser.add_argument("store")
     parser.add_argument("--grids", nargs="+", default=["2x2"], help="of one size; schedules takes the first")
     parser.add_argument("--models", nargs="+", default=["2x16", "2x256", "3x64"], metavar="LAYERSxHIDDEN")
-    parser.add_argument("--epochs", type=int, default=11, help="for overlap")
+    parser.add_argument("--epochs", type=int, default=11, help="classic runs only one")
     parser.add_argument("--inside", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     namespace = os.stat("/proc/self/ns/net").st_ino if sys.platform == "linux" else 0
