@@ -41,7 +41,7 @@ def test_a_run_is_replaced_only_on_request(ranks, usual, tmp_path, after):
     before = snapshot(tmp_path)
     assert "already holds a run; add --resume" in attempt(ranks, 2, tmp_path, *usual).error
     assert attempt(ranks, 2, tmp_path, *usual, "--overwrite", "--graph", tmp_path / "absent.npz").error
-    assert attempt(ranks, 2, tmp_path, *usual, "--overwrite", "--momentum", 0.5).error
+    assert attempt(ranks, 2, tmp_path, *usual, "--overwrite", "--split", 5).error
     assert snapshot(tmp_path) == before
 
     train_on(ranks, 2, tmp_path, *usual, "--overwrite", "--epochs", 1, "--hidden", 3)
