@@ -1,5 +1,7 @@
 """The errors that users are meant to read."""
 
+_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "std::bad_alloc", "not enough memory")
+
 
 class DgcnError(Exception):
     """A problem that the user can act on. Commands print its message as one line, with no traceback."""
@@ -15,3 +17,9 @@ class DataError(DgcnError, ValueError):
 
 class CommunicationError(DgcnError, RuntimeError):
     """A collective that failed or passed its deadline."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _OUT_OF_MEMORY)
+    )

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dgcn.comm.base import Communicator, Reduction, Traffic, Work
 from dgcn.comm.local import LocalCommunicator
-from dgcn.errors import CommunicationError, UsageError
+from dgcn.errors import CommunicationError, UsageError, is_out_of_memory
 
 _NCCL_GRACE_SECONDS = 5.0
 """NCCL's watchdog aborts the process, so it fires only after the lifeline has had time to name a silent rank."""
@@ -34,7 +34,9 @@ class _Fabric:
     queue: Any = None
     """The CUDA stream that puts the collectives of all groups in one order, without which NCCL can deadlock."""
 
-    def explain(self, error: RuntimeError, phase: str) -> CommunicationError:
+    def explain(self, error: RuntimeError, phase: str) -> Exception:
+        if is_out_of_memory(error):  # of the transport's own buffers, so this rank is the cause
+            return MemoryError(str(error))
         if self.timeout and re.search(r"timed? ?out", str(error), re.IGNORECASE):
             return CommunicationError(f"timed out after {self.timeout:g} s during {phase}")
         # Without gloo's source position and its advice.

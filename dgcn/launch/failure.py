@@ -9,10 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from dgcn.errors import CommunicationError, DgcnError, UsageError
+from dgcn.errors import CommunicationError, DgcnError, UsageError, is_out_of_memory
 from dgcn.launch.signals import Stopped
-
-_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "std::bad_alloc", "not enough memory")
 
 
 @dataclass(frozen=True)
@@ -44,12 +42,6 @@ def describe(error: BaseException, who: str = "", phase: str = "") -> Failure:
         return Failure(f"error: {prefix}exited{during}: {message}", error.code if isinstance(error.code, int) else 1)
     trace = "".join(traceback.format_exception(error))
     return Failure(f"{trace}error: {prefix}unexpected {type(error).__name__}{during}; the traceback is above")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _OUT_OF_MEMORY)
-    )
 
 
 def show(failure: Failure) -> None:

@@ -21,9 +21,19 @@ def _hang(*_):
     time.sleep(3600)
 
 
+def _at_the_next_step(fault):
+    """Raised from the handler itself, the error could land in a finaliser, which would swallow it."""
+
+    def arm(*_):
+        sys.modules["dgcn.train.updates"].Updater.step = fault
+
+    return arm
+
+
 if __name__ == "__main__":
     from dgcn.train.cli import main
 
-    for number, handler in ((RAISE, _raise), (EXHAUST_MEMORY, _exhaust_memory), (HANG, _hang)):
-        signal.signal(number, handler)
+    signal.signal(RAISE, _at_the_next_step(_raise))
+    signal.signal(EXHAUST_MEMORY, _at_the_next_step(_exhaust_memory))
+    signal.signal(HANG, _hang)
     sys.exit(main())
