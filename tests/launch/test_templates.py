@@ -2,6 +2,8 @@
 
 import re
 import subprocess
+import time
+from contextlib import suppress
 
 import pytest
 import torch
@@ -37,11 +39,16 @@ class Batch:
         """Skip the minutes that Slurm makes a requeued job wait; return the epoch that it resumes from."""
 
         def resumed():
+            if "JobState=PENDING" in self.slurm("scontrol", "show", "job", self.id):
+                # Again each time, since Slurm may refuse so early a launch, and then delays or holds the job.
+                for nudge in (("release", self.id), ("update", f"JobId={self.id}", "StartTime=now")):
+                    with suppress(subprocess.CalledProcessError):  # it has started meanwhile
+                        self.slurm("scontrol", *nudge)
             return re.findall(r"resuming +after epoch (\d+)", self.job.output)[count - 1 :]
 
         self.await_state("PENDING")
-        self.slurm("scontrol", "update", f"JobId={self.id}", "StartTime=now")
-        epoch = int(eventually(resumed, "the restart")[0])
+        time.sleep(1.1)  # a node rejects a launch in the second in which it revoked the job's credential
+        epoch = int(eventually(resumed, "the restart", pause=0.5)[0])
         self.job.await_epoch(epoch + 3)
         return epoch
 
