@@ -124,9 +124,8 @@ class Hop:
         terms = self._operator_terms(operator, transposed)
         x = row_major(x)
         out = self.local.kernel.empty(len(terms.diagonal), x.shape[1])
-        step = self.local.adjacency.layout.widest_pass() if self.local.grid.size > 1 else max(1, x.shape[1])
-        for start in range(0, x.shape[1], step):
-            span = slice(start, start + step)
+        for columns in self.local.adjacency.layout.passes(x.shape[1]):
+            span = slice(columns.start, columns.stop)
             plan.run(x[:, span], out[:, span], terms, epilogue.columns(span), wire)
         return out.to(x.dtype)
 
