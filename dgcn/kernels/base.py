@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -40,6 +40,9 @@ class DropoutMask:
     vertices: Tensor
     """int64 [rows]."""
     first_feature: int = 0
+
+    def rows(self, span: slice) -> DropoutMask:
+        return replace(self, vertices=self.vertices[span])
 
 
 class Product(Protocol):
@@ -113,8 +116,9 @@ class Kernel(Protocol):
         mask: DropoutMask | None = None,
         gate: Tensor | None = None,
         gate_scale: float = 1.0,
+        out: Tensor | None = None,
     ) -> Tensor:
-        """x·weightᵀ + bias for a tall x. The weight is small, and may have any strides.
+        """x·weightᵀ + bias for a tall x, in `out` or a new matrix. The weight is small, and may have any strides.
 
         In the same pass come `activate` with `relu` and `mask`, then `relu_backward` with `gate` as the activated
         matrix and `gate_scale` as the scale.

@@ -104,13 +104,15 @@ class NativeKernel(TorchKernel):
         mask: DropoutMask | None = None,
         gate: Tensor | None = None,
         gate_scale: float = 1.0,
+        out: Tensor | None = None,
     ) -> Tensor:
-        if not is_plain(x) or weight.dtype is not torch.float32 or not weight.is_cpu:
-            return super().linear(x, weight, bias, relu=relu, mask=mask, gate=gate, gate_scale=gate_scale)
+        if not (is_plain(x) and weight.dtype is torch.float32 and weight.is_cpu and (out is None or is_plain(out))):
+            return super().linear(x, weight, bias, relu=relu, mask=mask, gate=gate, gate_scale=gate_scale, out=out)
         if weight.ndim != 2 or weight.shape[1] != x.shape[1]:
             raise UsageError(f"a weight of shape {list(weight.shape)} cannot take rows of {x.shape[1]} features")
         shape = x.shape[0], weight.shape[0]
-        operands, out = Operands(), self.empty(*shape)
+        operands, out = Operands(), self.empty(*shape) if out is None else out
+        check_shape(out, shape, "the result")
         epilogue = operands.epilogue(shape, bias, relu, mask, gate, gate_scale)
         request = requests.LINEAR.pack(*matrix(x), *matrix(out), address(weight), *weight.stride(), *epilogue)
         self._run(self._library.dgcn_linear, request)

@@ -76,9 +76,10 @@ class TorchKernel:
         mask: DropoutMask | None = None,
         gate: Tensor | None = None,
         gate_scale: float = 1.0,
+        out: Tensor | None = None,
     ) -> Tensor:
         weight = weight.to(x.dtype).t()
-        out = torch.mm(x, weight) if bias is None else torch.addmm(bias.to(x.dtype), x, weight)
+        out = torch.mm(x, weight, out=out) if bias is None else torch.addmm(bias.to(x.dtype), x, weight, out=out)
         apply_epilogue(out, relu, mask, gate, gate_scale)
         return out
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from dgcn.errors import UsageError
 from dgcn.kernels import DropoutMask
-from dgcn.nn.chain import Activation, unwatched
+from dgcn.nn.chain import unwatched
+from dgcn.nn.steps import Activation
 from dgcn.summa.hop import Slice, row_major
 
 

@@ -12,8 +12,9 @@ from torch.nn import Linear, Module, Parameter, functional, init
 
 from dgcn.errors import UsageError
 from dgcn.graph import EdgeWeights
-from dgcn.nn.chain import Activation, Dense, Sparse, dense, run_chain
+from dgcn.nn.chain import dense, run_chain
 from dgcn.nn.neighbours import AnyGraph, Neighbours, as_neighbours
+from dgcn.nn.steps import Activation, Dense, Sparse
 from dgcn.summa.operators import Operator
 
 Channels = int | tuple[int, int]

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from dgcn.errors import UsageError
 from dgcn.graph import Edges, EdgeWeights, Graph, as_edges, as_hop
-from dgcn.nn.chain import Activation, Dense, Sparse, dense, run_chain
+from dgcn.nn.chain import dense, run_chain
 from dgcn.nn.dropout import activate, check_rate, draw_mask
 from dgcn.nn.layers import APPNP, GCN2Conv, GCNConv, GINConv, SAGEConv, reset_children
 from dgcn.nn.neighbours import Neighbours
 from dgcn.nn.norms import make_norms
 from dgcn.nn.recompute import Stage, State, run_recomputed, run_stages
+from dgcn.nn.steps import Activation, Dense, Sparse
 from dgcn.summa.hop import Slice
 
 _DEEP_PRUNING = 3

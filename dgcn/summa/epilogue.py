@@ -27,6 +27,13 @@ class Epilogue:
             gate=None if self.gate is None else self.gate[:, span],
         )
 
+    def rows(self, span: slice) -> Epilogue:
+        return replace(
+            self,
+            mask=None if self.mask is None else self.mask.rows(span),
+            gate=None if self.gate is None else self.gate[span],
+        )
+
     def apply(self, out: Tensor, kernel: Kernel) -> None:
         if self.bias is not None:
             out += self.bias

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,7 +19,7 @@ from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.constants import ConstantProducts
 from dgcn.summa.epilogue import Epilogue
 from dgcn.summa.operators import Operator
-from dgcn.summa.plan import Plan, Terms
+from dgcn.summa.plan import Plan, RowWork, Terms
 from dgcn.summa.routes import Demand, Route, make_route
 from dgcn.summa.wire import Wire
 
@@ -90,6 +91,12 @@ class Hop:
         """`inputs` on the device."""
         return None if self.inputs is None else self.inputs.to(self.local.grid.device)
 
+    @cached_property
+    def travels_in_panels(self) -> bool:
+        """Whether an exchange is several messages, between which other work can run. The same on all ranks."""
+        layout = self.local.adjacency.layout
+        return self.local.wire.overlap and layout.panels(max(layout.shape.rows, layout.shape.columns)) > 1
+
     def at_outputs(self, values: Tensor) -> Tensor:
         """Of a tensor over the whole slice, the rows of the outputs."""
         return values if self.outputs is None else values[self.outputs.to(values.device)]
@@ -115,9 +122,20 @@ class Hop:
         return self.local.wire if training and torch.is_grad_enabled() else replace(self.local.wire, bits=32)
 
     def multiply(
-        self, x: Tensor, operator: Operator, wire: Wire, epilogue: Epilogue, *, transposed: bool = False
+        self,
+        x: Tensor,
+        operator: Operator,
+        wire: Wire,
+        epilogue: Epilogue,
+        *,
+        transposed: bool = False,
+        produce: RowWork | None = None,
+        consume: Callable[[Tensor, slice], None] | None = None,
     ) -> Tensor:
-        """The operator, or its transpose, times x; outside autograd."""
+        """The operator, or its transpose, times x; outside autograd.
+
+        While other rows travel, `produce` fills a span of x's rows, and `consume` takes a finished span of the result.
+        """
         if not transposed:
             self._check_operand(x)
         plan = self._plan(self.local.adjacency.uses_weights(operator), transposed)
@@ -126,7 +144,9 @@ class Hop:
         out = self.local.kernel.empty(len(terms.diagonal), x.shape[1])
         for columns in self.local.adjacency.layout.passes(x.shape[1]):
             span = slice(columns.start, columns.stop)
-            plan.run(x[:, span], out[:, span], terms, epilogue.columns(span), wire)
+            first = produce if columns.start == 0 else None
+            last = partial(consume, out) if consume and columns.stop == x.shape[1] else None
+            plan.run(x[:, span], out[:, span], terms, epilogue.columns(span), wire, first, last)
         return out.to(x.dtype)
 
     def _check_operand(self, x: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from dgcn.kernels import Block, Kernel, Product
 from dgcn.summa.epilogue import Epilogue
 from dgcn.summa.routes import Route
 from dgcn.summa.wire import Arrival, Wire
+
+RowWork = Callable[[slice], None]
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,28 @@ class Plan:
             entries[column, row] = tile.num_entries
         return cls(rows, columns, tiles, _early_tiles(entries, rows, columns))
 
-    def run(self, x: Tensor, out: Tensor, terms: Terms, epilogue: Epilogue, wire: Wire) -> None:
+    def run(
+        self,
+        x: Tensor,
+        out: Tensor,
+        terms: Terms,
+        epilogue: Epilogue,
+        wire: Wire,
+        produce: RowWork | None,
+        consume: RowWork | None,
+    ) -> None:
         """out = (diag(left)·A·diag(right) + diagonal)·x over the slices of all ranks, then the epilogue.
 
+        `produce` writes a span of x's rows just before they leave, and `consume` hears when a span of `out` is final.
         Every gather ends before the first return starts, so only one group is ever busy, as NCCL requires.
         """
         kernel, timer = wire.kernel, wire.timer
         gathers: list[Arrival] = []
+        if produce and not self.sources.panels:
+            produce(slice(None))
         for panel in self.sources.panels:
+            if produce:
+                produce(panel.span)
             with timer.phase(self.sources.axis.phase):
                 outgoing = kernel.take_rows(x, panel.matrix_rows, terms.right)
             gathers.append(wire.send(self.sources.axis, outgoing, panel.matrix_counts, panel.buffer_counts))
@@ -102,9 +118,12 @@ class Plan:
             with timer.phase(self.targets.axis.phase):
                 for rows, partial in zip(panel.matrix_rows.split(panel.matrix_counts), sums, strict=True):
                     kernel.add_rows(out, rows, partial, terms.left)
-        if returns:
             with timer.phase("sparse product"):
-                epilogue.apply(out, kernel)
+                epilogue.rows(panel.span).apply(out[panel.span], kernel)
+            if consume:
+                consume(panel.span)
+        if consume and not returns:
+            consume(slice(None))
 
 
 def _early_tiles(entries: dict[tuple[int, int], int], sources: Route, targets: Route) -> frozenset[tuple[int, int]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -51,6 +52,8 @@ class Demand:
 class Panel:
     """One message to and from every peer. The slice's end names rows of a matrix; the block's end is a buffer."""
 
+    span: slice
+    """The rows of the matrix from which `matrix_rows` are taken. The panels' spans cover it, in order."""
     matrix_rows: Tensor
     matrix_counts: list[int]
     places: Tensor
@@ -84,17 +87,26 @@ def make_route(demand: Demand, vertices: Tensor | None, panels: int, device: tor
     if group.size == 1:
         return Route(axis, own, [])
 
+    def cuts(slice_size: int) -> Tensor:
+        return torch.arange(panels + 1) * slice_size // panels
+
+    def split(ascending: Tensor, bounds: Tensor) -> tuple[Tensor, ...]:
+        return ascending.tensor_split(torch.searchsorted(ascending, bounds[1:-1]))
+
+    row_bounds = torch.searchsorted(own, cuts(axis.slice_sizes[group.rank]))
     nothing = torch.empty(0, dtype=torch.int64)
     rows_by_peer, places_by_peer, start = [], [], 0
     for peer, used in enumerate(demand.used.split(axis.slice_sizes)):
         rows = nothing if peer == group.rank else demand.wanted[peer][own].nonzero().view(-1)
         places = nothing if peer == group.rank else used.nonzero().view(-1) + start
-        rows_by_peer.append(rows.tensor_split(panels))
-        places_by_peer.append(places.tensor_split(panels))
+        rows_by_peer.append(split(rows, row_bounds))
+        places_by_peer.append(split(places, cuts(len(used)) + start))
         start += len(used)
 
-    def panel(rows: tuple[Tensor, ...], places: tuple[Tensor, ...]) -> Panel:
-        return Panel(torch.cat(rows).to(device), list(map(len, rows)), torch.cat(places), list(map(len, places)))
+    def panel(span: tuple[int, int], rows: tuple[Tensor, ...], places: tuple[Tensor, ...]) -> Panel:
+        row_counts, place_counts = list(map(len, rows)), list(map(len, places))
+        return Panel(slice(*span), torch.cat(rows).to(device), row_counts, torch.cat(places), place_counts)
 
-    cut = map(panel, zip(*rows_by_peer, strict=True), zip(*places_by_peer, strict=True))
+    spans = pairwise(row_bounds.tolist())
+    cut = map(panel, spans, zip(*rows_by_peer, strict=True), zip(*places_by_peer, strict=True))
     return Route(axis, own + axis.own_start, list(cut))

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch_geometric.nn.models import GCN as PygGCN
@@ -6,7 +8,7 @@ from dgcn.graph import Graph
 from dgcn.grid import Grid
 from dgcn.nn import GCN, Objective
 from dgcn.shape import GridShape
-from tests.support.graphs import GRIDS, Case, assemble, assert_matches
+from tests.support.graphs import GRIDS, Case, assemble, assert_matches, cut_finely
 
 # (graph, hidden width, layers): the widths put the sparse product on either side of the dense one.
 CASES = [
@@ -27,8 +29,12 @@ def reference_model(case, hidden, layers):
     return model
 
 
-def differentiate(world, shape, states, kernel):
-    grid = Grid(world, shape)
+def differentiate(world, shape, states, kernel, in_panels):
+    with cut_finely() if in_panels else nullcontext():
+        return differentiate_on(Grid(world, shape), states, kernel)
+
+
+def differentiate_on(grid, states, kernel):
     results = []
     for (case, hidden, layers), state in zip(CASES, states, strict=True):
         graph = Graph(grid, case.source(), kernel=kernel)
@@ -52,10 +58,18 @@ def differentiate(world, shape, states, kernel):
     return results
 
 
-@pytest.mark.parametrize(("shape", "kernel"), [*((shape, "auto") for shape in GRIDS), ("2x2", "torch")])
-def test_outputs_loss_and_gradients_equal_pyg(ranks, shape, kernel):
+@pytest.mark.parametrize(
+    ("shape", "kernel", "in_panels"),
+    [
+        *((shape, "auto", False) for shape in GRIDS),
+        *((shape, "auto", True) for shape in ("1x2", "2x1", "2x3")),
+        *(("2x2", "torch", in_panels) for in_panels in (False, True)),
+    ],
+)
+def test_outputs_loss_and_gradients_equal_pyg(ranks, shape, kernel, in_panels):
     models = [reference_model(*case) for case in CASES]
-    by_rank = ranks.run(GridShape.parse(shape).size, differentiate, shape, [m.state_dict() for m in models], kernel)
+    states = [model.state_dict() for model in models]
+    by_rank = ranks.run(GridShape.parse(shape).size, differentiate, shape, states, kernel, in_panels)
     for index, ((case, _, _), model) in enumerate(zip(CASES, models, strict=True)):
         whole = case.build()
         train = whole.splits == 1

@@ -1,18 +1,15 @@
 """The stationary product against dense algebra, and its bytes against the rows that must travel."""
 
-from unittest.mock import patch
-
 import pytest
 import torch
 
-from dgcn import layout
 from dgcn.graph import Graph, as_hop
 from dgcn.grid import Grid
 from dgcn.kernels import DropoutMask
 from dgcn.shape import GridShape
 from dgcn.summa.epilogue import Epilogue
 from tests.summa.oracle import OPERATORS, operator_matrix, random_rows, reaches, rows_needed
-from tests.support.graphs import Case, assemble, assert_matches
+from tests.support.graphs import Case, assemble, assert_matches, cut_finely
 
 CASES = [
     Case(vertices=90, edges=260, weighted=True, train_share=0.1),
@@ -21,11 +18,6 @@ CASES = [
 ]
 WIDTH = 133
 """Three passes of at most 64 columns."""
-
-
-def cut_finely():
-    """Makes a small graph travel as a large one does: in several panels, and in several passes over its width."""
-    return patch.multiple(layout, _LEAST_PANEL_ROWS=1, _BUFFER_BYTES=1)
 
 
 def products(world, shape, overlap):

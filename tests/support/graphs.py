@@ -1,11 +1,14 @@
 """Seeded random graphs, held whole for the oracle and as a source for dgcn."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch_geometric.data import Data
 
+from dgcn import layout
 from dgcn.partition import from_arrays
 
 GRIDS = ["1x1", "1x2", "2x1", "2x2", "2x3", "3x3"]
@@ -72,6 +75,13 @@ class Whole:
     def as_pyg(self):
         masks = {f"{name}_mask": self.splits == role for role, name in enumerate(("train", "val", "test"), 1)}
         return Data(self.x, self.edge_index, y=self.y, edge_weight=self.edge_weight, **masks)
+
+
+@contextmanager
+def cut_finely():
+    """Makes a small graph travel as a large one does: in several panels, and in several passes over its width."""
+    with patch.object(layout, "_BUFFER_BYTES", 1), patch.object(layout.Layout, "panels", lambda _, size: 1 + 2 * (size > 1)):
+        yield
 
 
 def assert_matches(actual, reference, what, tolerance=1e-5):
