@@ -10,20 +10,14 @@ import pytest
 
 from dgcn.__main__ import main
 from dgcn.train.config import parse_config
+from tests.support.docs import PAGES, blocks
 
-CHECKOUT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]}
 COMMAND = re.compile(r"(?:^(?:\$ )?dgcn |-m dgcn\.)(train|partition|predict|plan|doctor|report)\b(.*)", re.MULTILINE)
 DOWNLOADED = re.compile(r"^(--graphname=)?(?:data/)?(?:Reddit\d*|Cora)$")
 
 
-def blocks(page, language="(?!python)\\w*"):
-    fenced = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    return [text for name, text in fenced if re.fullmatch(language, name)]
-
-
 def commands(page):
-    text = "".join(blocks(page)).replace("\\\n", " ")
+    text = "".join(blocks(page, "sh", "console")).replace("\\\n", " ")
     return [(name, shlex.split(flags, comments=True)) for name, flags in COMMAND.findall(text)]
 
 

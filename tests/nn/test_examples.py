@@ -8,7 +8,6 @@ import runpy
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,20 +16,16 @@ import dgcn
 from dgcn.comm import LocalCommunicator
 from dgcn.train.config import parse_config
 from dgcn.train.job import train
+from tests.support.docs import CHECKOUT, PAGES, blocks
 from tests.support.ranks import mpirun
 
-ROOT = Path(__file__).parents[2]
-EXAMPLE = ROOT / "examples/ten_lines.py"
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+EXAMPLE = CHECKOUT / "examples/ten_lines.py"
 
 
 def run_page(world):
     printed = io.StringIO()
     with mock.patch("dgcn.api.connect", return_value=world), contextlib.redirect_stdout(printed):
-        exec("\n".join(blocks("library.md", "python")), {"__name__": "__main__"})
+        exec("\n".join(blocks(PAGES["library.md"], "python")), {"__name__": "__main__"})
     return printed.getvalue()
 
 
@@ -48,16 +43,16 @@ def result_alone(ranks):
 
 
 def test_the_library_page_runs_and_prints_what_it_says(ranks, result_alone):
-    assert EXAMPLE.read_text().endswith(blocks("library.md", "python")[0])
+    assert EXAMPLE.read_text().endswith(blocks(PAGES["library.md"], "python")[0])
     for rank, printed in enumerate(ranks.run(2, run_page)):
-        assert printed == f"rank {rank}: {result_alone}" + "".join(blocks("library.md", "text"))
+        assert printed == f"rank {rank}: {result_alone}" + "".join(blocks(PAGES["library.md"], "text"))
 
 
 @pytest.mark.cluster
 def test_the_example_gives_the_same_result_under_mpirun(result_alone):
     command = [*mpirun(2), sys.executable, str(EXAMPLE)]
     done = subprocess.run(
-        command, capture_output=True, text=True, timeout=200, env={**os.environ, "PYTHONPATH": str(ROOT)}
+        command, capture_output=True, text=True, timeout=200, env={**os.environ, "PYTHONPATH": str(CHECKOUT)}
     )
     assert done.returncode == 0, done.stderr
     assert re.findall(r"accuracy [\d.]+", done.stdout) == [result_alone.strip()] * 2
@@ -65,11 +60,13 @@ def test_the_example_gives_the_same_result_under_mpirun(result_alone):
 
 def test_the_models_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    lines = [line for block in blocks("models.md", "sh") for line in block.splitlines() if "--graph synthetic" in line]
+    lines = [
+        line for block in blocks(PAGES["models.md"], "sh") for line in block.splitlines() if "--graph synthetic" in line
+    ]
     assert len(lines) == 3
     for line in lines:
         assert train(LocalCommunicator(), parse_config(shlex.split(line)[2:])).summary["test_accuracy"] > 0.5
-    exec("\n".join(blocks("models.md", "python")), {})
+    exec("\n".join(blocks(PAGES["models.md"], "python")), {})
 
 
 def test_a_grid_that_does_not_fit_is_refused():
