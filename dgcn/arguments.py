@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from dgcn.errors import UsageError
@@ -13,6 +13,8 @@ from dgcn.shape import GridShape
 
 Options = TypeVar("Options")
 Number = TypeVar("Number", int, float)
+
+MOST_PLANNED_RANKS = 65_536
 
 
 def at_least(lowest: Number, below: float = math.inf) -> Callable[[str], Number]:
@@ -33,13 +35,31 @@ def at_least(lowest: Number, below: float = math.inf) -> Callable[[str], Number]
 
 
 def grid_or_auto(text: str) -> str:
+    return text if text == "auto" else str(_grid(text))
+
+
+def planned_grid(text: str) -> GridShape:
+    """A grid that the cost model is asked about."""
+    shape = _grid(text)
+    planned_ranks(shape.size)
+    return shape
+
+
+def planned_ranks(count: int) -> int:
+    if not 1 <= count <= MOST_PLANNED_RANKS:
+        raise argparse.ArgumentTypeError(f"takes 1 to {MOST_PLANNED_RANKS:,} ranks, not {count:,}")
+    return count
+
+
+def _grid(text: str) -> GridShape:
     try:
-        return text if text == "auto" else str(GridShape.parse(text))
+        return GridShape.parse(text)
     except UsageError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def options_from(kind: type[Options], arguments: argparse.Namespace) -> Options:
-    """The dataclass `kind`, with each field taken from the flag of the same name."""
+def options_from(kind: type[Options], flags: argparse.Namespace | Mapping[str, Any]) -> Options:
+    """The dataclass `kind`, with each field from the flag of the same name. One without a flag keeps its default."""
     fields: Any = dataclasses.fields
-    return kind(**{field.name: getattr(arguments, field.name) for field in fields(kind)})
+    values = vars(flags) if isinstance(flags, argparse.Namespace) else flags
+    return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})

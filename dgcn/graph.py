@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 import torch
 from torch import Tensor
 
+from dgcn.choices import ACTIVATION_BITS
 from dgcn.comm import together
 from dgcn.errors import UsageError
 from dgcn.keys import KeyStream
 from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.hop import Hop, Slice
+from dgcn.summa.selection import select_rows
 from dgcn.summa.wire import Wire
 from dgcn.vertices import Vertices
 
@@ -79,7 +81,7 @@ class Graph(Vertices, _NotATensor):
         self.form = form
         span = self.positions
         with together(grid.world):
-            if activation_bits not in (32, 16, 8, 4, 2):
+            if activation_bits not in ACTIVATION_BITS:
                 raise UsageError(f"activations travel in 32, 16, 8, 4 or 2 bits, not {activation_bits}")
             edges = source.read_edges(span.start, span.stop)
         with grid.timer.phase("delivering the adjacency"):
@@ -165,7 +167,7 @@ class Pruning:
 
     def select(self, values: Tensor) -> Tensor:
         """The wanted rows of a tensor over the whole slice."""
-        return values if len(self.rows) == len(values) else values.index_select(0, self.rows)
+        return values if len(self.rows) == len(values) else select_rows(values, self.rows, self.graph.kernel)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,10 @@ from dgcn.shape import GridShape
 
 WHOLE_GRAPH_SHARE = 0.95
 """A layer that needs this share of the vertices takes them all, and so shares the unpruned plan."""
+DEEP_PRUNING = 3
+"""A pruned hop has its own copy of the adjacency, so models that are meant to be deep prune only their last few."""
+FEATURE_PANEL_WIDTH = 64
+"""How many of the features' columns their constant product replaces at a time."""
 
 _BUFFER_BYTES = 128 << 20
 _WIDTH_STEP = 64

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from dgcn.arguments import at_least
+from dgcn.arguments import at_least, planned_grid, planned_ranks
 from dgcn.errors import DgcnError, UsageError
 from dgcn.partition.progress import Progress
 from dgcn.partition.request import TABLES, GraphRequest, add_graph_arguments
@@ -19,8 +19,6 @@ from dgcn.shape import GridShape
 
 if TYPE_CHECKING:
     from dgcn.partition.store import Store
-
-_MOST_RANKS = 1 << 16
 
 
 class _Parser(argparse.ArgumentParser):
@@ -119,13 +117,7 @@ def _check_replaceable(out: Path, request: GraphRequest, overwrite: bool) -> Non
 
 
 def _grid(text: str) -> GridShape | int:
-    try:
-        grid = int(text) if text.isdecimal() else GridShape.parse(text)
-    except UsageError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    if not 1 <= (grid if isinstance(grid, int) else grid.size) <= _MOST_RANKS:
-        raise argparse.ArgumentTypeError(f"takes 1 to {_MOST_RANKS:,} ranks, not {text}")
-    return grid
+    return planned_ranks(int(text)) if text.isdecimal() else planned_grid(text)
 
 
 @contextmanager

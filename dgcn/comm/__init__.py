@@ -1,8 +1,9 @@
 """The only door to the wire: asynchronous collectives that count their bytes."""
 
-from dgcn.comm.base import Communicator, Done, Kind, Reduction, Traffic, Work
+from dgcn.comm.base import Communicator, Done, Kind, Reduction, Traffic, Work, bytes_of
 from dgcn.comm.control import gather_json, together
 from dgcn.comm.local import LocalCommunicator
+from dgcn.comm.uneven import exchange, exchange_bytes
 
 __all__ = [
     "Communicator",
@@ -12,6 +13,9 @@ __all__ = [
     "Reduction",
     "Traffic",
     "Work",
+    "bytes_of",
+    "exchange",
+    "exchange_bytes",
     "gather_json",
     "together",
 ]

@@ -7,24 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from dgcn.comm.base import Communicator
+from dgcn.comm.uneven import exchange_bytes
 from dgcn.errors import DataError, DgcnError, UsageError
 
 
 def gather_json(group: Communicator, value: Any) -> list[Any]:
     """Every rank's `value`, in rank order, on every rank."""
-    encoded = json.dumps(value).encode()
-    if group.size == 1:
-        return [json.loads(encoded)]
-    lengths = torch.empty(group.size, dtype=torch.int64, device=group.device)
-    group.all_gather(lengths, torch.tensor([len(encoded)], device=group.device), kind="control").wait()
-    sizes = lengths.tolist()
-    copies = torch.frombuffer(bytearray(encoded * group.size), dtype=torch.uint8).to(group.device)
-    received = copies.new_empty(sum(sizes))
-    group.all_to_all(received, copies, sizes, [len(encoded)] * group.size, kind="control").wait()
-    return [json.loads(part.numpy().tobytes()) for part in received.cpu().split(sizes)]
+    return [json.loads(part) for part in exchange_bytes(group, [json.dumps(value).encode()] * group.size)]
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 from dgcn.cost.random_graph import survey_sizes
 from dgcn.cost.steps import Step
 from dgcn.cost.survey import Exchange, Survey
-from dgcn.layout import Layout
+from dgcn.layout import FEATURE_PANEL_WIDTH, Layout
 
 _RUNTIME_BYTES = 220 << 20
 """Python, torch's CPU build and the transport: about 240 MiB in a fresh process, and 190 in a fork of --nproc."""
@@ -23,7 +23,7 @@ _PARAMETER_BYTES = 32
 _POOL_SLACK = 1.2
 """The kernel keeps idle buffers mapped."""
 _PANEL_COLUMNS = 64
-"""Of the operand, which the kernel packs; and of the features, when their product replaces them."""
+"""Of the operand, which the kernel packs."""
 
 
 def peak_memory(
@@ -123,7 +123,7 @@ class _Memory:
         for step in self._steps:
             size = self._vertices(step.reach) * float(step.width * value_bytes)
             if step.kind == "constant product":
-                width = min(step.width, _PANEL_COLUMNS) if self._replaces_features else step.width
+                width = min(step.width, FEATURE_PANEL_WIDTH) if self._replaces_features else step.width
                 peak = self._buffers(None, width) + self._replaces_features * 4.0 * width * everything
                 continue
             is_product = step.kind == "product"

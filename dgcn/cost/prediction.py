@@ -7,6 +7,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from dgcn.choices import EXACT_BITS, packed_row_bytes
 from dgcn.cost.memory import peak_memory
 from dgcn.cost.steps import steps_of
 from dgcn.cost.survey import Exchange, Survey
@@ -90,7 +91,7 @@ def _ring_bytes(shape: GridShape, size: int) -> int:
 
 
 def _row_bytes(width: int, bits: int, value_bytes: int) -> int:
-    return width * value_bytes if bits == 32 else 4 + -(-width * bits // 8)
+    return width * value_bytes if bits == EXACT_BITS else packed_row_bytes(width, bits)
 
 
 def _messages(layout: Layout, overlap: bool) -> int:

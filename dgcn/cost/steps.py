@@ -9,10 +9,9 @@ from typing import Literal
 
 from dgcn.cost.workload import Workload
 from dgcn.errors import UsageError
+from dgcn.layout import DEEP_PRUNING
 
 Kind = Literal["product", "constant product", "linear", "layer norm", "batch norm", "activation", "sum", "copy"]
-
-_DEEP_PRUNING = 3
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ class _Trace:
 def _stack(trace: _Trace, workload: Workload, classes: int) -> None:
     layers, hidden, all_rows = workload.layers, workload.hidden, workload.norm == "batch"
     if workload.residual:
-        trace.start(layers, 0 if all_rows else min(layers, _DEEP_PRUNING), narrow=True)
+        trace.start(layers, 0 if all_rows else min(layers, DEEP_PRUNING), narrow=True)
         trace.linear(hidden)
         for _ in trace.stages(layers):
             trace.activate()
@@ -148,7 +147,7 @@ def _stack(trace: _Trace, workload: Workload, classes: int) -> None:
 
 
 def _appnp(trace: _Trace, workload: Workload, classes: int) -> None:
-    trace.start(workload.hops, min(workload.hops, _DEEP_PRUNING), narrow=workload.norm != "batch")
+    trace.start(workload.hops, min(workload.hops, DEEP_PRUNING), narrow=workload.norm != "batch")
     for _ in trace.stages(workload.layers - 1):
         trace.linear(workload.hidden)
         trace.activate()
@@ -159,7 +158,7 @@ def _appnp(trace: _Trace, workload: Workload, classes: int) -> None:
 
 
 def _gcn2(trace: _Trace, workload: Workload, classes: int) -> None:
-    trace.start(workload.layers, 0 if workload.norm == "batch" else min(workload.layers, _DEEP_PRUNING), narrow=True)
+    trace.start(workload.layers, 0 if workload.norm == "batch" else min(workload.layers, DEEP_PRUNING), narrow=True)
     trace.linear(workload.hidden)
     trace.activate(normalise=False)
     for _ in trace.stages(workload.layers):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 from dgcn.errors import UsageError
 
@@ -32,10 +30,6 @@ class Workload:
         for name in ("layers", "hidden", "hops"):
             if getattr(self, name) < 1:
                 raise UsageError(f"a model needs {name} of at least 1, not {getattr(self, name)}")
-
-    @classmethod
-    def from_flags(cls, flags: Mapping[str, Any]) -> Workload:
-        return cls(**{field.name: flags[field.name] for field in fields(cls) if field.name in flags})
 
     @property
     def value_bytes(self) -> int:

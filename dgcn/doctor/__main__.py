@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from dgcn.arguments import options_from
 from dgcn.errors import DgcnError
 from dgcn.launch import LaunchOptions, Parser, add_launch_arguments, fail_early, run_command
 
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add_launch_arguments(parser)
     try:
-        options = LaunchOptions.from_arguments(parser.parse_args(arguments))
+        options = options_from(LaunchOptions, parser.parse_args(arguments))
     except DgcnError as error:
         return fail_early(str(error))
 

@@ -150,10 +150,3 @@ class Kernel(Protocol):
 
     def dequantise_rows(self, packed: Tensor, width: int, bits: int, out: Tensor | None = None) -> Tensor:
         """An unbiased estimate of the rows given to `quantise_rows`."""
-
-
-ACTIVATION_BITS = (16, 8, 4, 2)
-
-
-def packed_row_bytes(width: int, bits: int) -> int:
-    return 4 + -(-width * bits // 8)

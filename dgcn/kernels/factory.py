@@ -7,14 +7,13 @@ import os
 
 import torch
 
+from dgcn.choices import KERNELS
 from dgcn.errors import UsageError
 from dgcn.kernels.base import Kernel
 from dgcn.kernels.native_kernel import NativeKernel
 from dgcn.kernels.native_library import NativeUnavailableError, load_library
 from dgcn.kernels.torch_kernel import TorchKernel
 from dgcn.kernels.torch_products import TorchScatterProduct, TorchSparseProduct
-
-KERNEL_NAMES = ("auto", "native", "torch", "torch-sparse", "torch-scatter")
 
 
 def make_kernel(name: str = "auto", device: torch.device | str = "cpu") -> Kernel:
@@ -23,8 +22,8 @@ def make_kernel(name: str = "auto", device: torch.device | str = "cpu") -> Kerne
     The variable DGCN_ISA (avx512, avx2 or portable) overrides the native kernel's choice of instruction set.
     """
     device = torch.device(device)
-    if name not in KERNEL_NAMES:
-        raise UsageError(f"unknown kernel {name!r}; choose one of {', '.join(KERNEL_NAMES)}")
+    if name not in KERNELS:
+        raise UsageError(f"unknown kernel {name!r}; choose one of {', '.join(KERNELS)}")
     if name in ("torch-sparse", "torch-scatter"):
         return _extension_kernel(name, device)
     if name == "native" and device.type != "cpu":

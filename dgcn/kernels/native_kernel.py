@@ -7,9 +7,10 @@ import ctypes
 import torch
 from torch import Tensor
 
+from dgcn.choices import packed_row_bytes
 from dgcn.errors import UsageError
 from dgcn.kernels import native_requests as requests
-from dgcn.kernels.base import Block, DropoutMask, Product, packed_row_bytes
+from dgcn.kernels.base import Block, DropoutMask, Product
 from dgcn.kernels.native_library import INSTRUCTION_SETS, Context, supported_instruction_sets
 from dgcn.kernels.native_product import BlockProduct, LayoutProduct, is_small
 from dgcn.kernels.native_requests import Operands, address, check_shape, is_plain, matrix

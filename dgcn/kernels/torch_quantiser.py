@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from dgcn.choices import QUANTISED_BITS, packed_row_bytes
 from dgcn.errors import UsageError
-from dgcn.kernels.base import ACTIVATION_BITS, packed_row_bytes
 from dgcn.kernels.noise import NOISE_BITS, counter_noise
 from dgcn.quantise import pack_fields, round_stochastic, unpack_fields
 
@@ -19,7 +19,7 @@ _UPPER_HALF = -0x10000
 
 
 def check_bits(bits: int) -> None:
-    if bits not in ACTIVATION_BITS:
+    if bits not in QUANTISED_BITS:
         raise UsageError(f"activations are quantised to 16, 8, 4 or 2 bits, not {bits}")
 
 

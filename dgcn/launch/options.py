@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from dgcn.errors import UsageError
 
@@ -34,10 +34,6 @@ class LaunchOptions:
                 raise UsageError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
         if self.device == "cpu" and self.backend == "nccl":
             raise UsageError("--backend nccl needs GPUs; with --device cpu, use gloo or mpi")
-
-    @classmethod
-    def from_arguments(cls, arguments: argparse.Namespace) -> LaunchOptions:
-        return cls(**{field.name: getattr(arguments, field.name) for field in fields(cls)})
 
     @property
     def startup_timeout(self) -> float:

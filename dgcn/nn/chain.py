@@ -51,7 +51,8 @@ def _stages(steps: Sequence[Dense | Sparse]) -> Iterator[tuple[list[Dense], Dens
         if step.hop.travels_in_panels:
             yield waiting, step
         else:
-            yield from (([], single) for single in (*waiting, step))
+            yield from (([], single) for single in waiting)
+            yield [], step
         waiting = []
     yield from (([], single) for single in waiting)
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from dgcn.errors import UsageError
 from dgcn.graph import Edges, EdgeWeights, Graph, as_edges, as_hop
+from dgcn.layout import DEEP_PRUNING
 from dgcn.nn.chain import dense, run_chain
 from dgcn.nn.dropout import activate, check_rate, draw_mask
 from dgcn.nn.layers import APPNP, GCN2Conv, GCNConv, GINConv, SAGEConv, reset_children
@@ -21,9 +22,7 @@ from dgcn.nn.norms import make_norms
 from dgcn.nn.recompute import Stage, State, run_recomputed, run_stages
 from dgcn.nn.steps import Activation, Dense, Sparse
 from dgcn.summa.hop import Slice
-
-_DEEP_PRUNING = 3
-"""A pruned hop has its own copy of the adjacency, so models that are meant to be deep prune only their last few."""
+from dgcn.summa.selection import select_rows
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ class Model(nn.Module):
             found = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
             raise UsageError(f"the model takes this rank's features, of shape {list(expected)}, not {found}")
         if hop.input_rows is not None:
-            x = x.index_select(0, hop.input_rows)
+            x = select_rows(x, hop.input_rows, hop.local.kernel)
         return _Rows.before(path[0]).activate(x, None, self.input_dropout if self.training else 0.0, relu=False)
 
     def _through(self, stages: Sequence[Stage], path: Sequence[Neighbours], *state: Tensor) -> State:
@@ -189,7 +188,7 @@ class _Stack(Model):
         if self._needs_all_rows:
             return (0 if self.residual else 1), False
         if self.residual:
-            return min(self.num_layers, _DEEP_PRUNING), True
+            return min(self.num_layers, DEEP_PRUNING), True
         # Untouched features have a constant product, which is cheaper than any pruning.
         return self.num_layers, self.training and self.input_dropout > 0
 
@@ -298,7 +297,7 @@ class APPNPNet(Model):
         return self.prop.K
 
     def _prunable(self) -> tuple[int, bool]:
-        return min(self._depth, _DEEP_PRUNING), not self._needs_all_rows
+        return min(self._depth, DEEP_PRUNING), not self._needs_all_rows
 
     def _hidden(self, x: Tensor, path: Sequence[Neighbours]) -> Tensor:
         rows = _Rows.before(path[0])
@@ -338,7 +337,7 @@ class GCNII(Model):
         return True
 
     def _prunable(self) -> tuple[int, bool]:
-        return (0 if self._needs_all_rows else min(self.num_layers, _DEEP_PRUNING)), True
+        return (0 if self._needs_all_rows else min(self.num_layers, DEEP_PRUNING)), True
 
     def _layer(self, index: int, neighbours: Neighbours, x: Tensor, start: Tensor) -> State:
         start = neighbours.hop.keep(start)

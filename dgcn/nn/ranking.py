@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dgcn.comm import Communicator
+from dgcn.comm import Communicator, exchange
 
 
 def ranking_tallies(scores: Tensor, targets: Tensor, world: Communicator) -> Tensor:
@@ -31,12 +31,7 @@ def ranking_tallies(scores: Tensor, targets: Tensor, world: Communicator) -> Ten
 
 def _own_columns(table: Tensor, world: Communicator) -> Tensor:
     """Of all ranks' rows of a table [rows, columns, 2], this rank's share of the columns."""
-    counts = torch.empty(world.size, dtype=torch.int64, device=world.device)
-    world.all_gather(counts, torch.tensor([len(table)], device=world.device), kind="control").wait()
     parts = table.tensor_split(world.size, dim=1)
-    rows, width = counts.tolist(), parts[world.rank].shape[1]
-    outgoing = torch.cat([part.reshape(-1, 2) for part in parts])
-    incoming = table.new_empty(sum(rows) * width, 2)
-    sent = [len(table) * part.shape[1] for part in parts]
-    world.all_to_all(incoming, outgoing, [count * width for count in rows], sent, kind="control").wait()
-    return incoming.view(sum(rows), width, 2)
+    incoming, _ = exchange(world, [part.reshape(-1, 2) for part in parts], kind="control")
+    width = parts[world.rank].shape[1]
+    return incoming.view(len(incoming) // max(1, width), width, 2)

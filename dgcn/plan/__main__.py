@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Sequence
 
+from dgcn.arguments import options_from
 from dgcn.cost import Survey, Workload, survey_graph, survey_sizes
 from dgcn.cost.random_graph import USUAL_SKEW
 from dgcn.errors import DataError, DgcnError, UsageError
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _survey(arguments: argparse.Namespace) -> Survey:
-    workload = Workload.from_flags(vars(arguments))
+    workload = options_from(Workload, arguments)
     if (sizes := sizes_from(arguments)) is not None:
         return survey_sizes(sizes, workload, USUAL_SKEW if arguments.skew is None else arguments.skew)
     largest = max(

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dgcn.arguments import MOST_PLANNED_RANKS
 from dgcn.cost import Prediction, Survey, choose, predict
-from dgcn.plan.flags import MOST_RANKS
 from dgcn.shape import GridShape
 from dgcn.units import readable_memory
 
@@ -44,7 +44,7 @@ def _fewest_ranks(survey: Survey, memory: float) -> Advice:
     tried = [_best(survey, 1, memory)]
     while (last := tried[-1]).peak_memory_bytes > memory:
         levelled_off = len(tried) > 3 and last.peak_memory_bytes > 0.99 * tried[-2].peak_memory_bytes
-        if levelled_off or last.shape.size >= MOST_RANKS:
+        if levelled_off or last.shape.size >= MOST_PLANNED_RANKS:
             least = readable_memory(last.peak_memory_bytes)
             return Advice(tried[-4:], verdict=f"Nothing fits in {readable_memory(memory)}: a rank still needs {least}.")
         tried.append(_best(survey, 2 * last.shape.size, memory))

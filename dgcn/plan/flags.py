@@ -6,16 +6,14 @@ import argparse
 import math
 from dataclasses import replace
 
-from dgcn.arguments import at_least
+from dgcn.arguments import at_least, planned_grid, planned_ranks
 from dgcn.cost import Sizes
 from dgcn.cost.random_graph import USUAL_SKEW
 from dgcn.errors import UsageError
 from dgcn.launch import Parser
 from dgcn.partition.request import ORDERS, GraphRequest
-from dgcn.shape import GridShape
 from dgcn.train.model_flags import add_model_arguments
-
-MOST_RANKS = 65_536
+from dgcn.train.run_flags import add_exchange_arguments
 
 # Every graph is taken as undirected, which is how it is usually trained.
 PUBLISHED = {
@@ -65,11 +63,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("the job").add_argument
     add("--ranks", type=_ranks, nargs="+", metavar="N", help="the best grid for each; for one count, every grid")
-    add("--grid", type=_grid, nargs="+", metavar="RxC", help="just these grids")
+    add("--grid", type=planned_grid, nargs="+", metavar="RxC", help="just these grids")
     add("--memory", metavar="SIZE", help="of one rank, such as 64G; alone, it finds how many ranks you need")
-    add("--activation-bits", type=int, choices=[32, 16, 8, 4, 2], default=32, help="of exchanged rows (32, exact)")
-    add("--dtype", choices=["float32", "bf16"], default="float32", help="of activations (%(default)s)")
-    add("--overlap", action=argparse.BooleanOptionalAction, default=True, help="multiply while rows travel (on)")
+    add_exchange_arguments(add)
     add("--eval-every", type=at_least(0), default=1, metavar="N", help="0 saves the memory of evaluation (1)")
     add("--json", action="store_true", help="print the figures as JSON")
     add_model_arguments(parser)
@@ -112,18 +108,7 @@ def _count(text: str) -> int:
 
 
 def _ranks(text: str) -> int:
-    if (ranks := _count(text)) > MOST_RANKS:
-        raise argparse.ArgumentTypeError(f"plans are for up to {MOST_RANKS:,} ranks, not {ranks:,}")
-    return ranks
-
-
-def _grid(text: str) -> GridShape:
-    try:
-        shape = GridShape.parse(text)
-    except UsageError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    _ranks(str(shape.size))
-    return shape
+    return planned_ranks(_count(text))
 
 
 def _published(text: str) -> Sizes:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import dgcn
+from dgcn.arguments import options_from
 from dgcn.comm import Communicator, gather_json, together
 from dgcn.errors import DataError, UsageError
 from dgcn.graph import Graph
@@ -38,7 +39,7 @@ def predict(world: Communicator, config: PredictConfig) -> None:
     require_same_flags(world, asdict(options) | asdict(config.data))
     grid = Grid(world, None if options.grid == "auto" else options.grid)
     run = TrainedRun.read(world, Path(options.run).expanduser())
-    facts, settings = run.record.facts, ModelOptions.from_flags(run.flags)
+    facts, settings = run.record.facts, options_from(ModelOptions, run.flags)
     if options.output == "probabilities" and facts["task"] == "regression":
         raise UsageError(f"{run.path} is a regression, which has no probabilities; leave out --output")
     model = make_model(settings, facts["num_features"], facts["num_classes"], seed=0).to(grid.device).eval()

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dgcn.arguments import grid_or_auto, options_from
+from dgcn.choices import KERNELS
 from dgcn.errors import UsageError
 from dgcn.launch import Parser
 from dgcn.launch.options import LaunchOptions, add_launch_arguments
 from dgcn.partition.request import GraphRequest, add_graph_arguments
-from dgcn.train.run_flags import KERNELS
 
 FORMATS = (".csv", ".csv.gz", ".parquet", ".npy")
 
@@ -89,4 +89,4 @@ def parse_config(argv: Sequence[str]) -> PredictConfig:
         data.check()
     if result.format == ".npy" and result.with_labels:
         raise UsageError("an .npy file holds one array, so --with-labels needs .csv or .parquet")
-    return PredictConfig(result, data, LaunchOptions.from_arguments(arguments))
+    return PredictConfig(result, data, options_from(LaunchOptions, arguments))

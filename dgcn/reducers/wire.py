@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from dgcn.comm import Communicator, Reduction, Work
+from dgcn.comm import Communicator, Reduction, Work, bytes_of
 
 T = TypeVar("T")
 
@@ -88,8 +88,7 @@ def pass_along(payload: Tensor) -> Exchange[Tensor]:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    # A vector of one element counts as contiguous whatever its stride, which `view` then refuses.
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return bytes_of(tensor.contiguous())
 
 
 def from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:

@@ -48,7 +48,7 @@ class Run:
 
     @property
     def grid(self) -> str:
-        return str(self.summary.get("grid") or self.record.get("grid") or "")
+        return str(self.summary.get("grid") or "")
 
     @property
     def graph(self) -> str:

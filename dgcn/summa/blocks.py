@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dgcn.comm import Communicator
+from dgcn.comm import Communicator, exchange
 from dgcn.kernels import Block, Kernel
 from dgcn.partition.source import EdgeRows
 
@@ -40,15 +40,5 @@ def deliver_block(
 
 
 def swap(parts: Sequence[Tensor], group: Communicator) -> Tensor:
-    """Send `parts[p]` to peer p, and return what the peers sent, joined in rank order, on the CPU."""
-    if group.size == 1:
-        return parts[0]
-    sent = [len(part) for part in parts]
-    counts = torch.empty(group.size, dtype=torch.int64, device=group.device)
-    ones = [1] * group.size
-    group.all_to_all(counts, torch.tensor(sent, device=group.device), ones, ones, kind="adjacency").wait()
-    received = counts.tolist()
-    outgoing = torch.cat(list(parts)).to(group.device)
-    incoming = outgoing.new_empty(sum(received), *outgoing.shape[1:])
-    group.all_to_all(incoming, outgoing, received, sent, kind="adjacency").wait()
-    return incoming.cpu()
+    """Send `parts[p]` to peer p, and return what the peers sent, joined in rank order."""
+    return exchange(group, parts, kind="adjacency")[0]

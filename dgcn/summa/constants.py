@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from dgcn.errors import UsageError
+from dgcn.layout import FEATURE_PANEL_WIDTH
 from dgcn.summa.operators import Operator
-
-_PANEL_WIDTH = 64
 
 
 class ConstantProducts:
@@ -32,7 +31,7 @@ class ConstantProducts:
         if not in_place:
             self.by_operator[operator] = multiply(features)
             return
-        for panel in features.split(_PANEL_WIDTH, 1):
+        for panel in features.split(FEATURE_PANEL_WIDTH, 1):
             panel.copy_(multiply(panel))
         self.by_operator[operator] = features.detach()
         features.data = features.new_full((), torch.nan).expand_as(features)

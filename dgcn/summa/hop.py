@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dgcn.choices import EXACT_BITS
 from dgcn.errors import UsageError
 from dgcn.grid import Grid
 from dgcn.kernels import Kernel
@@ -21,6 +22,7 @@ from dgcn.summa.epilogue import Epilogue
 from dgcn.summa.operators import Operator
 from dgcn.summa.plan import Plan, RowWork, Terms
 from dgcn.summa.routes import Demand, Route, make_route
+from dgcn.summa.selection import select_rows
 from dgcn.summa.wire import Wire
 
 
@@ -97,13 +99,9 @@ class Hop:
         layout = self.local.adjacency.layout
         return self.local.wire.overlap and layout.panels(max(layout.shape.rows, layout.shape.columns)) > 1
 
-    def at_outputs(self, values: Tensor) -> Tensor:
-        """Of a tensor over the whole slice, the rows of the outputs."""
-        return values if self.outputs is None else values[self.outputs.to(values.device)]
-
     def keep(self, x: Tensor) -> Tensor:
         """Of a matrix over the inputs, the rows of the outputs."""
-        return x if self._kept is None else x.index_select(0, self._kept)
+        return x if self._kept is None else select_rows(x, self._kept, self.local.kernel)
 
     def propagate(self, x: Tensor, operator: Operator, *, training: bool = True) -> Tensor:
         """The operator times x, recorded by autograd. The result may be a cached constant: do not change it."""
@@ -119,7 +117,7 @@ class Hop:
 
     def wire(self, *, training: bool) -> Wire:
         """Only training steps may quantise."""
-        return self.local.wire if training and torch.is_grad_enabled() else replace(self.local.wire, bits=32)
+        return self.local.wire if training and torch.is_grad_enabled() else replace(self.local.wire, bits=EXACT_BITS)
 
     def multiply(
         self,

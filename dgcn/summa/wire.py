@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dgcn.choices import EXACT_BITS
 from dgcn.kernels import Kernel
 from dgcn.keys import KeyStream
 from dgcn.summa.routes import Axis
@@ -23,11 +24,11 @@ class Wire:
     timer: PhaseTimer
     rounding: KeyStream
     overlap: bool
-    bits: int = 32
+    bits: int = EXACT_BITS
 
     def send(self, axis: Axis, rows: Tensor, sent: list[int], received: list[int]) -> Arrival:
         width = rows.shape[1]
-        if self.bits < 32:
+        if self.bits != EXACT_BITS:
             with self.timer.phase("quantisation"):
                 rows = self.kernel.quantise_rows(rows, self.bits, self.rounding.draw())
         with self.timer.phase(axis.phase):

@@ -79,9 +79,9 @@ def parse_config(argv: Sequence[str]) -> TrainConfig:
         arguments = parser.parse_args(line.arguments)
     config = TrainConfig(
         GraphRequest.from_arguments(arguments),
-        LaunchOptions.from_arguments(arguments),
+        options_from(LaunchOptions, arguments),
         options_from(ModelOptions, arguments),
-        UpdateOptions.from_arguments(arguments),
+        options_from(UpdateOptions, arguments),
         options_from(ProductOptions, arguments),
         options_from(LoopOptions, arguments),
         options_from(OutputOptions, arguments),

@@ -11,7 +11,8 @@ import numpy as np
 import psutil
 import torch
 
-from dgcn.comm import Communicator, gather_json, together
+from dgcn.arguments import options_from
+from dgcn.comm import Communicator, exchange, gather_json, together
 from dgcn.cost import Workload, choose, predict, survey_graph
 from dgcn.cost.scanning import Team
 from dgcn.partition.source import GraphSource
@@ -26,7 +27,7 @@ def choose_grid(world: Communicator, store: GraphSource, config: TrainConfig) ->
     if world.size == 1:
         return GridShape(1, 1), "the only shape"
     memory = _memory_per_rank(world)
-    workload = Workload.from_flags(config.flags())
+    workload = options_from(Workload, config.flags())
     survey = survey_graph(store, workload, sample_entries=_SAMPLE_ENTRIES, team=_Ranks(world))
     verdict = None
     if world.rank == 0:
@@ -50,12 +51,8 @@ class _Ranks(Team):
         return tensor.cpu().numpy()
 
     def join(self, values: np.ndarray) -> np.ndarray:
-        lengths = gather_json(self._world, len(values))
-        sent, received = [len(values)] + [0] * (self.size - 1), lengths if self.rank == 0 else [0] * self.size
-        own = torch.from_numpy(values).to(self._world.device)
-        joined = own.new_empty(sum(received))
-        self._world.all_to_all(joined, own, received, sent, kind="control").wait()
-        return joined.cpu().numpy()
+        own = torch.from_numpy(values)
+        return exchange(self._world, [own, *[own[:0]] * (self.size - 1)], kind="control")[0].numpy()
 
 
 def _memory_per_rank(world: Communicator) -> float:

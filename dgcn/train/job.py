@@ -18,7 +18,6 @@ from dgcn.metric_names import chosen_metric
 from dgcn.partition import ensure_store
 from dgcn.partition.store import Store
 from dgcn.train import schedules
-from dgcn.train.board import require_tensorboard
 from dgcn.train.checkpoints import all_finite
 from dgcn.train.config import TrainConfig
 from dgcn.train.console import Console
@@ -32,6 +31,7 @@ from dgcn.train.start_up import open_everywhere, require_same_flags
 from dgcn.train.starting_point import Earlier, find_earlier, inherited_schema, make_record
 from dgcn.train.state import TrainingState, copy_weights
 from dgcn.train.summary import describe_job
+from dgcn.train.tensorboard_log import require_tensorboard
 from dgcn.train.updates import Updater, checked_reducer
 from dgcn.train.weights import load_weights, write_weights
 

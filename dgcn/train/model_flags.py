@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from dgcn.arguments import at_least
@@ -53,11 +52,6 @@ class ModelOptions:
             if self.model not in models and value != getattr(ModelOptions, name):
                 flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
                 raise UsageError(f"{flag} applies to --model {' or '.join(models)}, not to {self.model}")
-
-    @classmethod
-    def from_flags(cls, flags: Mapping[str, Any]) -> ModelOptions:
-        """From a saved configuration, whose other settings are ignored."""
-        return cls(**{field.name: flags[field.name] for field in fields(cls) if field.name in flags})
 
     @property
     def is_plain_gcn(self) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 
 from dgcn.comm import together
 from dgcn.grid import Grid
-from dgcn.train.board import Board
 from dgcn.train.checkpoints import all_finite, set_aside_after, write_checkpoint
 from dgcn.train.config import TrainConfig
 from dgcn.train.console import Console
@@ -16,6 +15,7 @@ from dgcn.train.loop import diverged
 from dgcn.train.phases import PhaseTotals
 from dgcn.train.run_folder import CHECKPOINTS, TENSORBOARD, RunFolder, RunRecord
 from dgcn.train.state import TrainingState
+from dgcn.train.tensorboard_log import TensorBoardLog
 
 CHECKPOINT_SECONDS = 180.0
 
@@ -60,7 +60,7 @@ class Recorder(Tally):
         super().__init__(phases)
         self._grid, self._config, self._record, self._folder, self._console = grid, config, record, folder, console
         self._last_saved = time.monotonic()
-        self._board: Board | None = None
+        self._board: TensorBoardLog | None = None
 
     def begin(self, epoch: int) -> None:
         """Collective: the first change to the folder, for a run that has done `epoch` epochs."""
@@ -71,7 +71,7 @@ class Recorder(Tally):
                     self.note(line)
                 set_aside_after(self._folder.path / CHECKPOINTS, epoch)
                 if self._config.output.tensorboard:
-                    self._board = Board(self._folder.path / TENSORBOARD, epoch + 1, self._console.warn)
+                    self._board = TensorBoardLog(self._folder.path / TENSORBOARD, epoch + 1, self._console.warn)
 
     def wants_checkpoint(self, epoch: int) -> bool:
         every = self._config.output.checkpoint_every

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from dgcn.errors import UsageError
@@ -43,10 +43,6 @@ class UpdateOptions:
             raise UsageError("--momentum needs --optimizer sgd; Adam has its own")
         if self.flush_every % self.aggregate_every:
             raise UsageError("--flush-every must be a multiple of --aggregate-every, since a flush communicates")
-
-    @classmethod
-    def from_arguments(cls, arguments: argparse.Namespace) -> UpdateOptions:
-        return cls(**{field.name: getattr(arguments, field.name) for field in fields(cls)})
 
 
 class _ListReducers(argparse.Action):

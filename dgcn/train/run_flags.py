@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from dgcn.arguments import at_least, grid_or_auto
+from dgcn.choices import ACTIVATION_BITS, EXACT_BITS, KERNELS
 from dgcn.errors import UsageError
-
-KERNELS = ("auto", "native", "torch", "torch-sparse", "torch-scatter")
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class ProductOptions:
     schedule: str = "stationary"
     kernel: str = "auto"
     dtype: str = "float32"
-    activation_bits: int = 32
+    activation_bits: int = EXACT_BITS
     overlap: bool = True
 
 
@@ -64,21 +64,8 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("products").add_argument
     add("--grid", type=grid_or_auto, default=product.grid, metavar="RxC", help="the process grid (%(default)s)")
     add("--schedule", choices=["stationary", "classic"], default=product.schedule, help="which SUMMA (%(default)s)")
-    add(
-        "--kernel",
-        choices=KERNELS,
-        default=product.kernel,
-        help="the local products (%(default)s)",
-    )
-    add("--dtype", choices=["float32", "bf16"], default=product.dtype, help="of activations; sums are float32")
-    add(
-        "--activation-bits",
-        type=int,
-        choices=[32, 16, 8, 4, 2],
-        default=product.activation_bits,
-        help="quantise the rows that training steps exchange (32, exact)",
-    )
-    add("--overlap", action=switch, default=product.overlap, help="multiply while rows travel (on)")
+    add("--kernel", choices=KERNELS, default=product.kernel, help="the local products (%(default)s)")
+    add_exchange_arguments(add)
 
     add = parser.add_argument_group("output").add_argument
     add("--out", metavar="RUN", help="the run's folder (a fresh name under runs/)")
@@ -90,6 +77,14 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add("--runs", type=at_least(1), default=loop.runs, metavar="N", help="repeat the run, and report the median time")
     add("--tensorboard", action=switch, default=False, help="also log to RUN/tensorboard")
     add("--quiet", action="store_true", help="print only warnings and errors")
+
+
+def add_exchange_arguments(add: Callable[..., object]) -> None:
+    """How rows travel, which `dgcn plan` needs to know too."""
+    product, bits = ProductOptions(), "quantise the rows that training steps exchange (32, exact)"
+    add("--dtype", choices=["float32", "bf16"], default=product.dtype, help="of activations; sums are float32")
+    add("--activation-bits", type=int, choices=ACTIVATION_BITS, default=product.activation_bits, help=bits)
+    add("--overlap", action=argparse.BooleanOptionalAction, default=True, help="compute while rows travel (on)")
 
 
 def check_run_options(loop: LoopOptions, output: OutputOptions) -> None:

@@ -98,7 +98,6 @@ class Updater:
         self._steps = 0
         self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
         self._reducer = checked_reducer(options, world, seed)
-        self.needs_whole_gradients = self._reducer.needs_whole_gradients
         self._aggregator = Aggregator(
             model,
             self._reducer,

@@ -8,6 +8,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from dgcn.arguments import options_from
 from dgcn.cost import Prediction, Survey, Workload, choose, predict, survey_graph
 from dgcn.partition import ensure_store
 from dgcn.shape import GridShape
@@ -107,7 +108,7 @@ def main() -> None:
     options, flags = parser.parse_known_args()
     flags = ["--graph", options.graph, *flags]
     config = parse_config(flags)
-    survey = survey_graph(ensure_store(config.data), Workload.from_flags(config.flags()))
+    survey = survey_graph(ensure_store(config.data), options_from(Workload, config.flags()))
     points = [point for ranks in options.ranks for point in measure(survey, flags, ranks, options)]
     print_table(["Grid", "Bytes per epoch", "Set-up bytes", "Peak memory per rank"], map(cells, points))
     for path in options.plot:

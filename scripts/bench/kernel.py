@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from dgcn.choices import KERNELS
 from dgcn.kernels import Block, DropoutMask, Kernel, make_kernel
-from dgcn.kernels.factory import KERNEL_NAMES
 from dgcn.partition import GraphRequest, ensure_store
 from scripts.bench.common import print_table
 from scripts.bench.floors import Machine, measure_machine, print_machine
@@ -125,7 +125,7 @@ def main() -> None:
     parser.add_argument("--root", default="data")
     parser.add_argument("--widths", nargs="+", type=int, default=[16, 41, 256])
     parser.add_argument("--dense", action="store_true", help="time the tall dense products")
-    parser.add_argument("--kernel", choices=KERNEL_NAMES, default="native")
+    parser.add_argument("--kernel", choices=KERNELS, default="native")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--seconds", type=float, default=0.3, help="the least time spent on a row of the table")
     args = parser.parse_args()

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from statistics import fmean, stdev
 
+from dgcn.arguments import options_from
 from dgcn.launch import LaunchOptions, add_launch_arguments, run_command
 from dgcn.train.config import parse_config
 from dgcn.units import readable_bytes
@@ -48,7 +49,7 @@ def main() -> int:
         print_table(["Reducer", "Bytes per step", "Accuracy"], rows) if world.rank == 0 else list(rows)
         return 0
 
-    return run_command("scripts.bench.reducer_accuracy", sys.argv[1:], LaunchOptions.from_arguments(options), body)
+    return run_command("scripts.bench.reducer_accuracy", sys.argv[1:], options_from(LaunchOptions, options), body)
 
 
 if __name__ == "__main__":

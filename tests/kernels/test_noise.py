@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from dgcn.choices import QUANTISED_BITS, packed_row_bytes
 from dgcn.errors import UsageError
-from dgcn.kernels import DropoutMask, packed_row_bytes
-from dgcn.kernels.base import ACTIVATION_BITS
+from dgcn.kernels import DropoutMask
 from tests.kernels.cases import WIDTHS, Cases, assert_guards_intact, mask_on_cpu
 
 
@@ -55,7 +55,7 @@ def test_dropout_follows_the_vertex_and_feature_rather_than_the_position(kernel)
     assert torch.equal(kept(kernel, DropoutMask(0.5, 9, vertices.flip(0), 13), 20), whole.flip(0)[:, 13:33])
 
 
-@pytest.mark.parametrize("bits", ACTIVATION_BITS)
+@pytest.mark.parametrize("bits", QUANTISED_BITS)
 def test_quantiser_gives_the_twins_bytes_and_values(kernel, twin, bits):
     for width in (0, *WIDTHS):
         cases = Cases(width, kernel.device)
@@ -71,7 +71,7 @@ def test_quantiser_gives_the_twins_bytes_and_values(kernel, twin, bits):
         assert_guards_intact(out)
 
 
-@pytest.mark.parametrize("bits", ACTIVATION_BITS)
+@pytest.mark.parametrize("bits", QUANTISED_BITS)
 def test_quantiser_is_unbiased_and_within_one_level(kernel, bits):
     torch.set_num_threads(2)
     row, draws = Cases(0, kernel.device).floats(1, 21), 5000

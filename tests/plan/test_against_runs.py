@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from dgcn.arguments import options_from
 from dgcn.cost import Workload, choose, predict, survey_graph
 from dgcn.errors import DataError
 from dgcn.partition import ensure_store
@@ -44,7 +45,7 @@ def test_predicted_bytes_are_the_counted_ones(ranks, graph, tmp_path, flags):
     config = parse_config(flags)
     shape = GridShape.parse(config.product.grid)
     summary = train_on(ranks, shape.size, tmp_path, *flags)
-    prediction = predict(survey_graph(ensure_store(config.data), Workload.from_flags(config.flags())), shape)
+    prediction = predict(survey_graph(ensure_store(config.data), options_from(Workload, config.flags())), shape)
     assert prediction.activation_bytes == summary["epoch_bytes"]["activations"]
     assert prediction.gradient_bytes == pytest.approx(summary["epoch_bytes"]["gradients"], rel=0.05)
     assert prediction.setup_bytes == pytest.approx(sum(summary["setup_bytes"].values()), rel=0.05)

@@ -62,7 +62,7 @@ def test_thousands_of_ranks_need_no_torch_and_are_labelled_a_prediction():
         ("--like Reddit --edges nan", "whole number"),
         ("--like Reddit --train-share 66", "lie in [0, 1]"),
         ("--like Reddit --train-share 0", "above 0"),
-        ("--like Reddit --ranks 1e9", "up to 65,536 ranks"),
+        ("--like Reddit --ranks 1e9", "1 to 65,536 ranks"),
         ("--like Reddit --ranks 4 --grid 2x2", "exclude each other"),
         ("--like Reddit --memory lots", "--memory takes a size"),
         ("--like Reddit --order metis", "--order needs --graph"),

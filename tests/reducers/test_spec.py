@@ -2,7 +2,6 @@
 
 import re
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +11,9 @@ from dgcn.reducers import describe_reducers, make_reducer
 from dgcn.reducers.presets import PRESETS
 from dgcn.train.config import parse_config
 from tests.reducers.support import LOOPBACK, NAMES, assert_close, assert_replicas_agree, exact_sum, gradients, memory
+from tests.support.docs import PAGES, blocks
 
-MANUAL = Path(__file__).parents[2] / "docs" / "reducers.md"
+MANUAL = PAGES["reducers.md"]
 
 
 @pytest.mark.parametrize(
@@ -104,8 +104,7 @@ def test_what_cannot_work_is_refused_with_the_reason(spec, reason):
 @pytest.fixture
 def example(tmp_path):
     """The manual's own compressor, as a file."""
-    blocks = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
-    source = next(block for block in blocks if "(Compressor)" in block)
+    source = next(block for block in blocks(MANUAL, "python") if "(Compressor)" in block)
     assert len(source.splitlines()) <= 20
     (tmp_path / "mine.py").write_text(source)
     return tmp_path / "mine.py"
@@ -149,12 +148,12 @@ def test_the_manual_lists_every_preset_and_alias():
 
 
 def run_examples(world):
-    blocks = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    examples = blocks(MANUAL, "python")
     with torch.random.fork_rng(), pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
-        for block in blocks:
+        for block in examples:
             exec(block, {"__name__": __name__})
-    return len(blocks)
+    return len(examples)
 
 
 def test_the_manuals_examples_run(ranks):

@@ -80,7 +80,10 @@ class Whole:
 @contextmanager
 def cut_finely():
     """Makes a small graph travel as a large one does: in several panels, and in several passes over its width."""
-    with patch.object(layout, "_BUFFER_BYTES", 1), patch.object(layout.Layout, "panels", lambda _, size: 1 + 2 * (size > 1)):
+    with (
+        patch.object(layout, "_BUFFER_BYTES", 1),
+        patch.object(layout.Layout, "panels", lambda _, size: 1 + 2 * (size > 1)),
+    ):
         yield
 
 

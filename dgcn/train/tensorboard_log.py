@@ -16,7 +16,7 @@ def require_tensorboard() -> None:
         raise UsageError("--tensorboard needs the tensorboard package: pip install tensorboard")
 
 
-class Board:
+class TensorBoardLog:
     """A failure to write only ends the logging, since metrics.jsonl has the same numbers."""
 
     def __init__(self, folder: Path, first_epoch: int, warn: Callable[[str], None]) -> None:
