@@ -43,6 +43,8 @@ class _NotATensor:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
+            if name == "num_nodes":
+                raise _NoSuchAttribute("for num_nodes, use len(graph.x) on this rank, or graph.num_vertices for all")
             if not name.startswith("_") and hasattr(Tensor, name):
                 raise _NoSuchAttribute(*_not_a_tensor(name).args)
             raise AttributeError(f"a dgcn {type(self).__name__} has no attribute {name!r}")
@@ -105,6 +107,13 @@ class Graph(Vertices, _NotATensor):
     @property
     def num_features(self) -> int:
         return self.x.shape[1]
+
+    num_node_features = num_features
+
+    @property
+    def num_vertices(self) -> int:
+        """Of the whole graph."""
+        return self.facts.num_vertices
 
     @property
     def num_classes(self) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 from types import TracebackType
+from typing import Any, NoReturn
 
 from dgcn.comm import Communicator
 from dgcn.errors import UsageError
@@ -49,6 +50,13 @@ class Grid:
         self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Grid:
+        """A copy of a model goes on using the same ranks."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a grid cannot be saved, nor can a model or graph that holds one; save model.state_dict()")
 
     def __repr__(self) -> str:
         return f"Grid({self.shape}, rank={self.rank}, device={self.device}, transport={self.world.transport})"

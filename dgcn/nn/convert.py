@@ -82,9 +82,6 @@ class _GlobalNorm:
             return graph_layer_norm(self.grid, x, self.module.weight, self.module.bias, self.module.eps)
         return run_batch_norm(self.module, x, self.grid)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _GlobalNorm:
-        return _GlobalNorm(copy.deepcopy(self.module, memo), self.grid)
-
 
 class _Conversion:
     def __init__(self, grid: Grid) -> None:

@@ -14,6 +14,9 @@ from dgcn.comm import Communicator, gather_json
 from dgcn.errors import DgcnError, UsageError
 from dgcn.reducers.wire import as_bytes
 
+_ROUNDING = 1e-2
+"""Of a tensor's norm. The sums of two random initialisations are about one norm apart."""
+
 
 def all_equal(group: Communicator, value: Any) -> bool:
     if group.size == 1:
@@ -54,6 +57,22 @@ def compare_replicas(group: Communicator, tensors: Iterable[tuple[str, Tensor]])
         rank = differences[0][1]
         names = ", ".join(name for name, other, _, _ in differences if other == rank)
         raise DgcnError(f"the replicas have diverged: rank {rank} differs from rank 0 in {names}")
+
+
+@torch.no_grad()
+def require_alike(group: Communicator, tensors: Mapping[str, Tensor]) -> None:
+    """Raise on every rank if the tensors differ by more than rounding, which hosts of two kinds may do differently."""
+    floats = (tensor.float() for tensor in tensors.values())
+    marks = torch.stack([torch.stack([tensor.sum(), tensor.norm()]).to(group.device) for tensor in floats])
+    extremes = torch.stack([marks, -marks]).nan_to_num(0, 0, 0)
+    group.all_reduce(extremes, "max", kind="control").wait()
+    spreads, norms = extremes.sum(0).amax(1), extremes[0, :, 1]
+    differing = [name for name, apart in zip(tensors, (spreads > _ROUNDING * norms).tolist(), strict=True) if apart]
+    if differing:
+        raise UsageError(
+            f"the ranks hold different values of {', '.join(differing)}; after resetting or loading weights, "
+            "call dgcn.wrap or synchronise again, which copies rank 0's"
+        )
 
 
 def broadcast_from_first(group: Communicator, tensors: Iterable[Tensor]) -> None:

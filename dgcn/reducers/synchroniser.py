@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from dgcn.reducers.aggregator import Aggregate, Aggregator
 from dgcn.reducers.compressor import Compressor, require
 from dgcn.reducers.reducer import Reducer
+from dgcn.reducers.replicas import require_alike
+
+_PASSES_BETWEEN_CHECKS = 32
 
 
 class Synchroniser(Aggregator):
@@ -24,6 +27,7 @@ class Synchroniser(Aggregator):
         self._earlier: dict[str, Tensor] = {}
         """Sums of earlier passes, kept out of `.grad` during this one so that they are not summed again."""
         self._fresh: set[str] = set()
+        self._passes = 0
         previous = _attached_to(model)
         super().__init__(model, reducer, **options)
         for synchroniser in previous:
@@ -77,7 +81,8 @@ class Synchroniser(Aggregator):
     def _end_pass(self) -> None:
         self._at_end = None
         # torch.autograd.grad accumulates nothing, and so begins no step.
-        sums = None if self._backward is None else self.finish()
+        stepped = self._backward is not None
+        sums = self.finish() if stepped else None
         for name in self._fresh:
             self._parameters[name].grad = None
         for name, earlier in self._earlier.items():
@@ -87,6 +92,14 @@ class Synchroniser(Aggregator):
         self._earlier, self._fresh = {}, set()
         thawed = ", ".join(name for name, tensor in self._frozen.items() if tensor.requires_grad)
         require(not thawed, f"{thawed} became trainable after synchronise(); call it again")
+        if stepped:
+            self._check_now_and_then()
+
+    def _check_now_and_then(self) -> None:
+        """A script's own `reset_parameters()` would otherwise leave each rank training another model."""
+        due, self._passes = self._passes % _PASSES_BETWEEN_CHECKS == 0, self._passes + 1
+        if due and self.reducer.group.size > 1:
+            require_alike(self.reducer.group, dict(self._model.named_parameters()))
 
     def _abandon(self) -> None:
         if self._backward is not None and self._backward.step is not None:

@@ -1,3 +1,5 @@
+import copy
+import io
 import subprocess
 import sys
 
@@ -6,6 +8,7 @@ import torch
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.datasets import KarateClub
+from torch_geometric.nn.models import GCN
 
 import dgcn
 from dgcn.partition import GraphRequest, ensure_store
@@ -108,3 +111,46 @@ def test_giving_up_the_features_changes_neither_results_nor_the_users_data(recom
         assert graph.x.isnan().all() != keep
     assert_matches(*results, "gradients and outputs")
     assert torch.equal(data.x, Case().build().x)
+
+
+def reset_after_wrapping(world):
+    grid = dgcn.Grid(world)
+    graph = dgcn.distribute(Case().build().as_pyg(), grid)
+    model = dgcn.wrap(GCN(5, 4, 2, 3, norm="batch_norm"), grid)
+
+    def passes(count):
+        for _ in range(count):
+            dgcn.loss(model(graph.x, graph), graph, graph.train_mask).backward()
+
+    torch.manual_seed(world.rank)
+    for allowed in (1, 32):  # before the first pass, and after one
+        model.convs[1].reset_parameters()
+        with pytest.raises(dgcn.UsageError, match=r"different values of convs\.1\.lin\.weight; .* dgcn\.wrap"):
+            passes(allowed)
+        model = dgcn.wrap(model, grid)
+        with torch.no_grad():
+            model.convs[0].lin.weight.mul_(1 + 1e-6 * world.rank)  # as rounding on another kind of host
+        passes(1)
+    return model.convs[1].lin.weight.detach()
+
+
+def test_weights_that_are_reset_apart_are_an_error_until_wrapped_again(ranks):
+    assert torch.equal(*ranks.run(2, reset_after_wrapping))
+
+
+def test_a_twin_can_be_copied_and_says_what_to_save():
+    graph = dgcn.distribute(Case().build().as_pyg(), alone())
+    model = dgcn.wrap(GCN(5, 4, 2, 3, norm="batch_norm"), graph.grid)
+    best = copy.deepcopy(model)
+    assert torch.equal(best(graph.x, graph), model(graph.x, graph))
+    assert best.norms[0].module.num_batches_tracked == model.norms[0].module.num_batches_tracked == 1
+    with pytest.raises(dgcn.UsageError, match="state_dict"):
+        torch.save(model, io.BytesIO())
+
+
+def test_num_nodes_points_to_both_counts():
+    data = Case().build().as_pyg()
+    graph = dgcn.distribute(data, alone())
+    assert (graph.num_vertices, graph.num_node_features) == (data.num_nodes, data.num_node_features)
+    with pytest.raises(AttributeError, match=r"len\(graph.x\) .* graph.num_vertices"):
+        _ = graph.num_nodes
