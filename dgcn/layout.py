@@ -21,6 +21,8 @@ _MOST_PANELS = 3
 _LEAST_PANEL_ROWS = 2048
 _LEAST_PANEL_ENTRIES = 48
 """Per row of a tile. Every tile passes over its rows again, which only long rows can afford."""
+_LEAST_MESSAGE_WORK = 1 << 20
+"""In entries of a block, of which a row counts as eight. Multiplying fewer takes about as long as sending a message."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,7 @@ class Layout:
 
     def widest_pass(self) -> int:
         """How many feature columns one pass of a product takes, so that its exchange buffers stay bounded."""
-        peers = self.shape.rows + self.shape.columns - 2
-        bytes_per_column = max(1, 8 * peers * self.num_vertices // self.shape.size)
+        bytes_per_column = max(1, 8 * self._peers * self.num_vertices // self.shape.size)
         return max(1, _BUFFER_BYTES // bytes_per_column // _WIDTH_STEP) * _WIDTH_STEP
 
     def passes(self, width: int) -> list[range]:
@@ -65,4 +66,10 @@ class Layout:
         rows = (group_size - 1) * self.num_vertices // self.shape.size
         entries = (group_size - 1) * self.num_edges // max(1, self.num_vertices * self.shape.size)
         affordable = max(group_size - 1, entries // _LEAST_PANEL_ENTRIES)
-        return max(1, min(affordable, _MOST_PANELS, rows // _LEAST_PANEL_ROWS))
+        work = (self.num_edges + 8 * self.num_vertices) // self.shape.size
+        worthwhile = min(rows // _LEAST_PANEL_ROWS, work // _LEAST_MESSAGE_WORK // max(1, self._peers))
+        return max(1, min(affordable, worthwhile, _MOST_PANELS))
+
+    @property
+    def _peers(self) -> int:
+        return self.shape.rows + self.shape.columns - 2

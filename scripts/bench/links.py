@@ -53,10 +53,12 @@ class Training:
         timer.enabled, sent, start = True, world.traffic.total, time.perf_counter()
         self.losses.append(self._updater.step(self._learner.loss(len(self.losses) + 1)).item())
         seconds, timer.enabled = time.perf_counter() - start, False
-        talking = sum(s.seconds for name, s in timer.collect().items() if name.endswith(("exchange", "reduction")))
-        reports = gather_json(world, [seconds, seconds - talking, talking, world.traffic.total - sent])
-        totals = zip((max, fmean, fmean, sum), zip(*reports, strict=True), strict=True)
-        names = ("seconds", "computation", "communication", "bytes")
+        phases = {name: phase.seconds for name, phase in timer.collect().items()}
+        talking = sum(spent for name, spent in phases.items() if name.endswith(("exchange", "reduction")))
+        sparse = sum(spent for name, spent in phases.items() if name.endswith("sparse product"))
+        reports = gather_json(world, [seconds, seconds - talking, sparse, talking, world.traffic.total - sent])
+        totals = zip((max, fmean, fmean, fmean, sum), zip(*reports, strict=True), strict=True)
+        names = ("seconds", "computation", "sparse", "communication", "bytes")
         return {name: combine(values) for name, (combine, values) in zip(names, totals, strict=True)}
 
 
@@ -100,7 +102,8 @@ def hidden_shares(world: Communicator, options: argparse.Namespace) -> Iterator[
             yield [
                 *(text.replace("x", "×") for text in (str(grid.shape), model)),
                 f"{rate / 1e9:.1f} Gbit/s",
-                *map(readable_seconds, (*halves, serial["seconds"], overlapped["seconds"])),
+                f"{readable_seconds(serial['computation'])} ({serial['sparse'] / serial['computation']:.0%} sparse)",
+                *map(readable_seconds, (serial["communication"], serial["seconds"], overlapped["seconds"])),
                 f"{(serial['seconds'] - overlapped['seconds']) / min(halves):.0%}",
                 f"{gap:.0e}" if gap else "0",
             ]

@@ -7,6 +7,7 @@ import torch
 
 from dgcn.graph import Graph, as_hop
 from dgcn.grid import Grid
+from dgcn.layout import Layout
 from dgcn.nn import GCN, Objective
 from dgcn.shape import GridShape
 from tests.support.graphs import Case, assemble, assert_matches, cut_finely
@@ -80,3 +81,19 @@ def test_a_panel_leaves_before_the_next_is_computed_and_is_used_before_the_next_
         assert forward.count("s") > 1
         assert forward == "dds" * forward.count("s")
         assert backward == "rrg" * forward.count("s")
+
+
+@pytest.mark.parametrize(
+    ("shape", "vertices", "edges", "panels"),
+    [
+        ("2x1", 23_000, 11_000_000, 3),
+        ("2x2", 23_000, 11_000_000, 1),  # too little work for each message
+        ("2x2", 230_000, 110_000_000, 2),
+        ("2x1", 2_400_000, 120_000_000, 1),  # rows too short for more tiles
+        ("1x1", 230_000, 110_000_000, 1),
+    ],
+)
+def test_only_blocks_with_enough_work_are_cut_into_panels(shape, vertices, edges, panels):
+    grid = GridShape.parse(shape)
+    bounds = tuple(vertices * rank // grid.size for rank in range(grid.size + 1))
+    assert Layout(grid, bounds, edges).panels(grid.rows) == panels
