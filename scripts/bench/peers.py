@@ -11,11 +11,13 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 import numpy as np
+import psutil
 import scipy.sparse as sp
 from safetensors.numpy import save_file
 
@@ -29,6 +31,7 @@ from scripts.bench.standin import write_standin
 
 EPOCHS = 8
 LOSS_TOLERANCE = 1e-4
+SPARE_MEMORY = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -117,17 +120,29 @@ def run_peer(peer: str, folder: Path, losses: list[float], args: argparse.Namesp
     command = [sys.executable, "-m", "scripts.bench.peer_worker", peer, str(folder), "--device", args.device]
     command += ["--epochs", str(EPOCHS), "--enough", str(args.enough)]
     environment = os.environ | {"OMP_NUM_THREADS": str(args.threads), "DGLBACKEND": "pytorch"}
-    try:
-        done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, timeout=args.limit)
-    except subprocess.TimeoutExpired:
-        return f"no {LEAST_EPOCHS} epochs in {args.limit:g} s"
-    if done.returncode:
-        return "not installed" if done.returncode == NOT_INSTALLED else f"failed with status {done.returncode}"
-    epochs = [json.loads(line) for line in done.stdout.splitlines()]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as worker:
+        if reason := reason_to_stop(worker, args.limit):
+            worker.kill()
+            return reason
+        epochs = [json.loads(line) for line in worker.stdout]
+    if worker.returncode:
+        return "not installed" if worker.returncode == NOT_INSTALLED else f"failed with status {worker.returncode}"
     error = max(abs(epoch["loss"] / loss - 1) for epoch, loss in zip(epochs, losses, strict=False))
     if not error <= LOSS_TOLERANCE:
         raise SystemExit(f"the losses of {peer} differ from dgcn's: {[epoch['loss'] for epoch in epochs]}, {losses}")
     return Result(median(epoch["seconds"] for epoch in epochs[1:]), epochs[-1]["memory"], error)
+
+
+def reason_to_stop(worker: subprocess.Popen, limit: float) -> str | None:
+    """Waits for the worker to end, unless it takes too long or is about to take the machine down with it."""
+    deadline = time.monotonic() + limit
+    while worker.poll() is None:
+        if psutil.virtual_memory().available < SPARE_MEMORY:
+            return "out of memory"
+        if time.monotonic() > deadline:
+            return f"no {LEAST_EPOCHS} epochs in {limit:g} s"
+        time.sleep(0.1)
+    return None
 
 
 def time_cells(row: Row) -> list[object]:
