@@ -41,9 +41,13 @@ def run_training(*flags: object, launcher: Sequence[str] = (), deadline: float =
         )
 
 
+def table_line(cells: Sequence[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """As Markdown, each row as soon as it is known."""
-    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    print(f"{table_line(header)}\n|{'---|' * len(header)}", flush=True)
     for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+        print(table_line(row), flush=True)
     print()

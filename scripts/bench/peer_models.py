@@ -95,5 +95,5 @@ PEERS = {
     "PyG, torch CSR": pyg_on_csr,
     "PyG, torch-sparse": pyg_on_torch_sparse,
     "DGL": dgl_graph_conv,
-    "hand-tuned torch": hand_tuned_torch,
+    "Hand-tuned torch": hand_tuned_torch,
 }

@@ -1,12 +1,13 @@
 """dgcn and its peers on the same graph, weights and cores: seconds per epoch and peak memory, once the losses agree.
 
-    python -m scripts.bench.peers --data data
+    python -m scripts.bench.peers --data data --write docs/performance.md
 
 Missing stand-in graphs are written into that folder. docs/performance.md says how to install the peers.
 """
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from dgcn.units import readable_memory
 from scripts.bench.common import print_table, run_training
 from scripts.bench.epoch_floor import epoch_floor
 from scripts.bench.floors import measure_machine, print_machine
+from scripts.bench.pages import write_rows
 from scripts.bench.peer_models import PEERS
 from scripts.bench.peer_worker import LEAST_EPOCHS, NOT_INSTALLED
 from scripts.bench.standin import write_standin
@@ -121,7 +123,7 @@ def run_peer(peer: str, folder: Path, losses: list[float], args: argparse.Namesp
     command += ["--epochs", str(EPOCHS), "--enough", str(args.enough)]
     environment = os.environ | {"OMP_NUM_THREADS": str(args.threads), "DGLBACKEND": "pytorch"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as worker:
-        if reason := reason_to_stop(worker, args.limit):
+        if reason := reason_to_stop(worker, args.limit, args.memory):
             worker.kill()
             return reason
         epochs = [json.loads(line) for line in worker.stdout]
@@ -133,12 +135,14 @@ def run_peer(peer: str, folder: Path, losses: list[float], args: argparse.Namesp
     return Result(median(epoch["seconds"] for epoch in epochs[1:]), epochs[-1]["memory"], error)
 
 
-def reason_to_stop(worker: subprocess.Popen, limit: float) -> str | None:
+def reason_to_stop(worker: subprocess.Popen, limit: float, most_gib: float) -> str | None:
     """Waits for the worker to end, unless it takes too long or is about to take the machine down with it."""
     deadline = time.monotonic() + limit
     while worker.poll() is None:
         if psutil.virtual_memory().available < SPARE_MEMORY:
             return "out of memory"
+        if psutil.Process(worker.pid).memory_info().rss > most_gib * 2**30:
+            return f"over {most_gib:g} GiB"
         if time.monotonic() > deadline:
             return f"no {LEAST_EPOCHS} epochs in {limit:g} s"
         time.sleep(0.1)
@@ -153,7 +157,7 @@ def time_cells(row: Row) -> list[object]:
 
 def memory_cells(row: Row) -> list[object]:
     results = [*row.peers.values(), row.ours]
-    return [row.case, *(readable_memory(result.memory) if isinstance(result, Result) else "" for result in results)]
+    return [row.case, *(readable_memory(result.memory) if isinstance(result, Result) else "–" for result in results)]
 
 
 def main() -> None:
@@ -166,11 +170,26 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--enough", type=float, default=12, help="seconds after which a peer starts no more epochs")
     parser.add_argument("--limit", type=float, default=600, help="seconds after which a peer is stopped")
+    parser.add_argument("--memory", type=float, default=math.inf, help="GiB at which a peer is stopped")
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="put each finished case into this page's tables")
     args = parser.parse_args()
 
-    rows = [compare(CASES[name], args) for name in args.cases]
-    print_table(["Seconds per epoch", *args.peers, "dgcn", "Over the fastest peer", "Floor"], map(time_cells, rows))
-    print_table(["Peak memory", *args.peers, "dgcn"], map(memory_cells, rows))
+    tables = {
+        ("Seconds per epoch, layers × width", *args.peers, "dgcn", "Over the fastest peer", "Floor"): time_cells,
+        ("Peak memory, set-up included", *args.peers, "dgcn"): memory_cells,
+    }
+    rows: list[Row] = []
+
+    def write_page() -> None:
+        for header, cells in tables.items() if args.write else ():
+            write_rows(args.write, header, map(cells, rows))
+
+    write_page()  # a page without these tables is refused before the measuring
+    for name in args.cases:
+        rows.append(compare(CASES[name], args))
+        write_page()
+    for header, cells in tables.items():
+        print_table(header, map(cells, rows))
     if args.device == "cpu":
         print_machine(measure_machine(args.threads))
     if errors := [result.loss_error for row in rows for result in row.finished]:

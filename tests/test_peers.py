@@ -1,0 +1,39 @@
+"""The benchmark against the peers writes the manual's tables."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from scripts.bench.pages import write_rows
+from scripts.bench.peers import reason_to_stop
+from tests.support.commands import run_module
+from tests.support.docs import PAGES
+
+PAGE = "| Other | A |\n|---|---|\n| b | 0 |\n\n| Case | A |\n|---|---|\n| a | 1 |\n| b | 2 |\n| c | 3 |\n\nText.\n"
+
+
+def test_rows_replace_their_namesakes_in_one_table(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(PAGE)
+    write_rows(page, ["Case", "A"], [["d", 9], ["b", 7]])
+    assert page.read_text() == PAGE.replace("| b | 2 |\n| c | 3 |", "| b | 7 |\n| c | 3 |\n| d | 9 |")
+
+
+def test_a_page_is_refused_before_measuring_if_its_tables_have_other_peers(tmp_path):
+    page = shutil.copy(PAGES["performance.md"], tmp_path)
+    finished = run_module("scripts.bench.peers", "--data", tmp_path / "data", "--peers", "DGL", "--write", page)
+    assert "has no table with the header | Seconds per epoch, layers × width | DGL | dgcn |" in finished.stderr
+    assert not (tmp_path / "data").exists()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "gib", "reason"), [(0.2, 100, "no 2 epochs in 0.2 s"), (30, 0.001, "over 0.001 GiB")]
+)
+def test_a_peer_is_stopped_at_its_limits(seconds, gib, reason):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as worker:
+        try:
+            assert reason_to_stop(worker, seconds, gib) == reason
+        finally:
+            worker.kill()
