@@ -143,19 +143,6 @@ class Graph(Vertices, _NotATensor):
         self._local.dropout.seek(epoch)
         self._local.wire.rounding.seek(epoch)
 
-    def hops(self, mask: Tensor, depth: int, *, prune_features: bool = False) -> list[Hop]:
-        """One hop for each of `depth` layers, which together compute only what the vertices in `mask` need.
-
-        The first reads all of `x`, or with `prune_features` only its `input_rows`. Collective.
-        """
-        hops: list[Hop] = []
-        with self.grid.timer.phase("planning"):
-            outputs = self._whole.subset(mask)
-            for remaining in reversed(range(depth)):
-                hops.insert(0, self._whole.towards(outputs, prune_inputs=remaining > 0 or prune_features))
-                outputs = hops[0].inputs
-        return hops
-
     def __repr__(self) -> str:
         return f"Graph({len(self.positions)} of {self.facts.num_vertices} vertices on {self.grid})"
 
@@ -170,8 +157,18 @@ class Pruning:
     planned: dict[tuple[int, bool], list[Hop]] = field(default_factory=dict)
 
     def hops(self, depth: int, prune_features: bool) -> list[Hop]:
+        """One hop for each of `depth` layers, which together compute only what the wanted rows need.
+
+        The first reads all of `x`, or with `prune_features` only its `input_rows`. Collective at first use.
+        """
         if (depth, prune_features) not in self.planned:
-            self.planned[depth, prune_features] = self.graph.hops(self.mask, depth, prune_features=prune_features)
+            whole, hops = as_hop(self.graph), list[Hop]()
+            with self.graph.grid.timer.phase("planning"):
+                outputs = whole.subset(self.mask)
+                for remaining in reversed(range(depth)):
+                    hops.insert(0, whole.towards(outputs, prune_inputs=remaining > 0 or prune_features))
+                    outputs = hops[0].inputs
+            self.planned[depth, prune_features] = hops
         return self.planned[depth, prune_features]
 
     def select(self, values: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ def products(world, shape, overlap):
     with cut_finely():
         for case in CASES:
             graph = Graph(grid, case.source(), overlap=overlap)
-            inner, last = graph.hops(graph.train_mask, 2, prune_features=True)
+            inner, last = graph.prune(graph.train_mask).pruning.hops(2, prune_features=True)
             for reach, hop in ((None, as_hop(graph)), (0, last), (1, inner)):
                 for name, operator in OPERATORS.items():
                     x = random_rows(case, WIDTH, 0)[hop.input_origins].requires_grad_()
