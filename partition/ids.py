@@ -7,6 +7,7 @@ depends neither on the order of rows in a file nor on how the same numbering is 
 from __future__ import annotations
 
 import functools
+import unicodedata
 from collections.abc import Iterable
 from typing import TypeAlias
 
@@ -91,6 +92,14 @@ class VertexIds:
             return np.where(inside == ids, self._table[inside - first], -1)
         positions = np.searchsorted(values, inside)
         return np.where(values[positions] == ids, positions, -1)
+
+    def explain_missing(self, ids: Ids, index: int, cause: str) -> str:
+        """`cause`, unless the id is here in a form that looks the same."""
+        if self.is_text and isinstance(ids, pa.Array):
+            forms = [unicodedata.normalize(form, ids[index].as_py()) for form in ("NFC", "NFD")]
+            if (self.find(pa.array(forms, pa.large_string())) >= 0).any():
+                cause = "is spelled in two Unicode forms; save all the files in one, such as NFC"
+        return f"vertex {spell(ids, index)} {cause}"
 
     @functools.cached_property
     def _table(self) -> np.ndarray:

@@ -76,7 +76,10 @@ def _checked(action: argparse.Action, value: Any) -> Any:
 def _converted(action: argparse.Action, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError(f"takes one number or text, not {value!r}")
-    converted = action.type(str(value)) if callable(action.type) else str(value)
+    try:
+        converted = action.type(str(value)) if callable(action.type) else str(value)
+    except ValueError:
+        raise ValueError(f"takes a {'whole ' * (action.type is int)}number, not {value!r}") from None
     if action.choices is not None and converted not in action.choices:
         raise ValueError(f"is one of {', '.join(map(str, action.choices))}, not {value!r}")
     return converted

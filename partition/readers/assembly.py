@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from dgcn.errors import DataError
-from dgcn.partition.ids import Ids, VertexIds, spell
+from dgcn.partition.ids import Ids, VertexIds
 from dgcn.partition.raw import Context, RawGraph
 from dgcn.partition.readers.edge_lists import EdgeList, placed_edges
 from dgcn.partition.readers.loose import LooseFiles
@@ -165,6 +165,6 @@ def _positions(file: VertexFile[Any], ids: VertexIds, unknown: str, context: Con
     positions = ids.find(file.keys)
     if strangers := int(np.count_nonzero(positions < 0)):
         if context.request.unknown_vertices != "drop":
-            raise DataError(f"{file.name}: vertex {spell(file.keys, int(np.argmin(positions)))} {unknown}")
+            raise DataError(f"{file.name}: {ids.explain_missing(file.keys, int(np.argmin(positions)), unknown)}")
         context.note(f"{strangers:,} rows of {file.name} name unknown vertices and were dropped")
     return positions

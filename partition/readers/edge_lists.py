@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from dgcn.errors import DataError
 from dgcn.partition.entries import Entries
-from dgcn.partition.ids import Ids, VertexIds, joined, spell
+from dgcn.partition.ids import Ids, VertexIds, joined
 from dgcn.partition.raw import Context, Edges
 from dgcn.partition.readers.arrays import Array
 from dgcn.partition.readers.pieces import edge_axis, edge_blocks, whole_numbers
@@ -133,9 +133,9 @@ def placed_edges(listed: EdgeList, ids: VertexIds, unknown: str, context: Contex
                 good = known[:count] & known[count:]
                 if not drops:
                     row = int(np.argmin(good))
-                    vertex = spell(chunk.ends, row + count * bool(known[row]))
+                    cause = ids.explain_missing(chunk.ends, row + count * bool(known[row]), unknown)
                     header = ", or say --header edges" if listed.first_row_in_doubt and first_ends is None else ""
-                    raise DataError(f"{chunk.where(row)}: vertex {vertex} {unknown}{header if row == 0 else ''}")
+                    raise DataError(f"{chunk.where(row)}: {cause}{header if row == 0 else ''}")
                 entries, dropped = entries.select(good), dropped + count - int(good.sum())
             if listed.first_row_in_doubt:
                 first_ends = positions[[0, count]] if first_ends is None else first_ends

@@ -116,7 +116,7 @@ def _single_labels(name: str, cells: Cells, task: str | None, context: Context) 
 
 
 def _folded(word: str) -> str:
-    return unicodedata.normalize("NFKC", word).casefold().rstrip(".")
+    return " ".join(unicodedata.normalize("NFKC", word).casefold().split()).rstrip(".")
 
 
 def _listed_labels(name: str, cells: Cells, task: str | None, bracketed: bool) -> Labels:

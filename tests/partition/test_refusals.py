@@ -127,6 +127,21 @@ CASES = {
         "'Cat' and 'cat'",
         {"task": "multiclass"},
     ),
+    "classes that differ in spaces": (
+        {"edges": PATH, "labels": np.array(["big cat", " big  cat ", "dog", "dog"])},
+        "' big  cat '",
+        {"task": "multiclass"},
+    ),
+    "edges in another Unicode form": (
+        {"edges": "Zoe\u0308,a1\n", "features": "id,x\nZo\xeb,1\na1,2\n"},
+        "line 1: .* two Unicode forms",
+        None,
+    ),
+    "labels in another Unicode form": (
+        {"edges": "Zoe\u0308,a1\n", "features": "id,x\nZoe\u0308,1\na1,2\n", "labels": "Zo\xeb,a\na1,b\n"},
+        "two Unicode forms",
+        None,
+    ),
     "two labels for a vertex": (
         {"edges": PATH, "labels": "0,a\n1,b\n2,b\n0,b\n"},
         "vertex 0 different",
