@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +56,8 @@ def _classes(labels: Labels, declared: bool, ids: VertexIds, context: Context) -
     values = labels.values.reshape(-1)
     known = ~np.isnan(values)
     if labels.names is not None and labels.values.ndim == 1:
+        if not declared:
+            _refuse_lookalikes(labels.name, labels.names)
         known &= values >= 0
         classes, names = np.where(known, values, -1).astype(np.int64), labels.names
     else:
@@ -80,6 +83,16 @@ def _classes(labels: Labels, declared: bool, ids: VertexIds, context: Context) -
             f"{labels.name} has only one class, {names[classes.max()]!r}; is --label-column the right column?"
         )
     return Targets(classes, "multiclass", names)
+
+
+def _refuse_lookalikes(name: str, classes: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for word in classes:
+        folded = " ".join(unicodedata.normalize("NFKC", word).casefold().split()).rstrip(".")
+        if (twin := seen.setdefault(folded, word)) != word:
+            raise DataError(
+                f"{name} has the classes {twin!r} and {word!r}; spell them alike, or say --task multiclass to keep both"
+            )
 
 
 def _refuse_quantities(name: str, distinct: np.ndarray, values: np.ndarray, ids: VertexIds) -> None:

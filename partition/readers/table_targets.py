@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unicodedata
 from dataclasses import replace
 
 import numpy as np
@@ -105,18 +104,8 @@ def _single_labels(name: str, cells: Cells, task: str | None, context: Context) 
     if task is None and len(names) > 2 and 0.5 < parse.share_of_numbers(pa.array(names)) < 1:
         row = int(np.argmin(parse.matches(values, parse.NUMBER) | parse.is_missing(values)))
         raise cells.error(row, "is text among numbers; empty it if it is missing, or say --task multiclass")
-    if task is None and len(folded := {_folded(word): word for word in names}) < len(names):
-        twin = next(word for word in names if folded[_folded(word)] != word)
-        raise DataError(
-            f"{name} has the classes {twin!r} and {folded[_folded(twin)]!r}; spell them alike, or say --task"
-            " multiclass to keep both"
-        )
     context.note(f"the {len(names):,} classes are {', '.join(map(repr, names[:8]))}{', …' * (len(names) > 8)}")
     return labels
-
-
-def _folded(word: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", word).casefold().split()).rstrip(".")
 
 
 def _listed_labels(name: str, cells: Cells, task: str | None, bracketed: bool) -> Labels:
