@@ -20,9 +20,15 @@ struct Planes {
   }
 };
 
-// Rows `first` to `last` of a block, at some columns of the operand.
-struct CsrRows {
+// Entries, and the rows that their columns name.
+struct Terms {
   Block block;
+  Matrix sources;       // from the first column that is summed
+  const float* scales;  // of the sources, if any
+};
+
+// Rows `first` to `last` of the terms, at some columns of the result.
+struct CsrRows : Terms {
   Index first, last, column;
   const std::int32_t* result_rows;  // null if they are the block's own
   Planes sums;                      // what the rows' tiles have added up, if any
@@ -81,11 +87,11 @@ DGCN_INLINE void anticipate_rows(
 // kLean is the commonest small case, with nothing to test in the loop: a near operand, a column scale and no values.
 template <int kVectors, bool kLean>
 void multiply_csr_strip(const Multiply operands, const Finisher finisher, const CsrRows rows) {
-  constexpr Index kAhead = 32;
+  constexpr Index kAhead = 48;
   const Block& block = rows.block;
-  const Matrix& x = operands.x;
-  const float* scales = operands.column_scale;
-  const int last_lanes = lanes_within(x.width - rows.column - (kVectors - 1) * kLanes);
+  const Matrix& x = rows.sources;
+  const float* scales = rows.scales;
+  const int last_lanes = lanes_within(operands.x.width - rows.column - (kVectors - 1) * kLanes);
   const Index floats = (kVectors - 1) * kLanes + last_lanes;
   const Index last_prefetched = kLean || is_near(x) ? 0 : block.entries - kAhead;
   const bool whole_lines = has_whole_lines(x);
@@ -107,9 +113,9 @@ void multiply_csr_strip(const Multiply operands, const Finisher finisher, const 
       if (!kLean && entry < last_prefetched) {
         const Index later = block.columns[entry + kAhead];
         DGCN_UNROLL
-        for (int v = 0; v < kVectors; v += kLineVectors) prefetch(x.row(later) + rows.column + v * kLanes);
-        if (!whole_lines) prefetch(x.row(later) + rows.column + floats - 1);
-        if (scales) prefetch(scales + later);
+        for (int v = 0; v < kVectors; v += kLineVectors) prefetch_far(x.row(later) + v * kLanes);
+        if (!whole_lines) prefetch_far(x.row(later) + floats - 1);
+        if (scales) prefetch_far(scales + later);
       }
       const Index source = block.columns[entry];
       if (static_cast<std::uint64_t>(source) >= static_cast<std::uint64_t>(x.rows)) throw kBadBlock;
@@ -117,7 +123,7 @@ void multiply_csr_strip(const Multiply operands, const Finisher finisher, const 
       const Floats factor = splat(!kLean && block.values ? block.values[entry] * scale : scale);
       DGCN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const Floats operand = load_part<kVectors>(x.row(source) + rows.column, v, last_lanes);
+        const Floats operand = load_part<kVectors>(x.row(source), v, last_lanes);
         const Floats sum = multiply_add(factor, operand, kTwoSets ? others[v] : sums[v]);
         others[v] = sums[v];
         sums[v] = sum;
@@ -134,13 +140,14 @@ void multiply_csr_strip(const Multiply operands, const Finisher finisher, const 
 
 // Takes the rows through `width` columns, a strip at a time.
 inline void multiply_csr(const Multiply& operands, const Finisher& finisher, CsrRows rows, Index width) {
-  const bool lean = operands.column_scale && !rows.block.values && !rows.result_rows && is_near(operands.x);
+  const bool lean = rows.scales && !rows.block.values && !rows.result_rows && is_near(rows.sources);
   for (Index vectors = ceil_div(width, kLanes); vectors > 0; vectors -= kCsrVectors) {
     with_constant<kCsrVectors>(vectors, [&](auto count) {
       constexpr int kVectors = decltype(count)::value;
       (lean ? multiply_csr_strip<kVectors, true> : multiply_csr_strip<kVectors, false>)(operands, finisher, rows);
     });
     rows.column += kCsrVectors * kLanes;
+    rows.sources.data += kCsrVectors * kLanes;
     if (rows.sums.data && vectors > kCsrVectors) rows.sums.data = rows.sums.at(0, kCsrVectors * kLanes);
   }
   finisher.flush();
@@ -149,9 +156,10 @@ inline void multiply_csr(const Multiply& operands, const Finisher& finisher, Csr
 void multiply_block(const MultiplyBlock& request, Pool&, int threads) {
   const Matrix& out = request.operands.out;
   const Finisher finisher(request.operands.epilogue, out, !request.operands.accumulate);
+  const Terms terms{request.block, request.operands.x, request.operands.column_scale};
   const Index row_length = request.block.entries / std::max<Index>(out.rows, 1);
   for_rows(threads, out.rows, (2 + ceil_div(out.width, kLanes)) * (4 + 2 * row_length), [&](Index first, Index last) {
-    multiply_csr(request.operands, finisher, {request.block, first, last, 0, nullptr, {}}, out.width);
+    multiply_csr(request.operands, finisher, {terms, first, last, 0, nullptr, {}}, out.width);
   });
 }
 

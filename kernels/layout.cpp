@@ -239,8 +239,7 @@ class BandBuilder {
   void write_scattered(Band& band) const {
     const Index count = starts_[band.rows];
     band.scattered_offsets.assign(starts_.begin(), starts_.begin() + band.rows + 1);
-    band.scattered_columns.resize(count);
-    for (Index entry = 0; entry < count; ++entry) band.scattered_columns[entry] = layout_.slot_columns[slots_[entry]];
+    band.scattered_columns.assign(slots_.begin(), slots_.begin() + count);
     if (block_.values) band.scattered_values.assign(values_.begin(), values_.begin() + count);
   }
 

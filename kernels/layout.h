@@ -38,7 +38,7 @@ struct Band {
   std::vector<float> values;
 
   std::vector<Index> scattered_offsets;
-  std::vector<std::int32_t> scattered_columns;
+  std::vector<std::int32_t> scattered_columns;  // slots, if the layout is tiled
   std::vector<float> scattered_values;
 };
 

@@ -6,6 +6,7 @@
 
 #include "csr_product.h"
 #include "runs.h"
+#include "scattered.h"
 
 namespace dgcn {
 namespace {
@@ -17,7 +18,8 @@ struct Panel {
   Index column, width;
 };
 
-inline void pack_slots(const MultiplyLayout& request, const Panel panel, const Planes packed, Index first, Index last) {
+inline void pack_slots(
+    const MultiplyLayout& request, const Panel panel, const Planes packed, Origin* origins, Index first, Index last) {
   constexpr Index kAhead = 24;
   const std::int32_t* columns = request.layout->slot_columns.data();
   const Matrix x = request.operands.x;
@@ -32,6 +34,7 @@ inline void pack_slots(const MultiplyLayout& request, const Panel panel, const P
     const Index column = columns[slot], width = column < 0 ? 0 : panel.width;
     const float* source = x.row(std::max<Index>(column, 0)) + panel.column;
     const float scale = scales && column >= 0 ? scales[column] : 1.0f;
+    if (origins) origins[slot] = {columns[slot], scale};
     for (Index offset = 0; offset < floats; offset += kLanes) {
       const Floats value =
           offset < width ? load_first(source + offset, lanes_within(width - offset)) * scale : Floats{};
@@ -100,12 +103,10 @@ inline void sum_plane(
 
 // Adds the band's scattered entries to its sums, and writes the result.
 inline void finish_band(
-    const MultiplyLayout& request, const Finisher& finisher, const Band& band, const Panel panel, const Planes sums) {
-  const float* values = band.scattered_values.empty() ? nullptr : band.scattered_values.data();
-  const Index entries = band.scattered_columns.size();
-  const Block block{band.scattered_offsets.data(), band.scattered_columns.data(), values, band.rows, 0, entries};
+    const MultiplyLayout& request, const Finisher& finisher, const Band& band, const Terms& scattered,
+    const Panel panel, const Planes sums) {
   const std::int32_t* result_rows = request.layout->row_order.data() + band.first_row;
-  multiply_csr(request.operands, finisher, {block, 0, band.rows, panel.column, result_rows, sums}, panel.width);
+  multiply_csr(request.operands, finisher, {scattered, 0, band.rows, panel.column, result_rows, sums}, panel.width);
 }
 
 inline void multiply_tiled(const MultiplyLayout& request, const Finisher& finisher, Pool& pool, int threads) {
@@ -116,13 +117,18 @@ inline void multiply_tiled(const MultiplyLayout& request, const Finisher& finish
   for (const Stripe& stripe : stripes) places = std::max(places, stripe.places());
   const Scratch<float> packing(pool, slots * panel_floats), summing(pool, threads * places * panel_floats);
   const Planes packed{packing.data, slots};
+  const bool one_plane = panel_floats == kLineFloats;
+  const Matrix first_plane{packing.data, slots, kLineFloats, kLineFloats};
+  const Scratch<Origin> listing(pool, one_plane ? 0 : slots);
 
   in_team(threads, [&](Worker& worker) {
     const Planes sums{summing.data + worker.number * places * panel_floats, places};
+    Unpacker unpacker(listing.data);
     for (Index column = 0; column < width; column += panel_floats) {
       const Panel panel{column, std::min(panel_floats, width - column)};
+      Origin* origins = one_plane || column > 0 ? nullptr : listing.data;
       worker.share_ranges(
-          slots, 2048, [&](Index first, Index last) { pack_slots(request, panel, packed, first, last); });
+          slots, 2048, [&](Index first, Index last) { pack_slots(request, panel, packed, origins, first, last); });
       worker.share(stripes.size(), [&](Index index) {
         const Stripe stripe = stripes[index];
         const std::vector<Index> firsts = large_tiles_of(stripe);
@@ -130,7 +136,11 @@ inline void multiply_tiled(const MultiplyLayout& request, const Finisher& finish
           sum_plane(stripe, firsts, packed.at(0, offset), slots, sums.at(0, offset));
         }
         for (const Band* band = stripe.first; band < stripe.last; ++band) {
-          finish_band(request, finisher, *band, panel, {sums.at(stripe.place(band), 0), places});
+          const Block block = scattered_block(*band);
+          const Terms terms = one_plane
+                                  ? Terms{block, first_plane, nullptr}
+                                  : Terms{unpacker.unpack(block), from_column(request.operands.x, column), nullptr};
+          finish_band(request, finisher, *band, terms, panel, {sums.at(stripe.place(band), 0), places});
         }
       });
     }
@@ -148,8 +158,9 @@ void multiply(const MultiplyLayout& request, Pool& pool, int threads) {
   const Index bands = layout.bands.size();
   for_tasks(threads, bands * ceil_div(out.width, kMostPanelFloats), [&](Index task) {
     const Index column = task / bands * kMostPanelFloats;
-    finish_band(
-        request, finisher, layout.bands[task % bands], {column, std::min(kMostPanelFloats, out.width - column)}, {});
+    const Band& band = layout.bands[task % bands];
+    const Terms terms{scattered_block(band), from_column(request.operands.x, column), request.operands.column_scale};
+    finish_band(request, finisher, band, terms, {column, std::min(kMostPanelFloats, out.width - column)}, {});
   });
 }
 

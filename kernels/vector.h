@@ -136,6 +136,9 @@ DGCN_INLINE float fold(Vector value) {
 
 DGCN_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
+// Only into the second-level cache, which can wait for many more lines at once than the first.
+DGCN_INLINE void prefetch_far(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 DGCN_INLINE void prefetch_floats(const float* first, Index count) {
   for (Index offset = 0; offset < count; offset += kLineFloats) prefetch(first + offset);
   prefetch(first + count - 1);
@@ -156,7 +159,7 @@ class Lookahead {
 
   DGCN_INLINE void advance() {
     for (const float* stop = next_ + std::min(pace_, end_ - next_); next_ < stop; next_ += kLineFloats) {
-      __builtin_prefetch(next_, 0, 2);
+      prefetch_far(next_);
     }
   }
 

@@ -38,10 +38,10 @@ def expected_product(
     return finished(total, **epilogue)
 
 
-def check_product(product, matrix, cases, width):
+def check_product(product, matrix, cases, width, **fixed):
     rows, columns = matrix.shape
     x, out = cases.matrix(columns, width), cases.matrix(rows, width)
-    options = random_options(cases, rows, columns, width)
+    options = random_options(cases, rows, columns, width) | fixed
     expected = expected_product(matrix, x, out, **options)
     if not options["accumulate"]:
         out.fill_(torch.nan)
@@ -90,8 +90,9 @@ def test_tiled_block_with_a_hub_row(native, weighted):
     block = clustered_block(weighted)
     torch.set_num_threads(2)
     product = LayoutProduct(native.context, block, torch.arange(block.num_rows).int() % 2, None)
-    for width in (5, 140):
-        check_product(product, to_scipy(block), Cases(width), width)
+    for width in (5, 16, 41, 140):
+        for scale in (None, Cases(0).floats(block.num_columns)):
+            check_product(product, to_scipy(block), Cases(width), width, column_scale=scale)
 
 
 def test_block_with_more_columns_than_16_bits_count(backend):
