@@ -109,7 +109,7 @@ void multiply_csr_strip(const Multiply operands, const Finisher finisher, const 
         if (v % kLineVectors == 0) prefetch(rows.sums.at(position + 8, v * kLanes));
       }
     }
-    for (Index entry = start; entry < end; ++entry) {
+    const auto add = [&](Floats(&totals)[kVectors], Index entry) __attribute__((always_inline)) {
       if (!kLean && entry < last_prefetched) {
         const Index later = block.columns[entry + kAhead];
         DGCN_UNROLL
@@ -123,12 +123,17 @@ void multiply_csr_strip(const Multiply operands, const Finisher finisher, const 
       const Floats factor = splat(!kLean && block.values ? block.values[entry] * scale : scale);
       DGCN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const Floats operand = load_part<kVectors>(x.row(source), v, last_lanes);
-        const Floats sum = multiply_add(factor, operand, kTwoSets ? others[v] : sums[v]);
-        others[v] = sums[v];
-        sums[v] = sum;
+        totals[v] = multiply_add(factor, load_part<kVectors>(x.row(source), v, last_lanes), totals[v]);
+      }
+    };
+    Index entry = start;
+    if constexpr (kTwoSets) {
+      for (; entry + 1 < end; entry += 2) {
+        add(sums, entry);
+        add(others, entry + 1);
       }
     }
+    for (; entry < end; ++entry) add(sums, entry);
     if constexpr (kTwoSets) {
       DGCN_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[v] += others[v];

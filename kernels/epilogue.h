@@ -15,36 +15,14 @@ class Finisher {
         out_(out),
         survivor_scale_(static_cast<float>(epilogue.survivor_scale)),
         gate_scale_(static_cast<float>(epilogue.gate_scale)),
+        has_steps_(epilogue.bias || epilogue.relu || epilogue.vertices || epilogue.gate),
         streams_(may_stream && suits_streaming(out)) {}
 
   // Finishes kVectors vectors of `row` from `column`. Only the last may reach past the end of the row.
   template <int kVectors>
   DGCN_INLINE void write(Floats (&values)[kVectors], Index row, Index column) const {
     const int last_lanes = lanes_within(out_.width - column - (kVectors - 1) * kLanes);
-    if (steps_.bias) {
-      DGCN_UNROLL
-      for (int v = 0; v < kVectors; ++v) values[v] += load_part<kVectors>(steps_.bias + column, v, last_lanes);
-    }
-    if (steps_.relu) {
-      DGCN_UNROLL
-      for (int v = 0; v < kVectors; ++v) values[v] = values[v] < 0 ? Floats{} : values[v];
-    }
-    if (steps_.vertices) {
-      const std::uint64_t seed = row_seed(steps_.key, steps_.vertices[row]);
-      const auto threshold = static_cast<std::int32_t>(steps_.threshold);
-      DGCN_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const Ints drawn = noise(seed, feature_words(steps_.first_feature + column + v * kLanes));
-        values[v] = drawn < threshold ? Floats{} : values[v] * survivor_scale_;
-      }
-    }
-    if (steps_.gate) {
-      const float* gate = steps_.gate + row * steps_.gate_stride + column;
-      DGCN_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        values[v] = load_part<kVectors>(gate, v, last_lanes) > 0 ? values[v] * gate_scale_ : Floats{};
-      }
-    }
+    if (has_steps_) apply_steps(values, row, column, last_lanes);
     float* target = out_.row(row) + column;
     if (streams_) {
       DGCN_UNROLL
@@ -69,10 +47,38 @@ class Finisher {
   }
 
  private:
+  template <int kVectors>
+  DGCN_INLINE void apply_steps(Floats (&values)[kVectors], Index row, Index column, int last_lanes) const {
+    if (steps_.bias) {
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) values[v] += load_part<kVectors>(steps_.bias + column, v, last_lanes);
+    }
+    if (steps_.relu) {
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) values[v] = values[v] < 0 ? Floats{} : values[v];
+    }
+    if (steps_.vertices) {
+      const std::uint64_t seed = row_seed(steps_.key, steps_.vertices[row]);
+      const auto threshold = static_cast<std::int32_t>(steps_.threshold);
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Ints drawn = noise(seed, feature_words(steps_.first_feature + column + v * kLanes));
+        values[v] = drawn < threshold ? Floats{} : values[v] * survivor_scale_;
+      }
+    }
+    if (steps_.gate) {
+      const float* gate = steps_.gate + row * steps_.gate_stride + column;
+      DGCN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        values[v] = load_part<kVectors>(gate, v, last_lanes) > 0 ? values[v] * gate_scale_ : Floats{};
+      }
+    }
+  }
+
   const Epilogue steps_;
   const Matrix out_;
   const float survivor_scale_, gate_scale_;
-  const bool streams_;
+  const bool has_steps_, streams_;
 };
 
 }  // namespace

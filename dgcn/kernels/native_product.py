@@ -18,7 +18,8 @@ _CACHED_FLOATS = 1 << 20
 
 def is_small(block: Block) -> bool:
     """Whether packing the operand would cost more than the cache misses that it saves."""
-    return block.num_entries <= 1 << 19 and block.num_columns <= 1 << 15
+    most_entries = 1 << 19 if block.num_entries < 24 * block.num_columns else 1 << 17
+    return block.num_entries <= most_entries and block.num_columns <= 1 << 15
 
 
 class NativeProduct(ABC):
