@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import dgcn
+from dgcn.stdout import say
 
 _COMMANDS = {
     "before training": {
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = [*arguments[1:2], "--help"]
     name, *rest = arguments or ["--help"]
     if name in ("-h", "--help", "--version"):
-        print(f"dgcn {dgcn.__version__}" if name == "--version" else _help())
+        say(f"dgcn {dgcn.__version__}" if name == "--version" else _help())
         return 0
     names = [command for group in _COMMANDS.values() for command in group]
     if name not in names:

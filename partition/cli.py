@@ -16,6 +16,7 @@ from dgcn.errors import DgcnError, UsageError
 from dgcn.partition.progress import Progress
 from dgcn.partition.request import TABLES, GraphRequest, add_graph_arguments
 from dgcn.shape import GridShape
+from dgcn.stdout import say
 
 if TYPE_CHECKING:
     from dgcn.partition.store import Store
@@ -67,7 +68,7 @@ def _run(arguments: argparse.Namespace) -> None:
     def show(lines: Iterable[tuple[str, str]]) -> None:
         for title, text in lines:
             if not arguments.quiet:
-                print(f"{title:<11}{text}", flush=True)
+                say(f"{title:<11}{text}")
 
     if arguments.picture and arguments.grid is None:
         raise UsageError("--picture needs --grid")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from dgcn.arguments import options_from
 from dgcn.errors import DgcnError
 from dgcn.launch import LaunchOptions, Parser, add_launch_arguments, fail_early, run_command
+from dgcn.stdout import say
 
 if TYPE_CHECKING:
     from dgcn.comm import Communicator
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         for line in examine(world):
             if world.rank == 0:
-                print(line, flush=True)
+                say(line)
         return 0
 
     return run_command("dgcn.doctor", arguments, options, body)

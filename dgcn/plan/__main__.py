@@ -18,6 +18,7 @@ from dgcn.plan.advice import advise
 from dgcn.plan.flags import make_parser, sizes_from
 from dgcn.plan.output import as_json, as_text
 from dgcn.shape import GridShape
+from dgcn.stdout import say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         advice = advise(survey, arguments.grid or [], arguments.ranks or [], memory)
     except DgcnError as error:
         return fail_early(str(error))
-    print((as_json if arguments.json else as_text)(survey, advice, memory))
+    say((as_json if arguments.json else as_text)(survey, advice, memory))
     return 0
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from dgcn.errors import DgcnError, UsageError
 from dgcn.launch import Parser
 from dgcn.launch.failure import describe, show
+from dgcn.stdout import say
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -59,4 +60,4 @@ def _report(arguments: argparse.Namespace) -> None:
     for path, content in contents.items():
         write_atomically(path, content)
     count = len(comparison.runs)
-    print(f"wrote {page} and {table} ({count} {'run' if count == 1 else 'runs'})")
+    say(f"wrote {page} and {table} ({count} {'run' if count == 1 else 'runs'})")

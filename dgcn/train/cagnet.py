@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from dgcn.errors import UsageError
+from dgcn.stdout import say
 
 if TYPE_CHECKING:
     from dgcn.partition.request import GraphRequest
@@ -71,7 +72,7 @@ def download(request: GraphRequest) -> int:
     from dgcn.partition import fetch
 
     folder = fetch(request, show_progress=True)
-    print(f"{request.graph} is in {folder}" if folder else "nothing to download: only named datasets are fetched")
+    say(f"{request.graph} is in {folder}" if folder else "nothing to download: only named datasets are fetched")
     return 0
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from dgcn.stdout import say
 from dgcn.units import printable, readable_bytes, readable_memory, readable_seconds
 
 _LINES_PER_RUN = 20
@@ -24,12 +25,11 @@ class Console:
 
     def say(self, label: str, text: str) -> None:
         if self.talks:
-            tqdm.write(f"{label:<10}{_for_terminal(text)}", sys.stdout)
-            sys.stdout.flush()
+            say(f"{label:<10}{printable(text)}", tqdm.write)
 
     def warn(self, text: str) -> None:
         if self._warns:
-            tqdm.write(f"warning: {_for_terminal(text)}", sys.stderr)
+            tqdm.write(f"warning: {printable(text)}", sys.stderr)
 
     def start_epochs(self, done: int, epochs: int) -> None:
         self._epochs = epochs
@@ -86,8 +86,3 @@ class Console:
             self.say("", row(name, [*map(readable_seconds, times), *map(readable_bytes, sizes)]))
         seconds, size = (sum(phase[quantity]["mean"] for phase in phases.values()) for quantity in ("seconds", "bytes"))
         self.say("", row("total", ["", readable_seconds(seconds), "", "", readable_bytes(size)]))
-
-
-def _for_terminal(text: str) -> str:
-    encoding = sys.stdout.encoding or "utf-8"
-    return printable(text).encode(encoding, "backslashreplace").decode(encoding)

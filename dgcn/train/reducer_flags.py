@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dgcn.errors import UsageError
+from dgcn.stdout import say
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class _ListReducers(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         from dgcn.reducers import describe_reducers
 
-        print(describe_reducers())
+        say(describe_reducers())
         parser.exit()
 
 

@@ -73,5 +73,5 @@ class Scoring:
             return None
         return (
             f"the model is no better than always predicting the majority class: {split}_accuracy is {accuracy:.4f} "
-            f"against {baseline:.4f}; try more epochs, --residual --norm layer{advice}"
+            f"against {baseline:.4f}; try more epochs, --standardize, --residual --norm layer{advice}"
         )
