@@ -54,10 +54,6 @@ class ModelOptions:
                 raise UsageError(f"{flag} applies to --model {' or '.join(models)}, not to {self.model}")
 
     @property
-    def is_plain_gcn(self) -> bool:
-        return self.model == "gcn" and self.norm == "none" and not self.residual and not self.recompute
-
-    @property
     def parsed_class_weights(self) -> list[float] | Literal["balanced"] | None:
         if self.class_weights in ("none", "balanced"):
             return None if self.class_weights == "none" else "balanced"

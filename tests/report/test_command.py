@@ -14,7 +14,6 @@ COMMANDS = ["train", "partition", "predict", "plan", "doctor", "report"]
 ALL_HELP = """
 import contextlib, sys
 from dgcn.__main__ import main
-from tests.support.commands import read_losses, run_module
 for name in sys.argv[1:]:
     with contextlib.suppress(SystemExit):
         main([name, "--help"])
