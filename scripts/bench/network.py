@@ -22,9 +22,6 @@ from pathlib import Path
 
 import psutil
 
-MPI_OVER_TCP = ("--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo")
-"""Arguments for Open MPI's mpirun, whose shared memory would bypass both the counter and the shaping."""
-
 _SETUP = """
 set -e
 PATH=$PATH:/usr/sbin:/sbin

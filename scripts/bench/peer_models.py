@@ -45,8 +45,10 @@ def dgl_graph_conv(matrix: sp.csr_matrix, x: Tensor, layers: list[Layer]) -> Mod
     from dgl.nn import GraphConv
 
     # GraphConv scales by the degrees itself, and its fastest kernels take no edge values.
-    arrays = (torch.from_numpy(array).int() for array in (matrix.indptr, matrix.indices, matrix.indices[:0]))
-    graph = dgl.graph(("csc", tuple(arrays)), num_nodes=len(x), idtype=torch.int32).formats(["csr", "csc"]).to(x.device)
+    offsets, sources = (torch.from_numpy(array).int() for array in (matrix.indptr, matrix.indices))
+    # Edge ids are optional, but LIBXSMM's path reads them anyway once the operand outgrows the last-level cache.
+    arrays = offsets, sources, torch.arange(matrix.nnz, dtype=torch.int32)
+    graph = dgl.graph(("csc", arrays), num_nodes=len(x), idtype=torch.int32).formats(["csr", "csc"]).to(x.device)
     graph.create_formats_()
     convs = nn.ModuleList(GraphConv(weight.shape[1], len(weight), allow_zero_in_degree=True) for weight, _ in layers)
     for conv, (weight, bias) in zip(convs, layers, strict=True):
