@@ -22,7 +22,7 @@ struct Strips {
 };
 
 // The inner loops advance a Lookahead once in this many turns.
-constexpr Index kTurnsPerAdvance = 16;
+constexpr Index kTurnsPerAdvance = 32;
 
 // Covers up to `rows` rows from `first`, unless they are mostly gaps.
 inline Lookahead rows_ahead(const Matrix& matrix, Index first, Index rows, Index steps) {

@@ -78,7 +78,7 @@ struct OuterProducts {
 };
 
 // Rows are taken this many at a time, and their scalars in slices that are a multiple of every tile's height.
-constexpr Index kChunkRows = 64, kSliceColumns = 24;
+constexpr Index kChunkRows = 96, kSliceColumns = 48;
 
 // A slice of the scalars, and what to fetch while it is multiplied.
 struct Chunk {
@@ -140,7 +140,8 @@ inline void pack_strip(const Matrix matrix, Index top, Index rows, Index column,
   });
 }
 
-// The vectors are packed into strips, and the scalars are read where they lie.
+// The vectors are packed into strips. Scalars that several strips use are packed too, since rows at a round stride
+// evict each other from the cache.
 inline void add_dense_rows(const OuterProducts& products, Index top, Index rows, float* packed, float* sums) {
   const Matrix &scalars = products.scalars, &vectors = products.vectors;
   const Strips strips(vectors.width);
@@ -152,11 +153,19 @@ inline void add_dense_rows(const OuterProducts& products, Index top, Index rows,
     steps += ceil_div(scalars.width, tile_height(static_cast<int>(floats / kLanes))) * ceil_div(rows, kTurnsPerAdvance);
   }
   const Index next = top + rows;
-  Chunk chunk{
-      rows, nullptr, scalars.stride, {rows_ahead(scalars, next, rows, steps), rows_ahead(vectors, next, rows, steps)}};
+  alignas(64) float slice[kChunkRows * kSliceColumns];
+  Chunk chunk{rows, nullptr, 0, {rows_ahead(scalars, next, rows, steps), rows_ahead(vectors, next, rows, steps)}};
   for (Index first = 0; first < scalars.width; first += kSliceColumns) {
     chunk.scalars = scalars.row(top) + first;
+    chunk.scalar_stride = scalars.stride;
     const Index count = std::min(kSliceColumns, scalars.width - first);
+    if (strips.count > 1 && count == kSliceColumns) {
+      for (Index row = 0; row < rows; ++row) {
+        std::memcpy(slice + row * kSliceColumns, scalars.row(top + row) + first, kSliceColumns * sizeof(float));
+      }
+      chunk.scalars = slice;
+      chunk.scalar_stride = kSliceColumns;
+    }
     for (Index strip = 0, column = 0; strip < strips.count; ++strip) {
       const Index floats = strips.first_column(strip + 1) - column;
       with_constant<kTileVectors>(floats / kLanes, [&](auto constant) {

@@ -29,6 +29,7 @@ __attribute__((noinline)) void dense_strip(
     const Matrix x, const float* strip, Index first, Index last, Index column, const Finisher& finisher,
     Lookahead& shared_lookahead) {
   constexpr int kRows = tile_height(kVectors);
+  constexpr Index kAhead = 16;  // a long strip comes from the second-level cache for every tile
   Lookahead lookahead = shared_lookahead;
   for (Index top = first; top < last; top += kRows) {
     const float* rows[kRows];
@@ -44,6 +45,8 @@ __attribute__((noinline)) void dense_strip(
       const Index stop = std::min(x.width, input + kTurnsPerAdvance);
       do {
         add_outer_product(sums, [&](int r) { return rows[r][input]; }, weights);
+        DGCN_UNROLL
+        for (int v = 0; v < kVectors; v += kLineVectors) prefetch(weights + (kAhead * kVectors + v) * kLanes);
         weights += kVectors * kLanes;
       } while (++input < stop);
     }
