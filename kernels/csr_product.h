@@ -20,6 +20,12 @@ struct Planes {
   }
 };
 
+inline Matrix from_column(Matrix matrix, Index column) {
+  matrix.data += column;
+  matrix.width -= column;
+  return matrix;
+}
+
 // Entries, and the rows that their columns name.
 struct Terms {
   Block block;
@@ -152,7 +158,7 @@ inline void multiply_csr(const Multiply& operands, const Finisher& finisher, Csr
       (lean ? multiply_csr_strip<kVectors, true> : multiply_csr_strip<kVectors, false>)(operands, finisher, rows);
     });
     rows.column += kCsrVectors * kLanes;
-    rows.sources.data += kCsrVectors * kLanes;
+    rows.sources = from_column(rows.sources, kCsrVectors * kLanes);
     if (rows.sums.data && vectors > kCsrVectors) rows.sums.data = rows.sums.at(0, kCsrVectors * kLanes);
   }
   finisher.flush();

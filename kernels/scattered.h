@@ -19,12 +19,6 @@ inline Block scattered_block(const Band& band) {
   return {band.scattered_offsets.data(), band.scattered_columns.data(), values, band.rows, 0, entries};
 }
 
-inline Matrix from_column(Matrix matrix, Index column) {
-  matrix.data += column;
-  matrix.width -= column;
-  return matrix;
-}
-
 // Turns slots back into the operand's rows, which are in one piece where the packed ones are spread over planes.
 class Unpacker {
  public:

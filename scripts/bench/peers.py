@@ -178,16 +178,14 @@ def main() -> None:
         ("Seconds per epoch, layers × width", *args.peers, "dgcn", "Over the fastest peer", "Floor"): time_cells,
         ("Peak memory, set-up included", *args.peers, "dgcn"): memory_cells,
     }
-    rows: list[Row] = []
-
-    def write_page() -> None:
-        for header, cells in tables.items() if args.write else ():
-            write_rows(args.write, header, map(cells, rows))
-
-    write_page()  # a page without these tables is refused before the measuring
+    written = tables if args.write else {}
+    for header in written:  # a page without these tables is refused before the measuring
+        write_rows(args.write, header, [])
+    rows = []
     for name in args.cases:
-        rows.append(compare(CASES[name], args))
-        write_page()
+        rows.append(row := compare(CASES[name], args))
+        for header, cells in written.items():
+            write_rows(args.write, header, [cells(row)])
     for header, cells in tables.items():
         print_table(header, map(cells, rows))
     if args.device == "cpu":
