@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import threading
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,9 @@ from dgcn.errors import DataError, DgcnError, UsageError
 from dgcn.partition.download import fetch
 from dgcn.partition.paths import cache_folder, locked, source_files
 from dgcn.partition.progress import Progress
-from dgcn.partition.request import TABLES, GraphRequest
-from dgcn.partition.store import FORMAT_VERSION, MANIFEST, Store, is_store, open_store
+from dgcn.partition.ready import ready_store
+from dgcn.partition.request import GraphRequest
+from dgcn.partition.store import FORMAT_VERSION, Store, open_store
 from dgcn.shape import GridShape
 
 _CHILD = "import sys; sys.path[:] = sys.argv[1:]; from dgcn.partition.cache import serve; serve()"
@@ -44,13 +45,10 @@ def ensure_store(
         return store
     parts, progress = metis_parts(request, grid), Progress(show_progress)
     folder = fetch(request, show_progress=show_progress)
-    given = {name: text for name in ("graph", *TABLES) if (text := getattr(request, name))}
-    paths = {name: text for name, text in given.items() if name != "graph" or request.is_path(text)}
-    files = [file for text in (*paths.values(), *([str(folder)] if folder else [])) for file in source_files(text)]
+    files = [file for text in (*request.paths, *([str(folder)] if folder else [])) for file in source_files(text)]
 
-    absolute = {name: os.path.abspath(os.path.expanduser(text)) for name, text in paths.items()}
-    settings = {**asdict(request), **absolute, "root": folder and str(folder.resolve()), "memory": None}
-    title = re.sub(r"[^\w.-]+", "_", Path(request.graph or request.edges or "").name)[:40].lstrip(".") or "graph"
+    settings = {**asdict(request.absolute()), "root": folder and str(folder.resolve()), "memory": None}
+    title = re.sub(r"[^\w.-]+", "_", Path(request.name).name)[:40].lstrip(".") or "graph"
     path = cache_folder() / "stores" / f"{title}-{_digest([settings, parts, schema, FORMAT_VERSION])}"
     stamp = _digest([__version__, *map(_signature, files)])
     if (store := _current(path, stamp)) is None:
@@ -69,27 +67,6 @@ def metis_parts(request: GraphRequest, grid: GridShape | None) -> int | None:
     if grid is None:
         raise UsageError("--order metis cuts the graph for one grid; give it with --grid RxC")
     return grid.size
-
-
-def ready_store(request: GraphRequest, grid: GridShape | None, schema: dict[str, Any] | None = None) -> Store | None:
-    """The store that `--graph` names, if the other flags ask for nothing that it lacks."""
-    if not request.graph or not request.is_path(request.graph):
-        return None
-    path = Path(request.graph).expanduser()
-    if not is_store(path) and not ((path / MANIFEST).exists() and (path / "offsets.npy").exists()):
-        return None
-    store = open_store(path)
-    steps, cuts = {step["name"] for step in store.schema["features"]["steps"]}, store.manifest["cuts"]
-    already = {
-        "order": request.order == store.order and not (grid and cuts and (len(cuts) - 1) % grid.size),
-        "normalize_features": request.normalize_features == ("normalize" in steps),
-        "standardize": "standardize" in steps,
-        "directed": request.directed == (not store.facts.symmetric) or store.facts.symmetric,
-        "task": request.task == store.facts.task,
-    }
-    plain = GraphRequest(request.graph, request.root, memory=request.memory, data_seed=request.data_seed)
-    asked = replace(request, **{name: getattr(plain, name) for name, met in already.items() if met})
-    return store if asked == plain and schema in (None, store.schema) else None
 
 
 def serve() -> None:

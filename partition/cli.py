@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 from dgcn.arguments import at_least, planned_grid, planned_ranks
 from dgcn.errors import DgcnError, UsageError
 from dgcn.partition.progress import Progress
-from dgcn.partition.request import TABLES, GraphRequest, add_graph_arguments
+from dgcn.partition.request import GraphRequest, add_graph_arguments
 from dgcn.shape import GridShape
 from dgcn.stdout import say
 
@@ -86,7 +86,8 @@ def _run(arguments: argparse.Namespace) -> None:
 
 
 def _obtain_store(request: GraphRequest, arguments: argparse.Namespace, progress: Progress) -> Store:
-    from dgcn.partition.cache import ensure_store, metis_parts, ready_store
+    from dgcn.partition.cache import ensure_store, metis_parts
+    from dgcn.partition.ready import ready_store
 
     grid = GridShape(arguments.grid, 1) if isinstance(arguments.grid, int) else arguments.grid
     if arguments.out is None:
@@ -112,7 +113,7 @@ def _check_replaceable(out: Path, request: GraphRequest, overwrite: bool) -> Non
         raise UsageError(
             f"{out} already holds a store; replace it with --overwrite, or report on it with --graph {out}"
         )
-    given = (Path(text).expanduser().resolve() for name in TABLES if (text := getattr(request, name)))
+    given = (Path(text).expanduser().resolve() for text in request.paths if text != request.graph)
     if kept := [*foreign_files(out), *(path for path in given if out in path.parents)]:
         raise UsageError(f"replacing the store {out} would delete {kept[0]}; move that first")
 

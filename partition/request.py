@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from dgcn.arguments import at_least, options_from
 from dgcn.errors import UsageError
@@ -21,7 +24,7 @@ class GraphRequest:
 
     graph: str | None = None
     root: str = "data"
-    edges: str | None = None
+    edges: str | Sequence[str] | None = None
     features: str | None = None
     labels: str | None = None
     splits: str | None = None
@@ -70,6 +73,32 @@ class GraphRequest:
     def is_path(text: str) -> bool:
         """False for the name of a dataset; write ./Cora for a folder of that name."""
         return find_dataset(text) is None
+
+    @property
+    def edge_lists(self) -> list[str]:
+        return [self.edges] if isinstance(self.edges, str) else list(self.edges or ())
+
+    @property
+    def name(self) -> str:
+        """The graph, as a message calls it."""
+        return self.graph or " and ".join(self.edge_lists)
+
+    @property
+    def paths(self) -> list[str]:
+        """Every file, folder and glob that the flags name."""
+        graph = self.graph if self.graph and self.is_path(self.graph) else None
+        return [text for text in (graph, *self.edge_lists, self.features, self.labels, self.splits) if text]
+
+    def absolute(self) -> GraphRequest:
+        """The same request, for use from any folder."""
+        paths = {text: os.path.abspath(os.path.expanduser(text)) for text in (self.root, *self.paths)}
+        moved: dict[str, Any] = {
+            name: paths[text] for name in ("root", "features", "labels", "splits") if (text := getattr(self, name))
+        }
+        if self.graph and self.is_path(self.graph):
+            moved["graph"] = paths[self.graph]
+        edges = [paths[text] for text in self.edge_lists]
+        return replace(self, **moved, edges=edges[0] if len(edges) == 1 else edges or None)
 
     @property
     def memory_bytes(self) -> int:

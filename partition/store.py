@@ -34,7 +34,7 @@ _REQUIRED = (
     "origins",
     "communities",
 )
-_OPTIONAL = ("weights", "ids", "id_offsets", "id_bytes")
+_OPTIONAL = ("weights", "signatures", "ids", "id_offsets", "id_bytes")
 
 
 def is_store(path: Path) -> bool:
@@ -125,6 +125,12 @@ class Store:
         text = self._read("id_bytes", int(offsets[0]), int(offsets[-1])).tobytes()
         ends = (offsets - offsets[0]).tolist()
         return np.array([text[ends[row] : ends[row + 1]].decode() for row in range(stop - start)], dtype=object)
+
+    def read_signatures(self, start: int, stop: int) -> np.ndarray:
+        """uint64: a hash of each vertex's features, or 0 where they do not tell it from the other vertices."""
+        if "signatures" not in self._arrays:
+            return np.zeros(stop - start, np.uint64)
+        return self._read("signatures", start, stop)
 
     def verify(self, progress: Progress | None = None) -> None:
         """Reads every byte, and raises DataError at the first file whose checksum is wrong."""

@@ -15,7 +15,7 @@ from dgcn.partition.request import GraphRequest
 from dgcn.partition.store import Store, open_store
 from dgcn.train.config import make_parser
 from dgcn.train.config_file import read_defaults
-from dgcn.train.run_folder import CONFIG, RunRecord
+from dgcn.train.record import CONFIG, RunRecord
 
 _SAME_GRAPH = {"root", "order", "memory"}
 """Flags that find or store a graph without changing it."""

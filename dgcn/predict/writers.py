@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from dgcn.errors import UsageError
+from dgcn.files import replacing
 from dgcn.predict.columns import Columns
 from dgcn.predict.options import ResultOptions
 from dgcn.predict.stream import Rows
 from dgcn.spreadsheet import csv_header, csv_rows, first_convertible, first_formula
-from dgcn.train.files import replacing
 
 _OUR_HEADER = re.compile(r'\ufeff?id,"?(prediction|embedding|label,split,embedding)')
 

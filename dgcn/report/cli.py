@@ -38,11 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> None:
+    from dgcn.files import starts_with, write_atomically
     from dgcn.report.comparison import Comparison
     from dgcn.report.page import PAGE_START, render_page
     from dgcn.report.runs import read_runs
     from dgcn.report.table import CSV_START, render_csv
-    from dgcn.train.files import starts_with, write_atomically
 
     page = Path(arguments.out).expanduser()
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():

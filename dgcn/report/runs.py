@@ -14,8 +14,9 @@ from statistics import fmean, median
 from typing import Any
 
 from dgcn.errors import DataError
-from dgcn.train.files import read_json
-from dgcn.train.run_folder import CONFIG, METRICS, RECORD, SUMMARY, read_metrics, read_versioned
+from dgcn.files import read_json
+from dgcn.train.record import CONFIG, METRICS, RECORD, SUMMARY, read_versioned
+from dgcn.train.run_folder import read_metrics
 from dgcn.units import BYTE_KINDS, printable
 
 

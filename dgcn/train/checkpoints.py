@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from dgcn.errors import DataError
-from dgcn.train.files import write_atomically
-from dgcn.train.run_folder import require_known_format
+from dgcn.files import write_atomically
+from dgcn.train.record import require_known_format
 
 FORMAT_VERSION = 1
 _KEPT = 2

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from signal import Signals
 from statistics import median
@@ -12,6 +13,7 @@ from typing import Any
 
 from dgcn.comm import Communicator, gather_json, together
 from dgcn.errors import DataError, UsageError
+from dgcn.files import json_file
 from dgcn.grid import Grid
 from dgcn.launch import StopSignals
 from dgcn.metric_names import chosen_metric
@@ -21,19 +23,19 @@ from dgcn.train import schedules
 from dgcn.train.checkpoints import all_finite
 from dgcn.train.config import TrainConfig
 from dgcn.train.console import Console
-from dgcn.train.files import write_json
 from dgcn.train.grid_choice import choose_grid
 from dgcn.train.loop import diverged, rehearse, run_epochs
 from dgcn.train.phases import PhaseTotals
+from dgcn.train.record import CONFIG, FORMAT_VERSION, MODEL, RECORD, SUMMARY
 from dgcn.train.recorder import Recorder, Tally
-from dgcn.train.run_folder import FORMAT_VERSION, SUMMARY, RunFolder
+from dgcn.train.run_folder import RunFolder
 from dgcn.train.start_up import open_everywhere, require_same_flags
 from dgcn.train.starting_point import Earlier, find_earlier, inherited_schema, make_record
 from dgcn.train.state import TrainingState, copy_weights
 from dgcn.train.summary import describe_job
 from dgcn.train.tensorboard_log import require_tensorboard
 from dgcn.train.updates import Updater, checked_reducer
-from dgcn.train.weights import load_weights, write_weights
+from dgcn.train.weights import load_weights, weights_file
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class _Job:
             if world.rank == 0:
                 if config.output.tensorboard:
                     require_tensorboard()
-                name = str(config.data.graph or config.data.edges)
+                name = config.data.name
                 self.folder = stack.enter_context(closing(RunFolder(config.output, name, self.console.warn)))
                 schema = inherited_schema(self.folder.path, config)
         self.store = self._open_store(gather_json(world, schema)[0])
@@ -98,7 +100,8 @@ class _Job:
         state = self._first_state()
         phases = PhaseTotals(grid)
         with closing(Recorder(phases, grid, config, self.record, self.folder, self.console)) as recorder:
-            recorder.begin(state.epoch)
+            record = {"format_version": FORMAT_VERSION, **asdict(self.record)}
+            recorder.begin({RECORD: json_file(record), CONFIG: json_file(config.reproducible_flags())}, state.epoch)
             setup_seconds, setup_sent = time.perf_counter() - self.started, self.world.traffic.sent - self.sent_before
 
             repeats = [Tally(phases) for _ in range(config.loop.runs - 1)]
@@ -192,8 +195,10 @@ class _Job:
         with together(self.world):
             if self.folder is not None:
                 self.folder.sync_metrics()
-                summary["model_sha256"] = write_weights(self.folder.path, self.learner.model)
-                write_json(self.folder.path / SUMMARY, summary)
+                weights = weights_file(self.learner.model)
+                summary["model_sha256"] = hashlib.sha256(weights).hexdigest()
+                self.folder.write(MODEL, weights)
+                self.folder.write(SUMMARY, json_file(summary))
         self.console.show_summary(summary, scores)
         for warning in self.learner.warnings(scores):
             self.console.warn(warning)

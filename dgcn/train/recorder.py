@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from statistics import median
 from typing import Any
 
@@ -13,7 +14,8 @@ from dgcn.train.config import TrainConfig
 from dgcn.train.console import Console
 from dgcn.train.loop import diverged
 from dgcn.train.phases import PhaseTotals
-from dgcn.train.run_folder import CHECKPOINTS, TENSORBOARD, RunFolder, RunRecord
+from dgcn.train.record import CHECKPOINTS, TENSORBOARD, RunRecord
+from dgcn.train.run_folder import RunFolder
 from dgcn.train.state import TrainingState
 from dgcn.train.tensorboard_log import TensorBoardLog
 
@@ -62,12 +64,12 @@ class Recorder(Tally):
         self._last_saved = time.monotonic()
         self._board: TensorBoardLog | None = None
 
-    def begin(self, epoch: int) -> None:
+    def begin(self, files: Mapping[str, bytes], epoch: int) -> None:
         """Collective: the first change to the folder, for a run that has done `epoch` epochs."""
         self.saved_epoch = epoch
         with together(self._grid.world):
             if self._folder is not None:
-                for line in self._folder.begin(self._record, self._config.reproducible_flags(), epoch):
+                for line in self._folder.begin(files, epoch):
                     self.note(line)
                 set_aside_after(self._folder.path / CHECKPOINTS, epoch)
                 if self._config.output.tensorboard:

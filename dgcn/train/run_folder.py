@@ -8,54 +8,18 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from dgcn.errors import DataError, UsageError
-from dgcn.train.files import PARTIAL, read_json, to_json, write_atomically, write_error, write_json
+from dgcn.errors import UsageError
+from dgcn.files import PARTIAL, to_json, write_atomically, write_error
 from dgcn.train.lock import LOCK, lock_folder
+from dgcn.train.record import CHECKPOINTS, CONFIG, METRICS, MODEL, RECORD, SEEN, SUMMARY, TENSORBOARD
 from dgcn.train.run_flags import OutputOptions
 
-FORMAT_VERSION = 1
-
-CONFIG = "config.json"
-RECORD = "run.json"
-METRICS = "metrics.jsonl"
-SUMMARY = "summary.json"
-MODEL = "model.safetensors"
-CHECKPOINTS = "checkpoints"
-TENSORBOARD = "tensorboard"
-_OURS = (SUMMARY, MODEL, CHECKPOINTS, TENSORBOARD, METRICS, CONFIG, RECORD)
-_NEEDED = {"facts": ("num_features", "num_classes", "task", "fingerprint"), "schema": ("features", "class_names")}
-
-
-@dataclass(frozen=True)
-class RunRecord:
-    """What a run was trained on, which resuming and predicting hold others to."""
-
-    identity: dict[str, Any]
-    """What a resumed run must share."""
-    facts: dict[str, Any]
-    schema: dict[str, Any]
-    store: str
-    world_size: int
-
-    @classmethod
-    def read(cls, run: Path) -> RunRecord:
-        path = run / RECORD
-        if not path.exists():
-            raise DataError(f"{run} is not a run folder: {f'it has no {RECORD}' if run.exists() else 'it is missing'}")
-        record = read_versioned(path)
-        for field, kind in zip(fields(cls), (dict, dict, dict, str, int), strict=True):
-            if not isinstance(record.get(field.name), kind):
-                raise DataError(f"{path} is damaged: it has no {field.name}")
-        for part, names in _NEEDED.items():
-            for name in (name for name in names if name not in record[part]):
-                raise DataError(f"{path} is damaged: it has no {name} among its {part}")
-        return cls(**{field.name: record[field.name] for field in fields(cls)})
+_OURS = (SUMMARY, MODEL, CHECKPOINTS, TENSORBOARD, METRICS, SEEN, CONFIG, RECORD)
 
 
 class RunFolder:
@@ -87,21 +51,24 @@ class RunFolder:
             remedy = "add --resume to continue it, --overwrite to replace it, or choose another --out"
             raise UsageError(f"{self.path} already holds a run; {remedy}")
 
-    def begin(self, record: RunRecord, flags: dict[str, Any], epoch: int) -> list[dict[str, Any]]:
-        """Make the folder describe a run that has done `epoch` epochs, and return their metrics."""
+    def begin(self, files: Mapping[str, bytes], epoch: int) -> list[dict[str, Any]]:
+        """Write the `files` that describe a run that has done `epoch` epochs, and return those epochs' metrics."""
         for name in _OURS:
             for leftover in self.path.glob(f"{name}/epoch-*{PARTIAL}" if name == CHECKPOINTS else f"{name}.*{PARTIAL}"):
                 leftover.unlink()
             # The record stays to mark the folder as a run, in case the job is killed here.
             if self._options.overwrite and name != RECORD:
                 _remove(self.path / name)
-        write_json(self.path / RECORD, {"format_version": FORMAT_VERSION, **asdict(record)})
-        write_json(self.path / CONFIG, flags)
+        for name, content in files.items():
+            self.write(name, content)
         kept = [line for line in read_metrics(self.path, self._warn) if line["epoch"] <= epoch]
         content = _as_lines(kept)
         write_atomically(self.path / METRICS, content)
         self._metrics_size = len(content)
         return kept
+
+    def write(self, name: str, content: bytes) -> None:
+        write_atomically(self.path / name, content)
 
     @property
     def behind(self) -> bool:
@@ -139,19 +106,6 @@ class RunFolder:
         with self._lock, suppress(OSError):
             if self._made_here and os.listdir(self.path) == [LOCK]:
                 shutil.rmtree(self.path)
-
-
-def read_versioned(path: Path) -> dict[str, Any]:
-    content = read_json(path)
-    require_known_format(path, content.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
-    return content
-
-
-def require_known_format(path: Path, version: object, newest: int) -> None:
-    if not isinstance(version, int):
-        raise DataError(f"{path} is damaged: its format_version is {version!r}")
-    if version > newest:
-        raise UsageError(f"{path} has format {version}, and this dgcn reads up to {newest}; upgrade dgcn")
 
 
 def read_metrics(run: Path, warn: Callable[[str], None]) -> list[dict[str, Any]]:

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from dgcn.errors import UsageError
+from dgcn.files import read_json
 from dgcn.partition.store import Store
 from dgcn.train.checkpoints import Checkpoint, read_newest
 from dgcn.train.config import TrainConfig
-from dgcn.train.files import read_json
 from dgcn.train.loop import finished
-from dgcn.train.run_folder import CHECKPOINTS, CONFIG, MODEL, RECORD, SUMMARY, RunRecord, read_versioned
+from dgcn.train.record import CHECKPOINTS, CONFIG, MODEL, RECORD, SUMMARY, RunRecord, read_versioned
 
 _GRAPH_FACTS = {
     "num_vertices": "the number of vertices",

@@ -12,16 +12,12 @@ from torch import nn
 from dgcn.comm import Communicator, together
 from dgcn.errors import DataError
 from dgcn.train.checkpoints import Tensors, decode, encode, read_newest
-from dgcn.train.files import write_atomically
-from dgcn.train.run_folder import CHECKPOINTS, MODEL, SUMMARY, read_versioned
+from dgcn.train.record import CHECKPOINTS, MODEL, SUMMARY, read_versioned
 from dgcn.train.transfer import broadcast_bytes
 
 
-def write_weights(run: Path, model: nn.Module) -> str:
-    """Return the file's checksum."""
-    content = encode(model.state_dict(), {"format": "pt"})
-    write_atomically(run / MODEL, content)
-    return hashlib.sha256(content).hexdigest()
+def weights_file(model: nn.Module) -> bytes:
+    return encode(model.state_dict(), {"format": "pt"})
 
 
 def load_weights(world: Communicator, model: nn.Module, source: Path, warn: Callable[[str], None]) -> None:

@@ -57,8 +57,8 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, (to_json(value, indent=2) + "\n").encode())
+def json_file(value: Any) -> bytes:
+    return (to_json(value, indent=2) + "\n").encode()
 
 
 def read_json(path: Path) -> dict[str, Any]:
