@@ -34,6 +34,8 @@ class Vertices:
             check_split(split, facts.num_splits)
             self.kernel = make_kernel(_kernel_for(kernel, dtype), grid.device)
             rows = source.read_vertices(span.start, span.stop)
+        self.positive_class = 1
+        """Of two classes, the one that the average precision is for."""
         self.y = torch.from_numpy(rows.labels).to(grid.device)
         self.origins = torch.from_numpy(rows.origins).to(grid.device)
         self.communities = torch.from_numpy(rows.communities)

@@ -7,6 +7,7 @@ outputs = model(data.x, data.edge_index)
 import json
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch_geometric import nn as pyg
@@ -18,8 +19,24 @@ def load_run(run):
     config = json.loads(Path(run, "config.json").read_text())
     graph = json.loads(Path(run, "summary.json").read_text())["graph"]
     model = make_pyg_model(config, graph["num_features"], graph["num_classes"])
-    model.load_state_dict(load_file(Path(run, "model.safetensors")))
-    return model.eval()
+    weights = load_file(Path(run, "model.safetensors"))
+    scaling = {name: weights.pop(name) for name in list(weights) if name.startswith("scaling.")}
+    model.load_state_dict(weights)
+    return (Rescaled(model, scaling) if scaling else model).eval()
+
+
+class Rescaled(nn.Module):
+    """Takes features, and gives targets, in the units of the user's tables."""
+
+    def __init__(self, model, scaling):
+        super().__init__()
+        self.model = model
+        for name, neutral in (("feature_mean", 0), ("feature_scale", 1), ("target_mean", 0), ("target_scale", 1)):
+            self.register_buffer(name, torch.as_tensor(scaling.get(f"scaling.{name}", neutral)))
+
+    def forward(self, x, *edges, **options):
+        outputs = self.model((x - self.feature_mean) / self.feature_scale, *edges, **options)
+        return outputs * self.target_scale + self.target_mean
 
 
 def make_pyg_model(config, features, outputs):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,19 @@ from dgcn.partition.arrays import placed_loops
 from dgcn.partition.communities import find_communities
 from dgcn.partition.entries import Matrix, Sorter, offsets_of
 from dgcn.partition.generated import DEFAULT_RANDOM_FEATURES, random_features, random_labels
-from dgcn.partition.hashing import fingerprint, hash_rows
+from dgcn.partition.hashing import fingerprint, hash_by_vertex, row_hashes
+from dgcn.partition.idle_flags import refuse_idle_flags
 from dgcn.partition.ids import VertexIds
-from dgcn.partition.labels import Targets, settle_labels, settle_splits
+from dgcn.partition.labels import Targets, settle_labels
 from dgcn.partition.merge import MergedEdges, merge_edges
 from dgcn.partition.orders import metis_order, plain_order, positions_of
 from dgcn.partition.progress import Progress
 from dgcn.partition.raw import MAX_WIDTH, Context, Features, RawGraph
 from dgcn.partition.readers import read_graph
-from dgcn.partition.request import GraphRequest
+from dgcn.partition.request import USUAL_FRACTIONS, GraphRequest
 from dgcn.partition.source import TRAIN, GraphFacts
 from dgcn.partition.spill import Workspace, spans
+from dgcn.partition.splits import drawn_split, given_splits
 from dgcn.partition.store import Store, open_store
 from dgcn.partition.transforms import describe, transformed
 from dgcn.partition.writer import StoreWriter, writing_store
@@ -48,7 +50,7 @@ def write_store(
     with writing_store(path) as writer, Workspace(writer.folder, request.memory_bytes) as workspace:
         context = Context(request, workspace, progress or Progress(), schema)
         try:
-            fields = _write_arrays(read_graph(context), writer, parts, context)
+            fields = _write_arrays(context, writer, parts)
         except MemoryError:
             raise DataError(
                 f"ran out of memory while writing {path}; lower --memory, or use a larger machine"
@@ -57,17 +59,17 @@ def write_store(
     return open_store(path)
 
 
-def _write_arrays(graph: RawGraph, writer: StoreWriter, parts: int | None, context: Context) -> dict[str, Any]:
+def _write_arrays(context: Context, writer: StoreWriter, parts: int | None) -> dict[str, Any]:
+    asked, graph = context.request, read_graph(context)
     request, ids = context.request, graph.ids
     if not callable(graph.features):
-        _check_room(graph, _choose_features(graph.features, len(ids), context), writer.folder, context)
-    targets, splits = _choose_targets(graph, context)
+        _check_room(graph, _choose_features(graph.features, ids, context), writer.folder, context)
+    targets, splits, drawn = _choose_targets(graph, context)
     trains = splits[:, 0] == TRAIN
     trains = trains if trains.any() else ~trains
-    features = _choose_features(
-        graph.features(trains) if callable(graph.features) else graph.features, len(ids), context
-    )
+    features = _choose_features(graph.features(trains) if callable(graph.features) else graph.features, ids, context)
     _check_room(graph, features, writer.folder, context)
+    refuse_idle_flags(asked, graph, context)
     normalize = graph.normalize if request.normalize_features is None else request.normalize_features
     features = transformed(features, ids, trains, normalize, context)
 
@@ -80,7 +82,7 @@ def _write_arrays(graph: RawGraph, writer: StoreWriter, parts: int | None, conte
     origins, cuts = _choose_order(order, edges, communities, parts, context)
     positions = positions_of(origins)
 
-    feature_hash = _write_features(features, positions, writer, context)
+    feature_hash = _write_features(features, origins, positions, writer, context)
     _write_edges(edges, origins, positions, writer, context)
     _write_ids(ids, origins, writer, context.workspace)
     for name, values in (("labels", targets.values), ("splits", splits), ("communities", communities)):
@@ -92,9 +94,8 @@ def _write_arrays(graph: RawGraph, writer: StoreWriter, parts: int | None, conte
     sizes = len(ids), int(edges.matrix.offsets[-1]), features.width, len(targets.names), splits.shape[1]
     facts = GraphFacts(*sizes, targets.task, symmetric, edges.weights, identity)
     schema = context.schema or _schema(graph, features, edges, targets, request)
-    if schema["weighted"] and not graph.edges.weighted:
-        context.note("the run was trained on weighted edges, and these all weigh 1")
-    return {**asdict(facts), "order": order, "cuts": cuts, "schema": schema}
+    made = {"order": order, "cuts": cuts, "drawn": drawn, "weights_read": graph.edges.weighted}
+    return {**asdict(facts), **made, "schema": schema}
 
 
 def _schema(
@@ -114,27 +115,39 @@ def _schema(
     }
 
 
-def _choose_features(features: Features | None, count: int, context: Context) -> Features:
+def _choose_features(features: Features | None, ids: VertexIds, context: Context) -> Features:
     request = context.request
     trained = context.schema and context.schema["features"]
     if features is not None and features.width and not request.random_features:
         if features.width > MAX_WIDTH:
             raise DataError(f"{features.name} has {features.width:,} features; the limit is {MAX_WIDTH:,}")
         return features
+    context.used.add("data_seed")
     if trained and trained["random_seed"] is not None:
-        context.note("random features mean the same only on a graph with the same vertices as the run's")
-        return random_features(count, trained["width"], trained["random_seed"], context)
+        width = request.random_features or trained["width"]
+        return random_features(ids, width, trained["random_seed"], trained.get("random_by_id", False), context)
     width = request.random_features or DEFAULT_RANDOM_FEATURES
-    return random_features(count, width, request.data_seed, context)
+    return random_features(ids, width, request.data_seed, not request.legacy, context)
 
 
-def _choose_targets(graph: RawGraph, context: Context) -> tuple[Targets, np.ndarray]:
-    if classes := context.request.random_labels:
-        graph = replace(graph, labels=random_labels(len(graph.ids), classes, context))
-        if graph.splits is None:
-            graph = replace(graph, splits=np.full((len(graph.ids), 1), TRAIN, np.uint8))
-    targets = settle_labels(graph.labels, graph.ids, context)
-    return targets, settle_splits(graph.splits, targets, context)
+def _choose_targets(graph: RawGraph, context: Context) -> tuple[Targets, np.ndarray, dict[str, Any]]:
+    """Also returns the flags that say what was drawn."""
+    request, ids, labels, splits = context.request, graph.ids, graph.labels, graph.splits
+    earlier = graph.settled or {}
+    drawn = {
+        "data_seed": earlier.get("data_seed", request.data_seed),
+        "random_labels": None if request.labels else earlier.get("random_labels"),
+        "split_fractions": None if request.splits else earlier.get("split_fractions"),
+    }
+    if classes := request.random_labels:
+        labels = random_labels(ids, classes, context)
+        splits = np.full((len(ids), 1), TRAIN, np.uint8) if splits is None else splits
+        drawn |= {"data_seed": request.data_seed, "random_labels": classes}
+    targets = settle_labels(labels, ids, context)
+    if splits is not None and not request.split_fractions:
+        return targets, given_splits(splits, targets, context), drawn
+    drawn |= {"data_seed": request.data_seed, "split_fractions": request.split_fractions or USUAL_FRACTIONS}
+    return targets, drawn_split(ids, targets, context), drawn
 
 
 def _check_room(graph: RawGraph, features: Features, folder: Path, context: Context) -> None:
@@ -193,20 +206,25 @@ def _renumbered(matrix: Matrix, positions: np.ndarray, context: Context) -> Sort
     return sorter
 
 
-def _write_features(features: Features, positions: np.ndarray, writer: StoreWriter, context: Context) -> int:
+def _write_features(
+    features: Features, origins: np.ndarray, positions: np.ndarray, writer: StoreWriter, context: Context
+) -> int:
     """Returns their hash."""
-    total = 0
+    hashes = np.empty(len(positions), np.uint64)
 
     def placed() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        nonlocal total
         with context.progress.bar("reading features", len(positions), " rows") as advance:
             for vertices, block in features.blocks():
-                total += hash_rows(vertices, block)
+                hashes[vertices] = row_hashes(block)
                 advance(len(block))
                 yield positions[vertices], block
 
     buckets = context.workspace.in_order(placed(), len(positions), features.width, context.progress)
     writer.write("features", "<f4", buckets, (features.width,))
+    total = hash_by_vertex(np.arange(len(hashes)), hashes)
+    ascending = np.sort(hashes)
+    hashes[np.isin(hashes, ascending[1:][ascending[1:] == ascending[:-1]])] = 0
+    writer.write("signatures", "<u8", [hashes[origins]])
     return total
 
 

@@ -26,10 +26,19 @@ def mix(values: np.ndarray) -> np.ndarray:
     return mixed
 
 
-def random_words(start: int, stop: int, seed: int, purpose: str) -> np.ndarray:
-    """Part of a seeded uint64 sequence that, unlike NumPy's generators, is the same in every version."""
+def keyed_words(keys: np.ndarray, seed: int, purpose: str) -> np.ndarray:
+    """A seeded uint64 for each uint64 key that, unlike NumPy's generators, is the same in every version."""
     origin = int.from_bytes(hashlib.sha256(f"{purpose}:{seed}".encode()).digest()[:8], "little")
-    return mix(np.arange(start, stop, dtype=np.uint64) * GOLDEN + np.uint64(origin))
+    return mix(keys * GOLDEN + np.uint64(origin))
+
+
+def random_words(start: int, stop: int, seed: int, purpose: str) -> np.ndarray:
+    return keyed_words(np.arange(start, stop, dtype=np.uint64), seed, purpose)
+
+
+def unit_interval(words: np.ndarray) -> np.ndarray:
+    """Uniform on [0, 1)."""
+    return (words >> np.uint64(11)) / 2.0**53
 
 
 class EntryHash:
@@ -61,13 +70,19 @@ class EntryHash:
         self.backward = (self.backward + int(backward)) % _WORD
 
 
+def row_hashes(values: np.ndarray) -> np.ndarray:
+    """A uint64 for each row, from its bits alone."""
+    words = np.ascontiguousarray(values).reshape(len(values), -1).view(f"u{values.itemsize}")
+    return np.einsum("ij,j->i", words, mix(np.arange(words.shape[1])) | np.uint64(1), dtype=np.uint64)
+
+
+def hash_by_vertex(vertices: np.ndarray, hashes: np.ndarray) -> int:
+    """Joins these vertices' `row_hashes`. The results for disjoint sets add up, modulo 2^64, to their union's."""
+    return int(mix(hashes ^ mix(vertices)).sum())
+
+
 def hash_rows(vertices: np.ndarray, values: np.ndarray) -> int:
-    """A hash of these vertices' rows. The hashes of disjoint sets of rows add up, modulo 2^64, to their union's."""
-    if values.size == 0:
-        return 0
-    words = np.ascontiguousarray(values).reshape(len(vertices), -1).view(f"u{values.itemsize}")
-    factors = mix(np.arange(words.shape[1])) | np.uint64(1)
-    return int(mix(np.einsum("ij,j->i", words, factors, dtype=np.uint64) ^ mix(vertices)).sum())
+    return hash_by_vertex(vertices, row_hashes(values)) if values.size else 0
 
 
 def fingerprint(

@@ -1,4 +1,4 @@
-"""What the labels mean, and which vertices train."""
+"""What the labels mean."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from dgcn.errors import DataError, UsageError
+from dgcn.errors import DataError
 from dgcn.partition.arrays import labelled
-from dgcn.partition.hashing import random_words
 from dgcn.partition.ids import VertexIds
 from dgcn.partition.raw import MAX_WIDTH, Context, Labels
 from dgcn.partition.source import TEST, TRAIN, VALIDATION, Task
@@ -152,33 +151,3 @@ def _following(targets: Targets, names: list[str], labels: Labels) -> Targets:
     if len(targets.names) != len(names) or numbered not in (names, targets.names):
         raise DataError(f"{file} has the label columns {targets.names[:8]}, but the run was trained on {names[:8]}")
     return Targets(targets.values, targets.task, names)
-
-
-def settle_splits(splits: np.ndarray | None, targets: Targets, context: Context) -> np.ndarray:
-    known = labelled(targets.values)
-    if splits is None or context.request.split_fractions:
-        return _drawn(targets, known, context)[:, None]
-    if targets.task != "unlabelled" and (dropped := int(np.count_nonzero(splits.any(axis=1) & ~known))):
-        context.note(f"{dropped:,} vertices without a label were dropped from the splits")
-    splits = np.ascontiguousarray(splits * known[:, None], np.uint8)
-    trains = (splits == TRAIN).any(axis=0)
-    if context.schema is None and targets.task != "unlabelled" and not trains.all():
-        raise UsageError(f"split {np.argmin(trains)} has no labelled training vertex; check --splits and --labels")
-    return splits
-
-
-def _drawn(targets: Targets, known: np.ndarray, context: Context) -> np.ndarray:
-    roles, vertices = np.zeros(len(known), np.uint8), np.flatnonzero(known)
-    if not len(vertices):
-        return roles
-    request, stratified = context.request, targets.task == "multiclass"
-    strata = targets.values[vertices] if stratified else np.zeros(len(vertices), np.int64)
-    order = np.lexsort((random_words(0, len(known), request.data_seed, "splits")[vertices], strata))
-    sizes, strata = np.bincount(strata), strata[order]
-    ranks = np.arange(len(order)) - (np.cumsum(sizes) - sizes)[strata]
-    shares = np.where(ranks == 0, 0, (ranks + 0.5) / sizes[strata])  # Every class trains on at least one vertex.
-    drawn = np.array([TRAIN, VALIDATION, TEST, 0], np.uint8)[np.searchsorted(np.cumsum(request.fractions), shares)]
-    roles[vertices[order]] = drawn
-    counts = ", ".join(f"{np.count_nonzero(drawn == role):,} {name}" for role, name in ROLE_NAMES.items())
-    context.note(f"drew {'stratified ' if stratified else ''}splits with seed {request.data_seed}: {counts}")
-    return roles

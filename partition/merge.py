@@ -162,8 +162,6 @@ class _Merge:
             note("the edges were taken as undirected, and mirrored; --directed keeps their direction")
         elif self.context.request.duplicates == "sum" and not self.directed and listed:
             note("every edge is listed both ways, so the two directions were not added together")
-        if self.context.request.reverse and not self.directed:
-            note("--reverse changes nothing without --directed")
         repeats = listed - (entries // 2 if mirrored else entries) + listed_loops - loops
         if repeats:
             how = "merged" if self.rule == "merge" else f"merged by {self.rule}"

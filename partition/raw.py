@@ -32,6 +32,8 @@ class Context:
     schema: dict[str, Any] | None = None
     """A trained run's, which this graph must follow."""
     notes: list[str] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)
+    """The flags that found something to act on, of those that `idle_flags` watches."""
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -66,6 +68,8 @@ class Features:
     steps: list[dict[str, Any]] = field(default_factory=list)
     """The transforms that `blocks` has applied."""
     random_seed: int | None = None
+    random_by_id: bool = False
+    """Otherwise random features follow the vertex's row, as in format 1."""
 
 
 UnfittedFeatures = Callable[[np.ndarray], Features]
@@ -97,3 +101,5 @@ class RawGraph:
     """The dataset is customarily row-normalised."""
     earlier: dict[str, Any] | None = None
     """The schema of the store that this was read from."""
+    settled: dict[str, Any] | None = None
+    """That store's `settled_flags`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,19 @@ from dgcn.partition.catalogue import DATASETS, find_dataset
 
 ORDERS = ("balanced", "natural", "random", "metis", "community")
 TABLES = ("edges", "features", "labels", "splits")
+USUAL_FRACTIONS = "0.6,0.2,0.2"
+SAME_GRAPH = frozenset({"root", "order", "memory"})
+"""Flags that find or store a graph without changing it."""
+RIVALS = (
+    ("graph", "edges"),
+    ("features", "random_features"),
+    ("labels", "random_labels"),
+    ("splits", "split_fractions"),
+    ("split_column", "split_fractions"),
+    ("weight_column", "ignore_weights"),
+    ("normalize_features", "divide_features"),
+)
+"""Pairs of flags that exclude each other."""
 _LEAST_MEMORY = 64 << 10
 
 
@@ -62,9 +75,12 @@ class GraphRequest:
     random_labels: int | None = None
     split_fractions: str | None = None
     data_seed: int = 0
+    divide_features: bool = False
+    legacy: bool = False
+    """For a stored run of format 1: draw by row, as it did, and let pass the flags that it ignored."""
 
     @classmethod
-    def from_arguments(cls, arguments: argparse.Namespace) -> GraphRequest:
+    def from_arguments(cls, arguments: argparse.Namespace | Mapping[str, Any]) -> GraphRequest:
         request = options_from(cls, arguments)
         request.check()
         return request
@@ -106,7 +122,7 @@ class GraphRequest:
 
     @property
     def fractions(self) -> tuple[float, float, float]:
-        return _parse_fractions(self.split_fractions or "0.6,0.2,0.2")
+        return _parse_fractions(self.split_fractions or USUAL_FRACTIONS)
 
     def has_header(self, table: str) -> bool | None:
         """What the user said about one of `TABLES`. Naming a table outranks saying all."""
@@ -119,21 +135,26 @@ class GraphRequest:
     def check(self) -> None:
         if not self.graph and not self.edges:
             raise UsageError("name a graph with --graph NAME|PATH (try --graph synthetic) or --edges FILE")
-        for first, second in (
-            ("graph", "edges"),
-            ("features", "random_features"),
-            ("labels", "random_labels"),
-            ("splits", "split_fractions"),
-            ("weight_column", "ignore_weights"),
-        ):
-            if getattr(self, first) and getattr(self, second):
+        for first, second in RIVALS:
+            if getattr(self, first) and getattr(self, second) and not (self.legacy and first == "split_column"):
                 raise UsageError(f"--{first} and --{second} exclude each other; choose one".replace("_", "-"))
         for flag, listed in (("--header", self.header), ("--no-header", self.no_header)):
             if listed is not None and not set(listed.split(",")) <= {*TABLES, "all"}:
                 raise UsageError(f"{flag} takes some of {', '.join(TABLES)} and all, not {listed!r}")
+        if both := {*(self.header or "").split(",")} & {*(self.no_header or "").split(",")} - {""}:
+            raise UsageError(f"--header and --no-header both name {min(both)}; choose one")
         if self.order not in (None, *ORDERS):
             raise UsageError(f"--order takes one of {', '.join(ORDERS)}, not {self.order!r}")
         _ = self.memory_bytes, self.fractions
+
+
+class _Once(argparse.Action):
+    """argparse would keep the last file and drop the others."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            parser.error(f"{flag} takes one file; for several parts, name their folder or a quoted glob")
+        setattr(namespace, self.dest, value)
 
 
 def add_graph_arguments(parser: argparse.ArgumentParser) -> None:
@@ -143,10 +164,11 @@ def add_graph_arguments(parser: argparse.ArgumentParser) -> None:
     names = ", ".join(dataset.name for dataset in DATASETS)
     add("--graph", metavar="NAME|PATH", help=f"a store, a graph file, a dataset folder, or one of {names}")
     add("--root", default=default.root, metavar="DIR", help="named datasets lie in DIR/NAME/raw (%(default)s)")
-    add("--edges", metavar="F", help="an edge list: a file, or a folder or glob of parts")
-    add("--features", metavar="F", help="an array, or a table keyed by vertex id (128 random ones)")
-    add("--labels", metavar="F", help="an array, or a table keyed by vertex id")
-    add("--splits", metavar="F", help="an array, a table, or a folder of train, valid and test id lists (drawn)")
+    add("--edges", nargs="+", action="extend", metavar="F", help="edge lists: files, or folders or globs of parts")
+    once: dict[str, Any] = {"action": _Once, "metavar": "F"}
+    add("--features", **once, help="an array, or a table keyed by vertex id (128 random ones)")
+    add("--labels", **once, help="an array, or a table keyed by vertex id")
+    add("--splits", **once, help="an array, a table, or a folder of train, valid and test id lists (drawn)")
     add("--order", choices=ORDERS, help="of the vertices; metis and community trade balance for traffic (balanced)")
     add("--memory", default=default.memory, metavar="SIZE", help="for edges and features while storing (%(default)s)")
 
@@ -180,6 +202,7 @@ def add_graph_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("features, labels and splits").add_argument
     add("--normalize-features", action=switch, help="scale each row to sum to 1 (for Cora, CiteSeer and PubMed)")
+    add("--divide-features", action="store_true", help="the same without subtracting the least value, as in CAGNET")
     add("--standardize", action="store_true", help="to mean 0 and variance 1 over the training vertices")
     add("--impute", choices=["mean", "zero"], help="fill missing features; the mean is the training vertices'")
     add("--categorical", metavar="C,...", help="encode these columns one-hot; auto takes every column of text")
@@ -187,8 +210,9 @@ def add_graph_arguments(parser: argparse.ArgumentParser) -> None:
     add("--task", choices=["multiclass", "multilabel", "regression"], help="what the labels are (inferred)")
     add("--random-features", type=at_least(1, below=65537), metavar="N", help="use N random features")
     add("--random-labels", type=at_least(2, below=65537), metavar="N", help="use N random classes; all vertices train")
-    add("--split-fractions", metavar="T,V,E", help="draw stratified train, validation and test sets (0.6,0.2,0.2)")
+    add("--split-fractions", metavar="T,V,E", help=f"draw train, validation and test sets by id ({USUAL_FRACTIONS})")
     add("--data-seed", type=at_least(0), default=0, metavar="N", help="for orders, drawn splits and random data (0)")
+    add("--legacy", action="store_true", help=argparse.SUPPRESS)
 
 
 def _parse_memory(text: str) -> int:

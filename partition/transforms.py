@@ -9,6 +9,7 @@ import numpy as np
 
 from dgcn.errors import DataError, UsageError
 from dgcn.partition.ids import VertexIds
+from dgcn.partition.moments import Moments
 from dgcn.partition.raw import Context, FeatureBlocks, Features
 
 Step = dict[str, Any]
@@ -20,6 +21,7 @@ def transformed(features: Features, ids: VertexIds, trains: np.ndarray, normaliz
     if context.schema is not None:
         return _finite(_as_trained(features, context.schema["features"], ids, context), ids)
     done = {step["name"] for step in features.steps}
+    _refuse_other_steps(features.steps, f"the features in {features.name} were stored", context)
     if request.impute and not done:
         fill = _moments(features, trains, context)[0] if request.impute == "mean" else np.zeros(features.width)
         features = _with_step(features, {"name": "impute", "values": _listed(fill)}, ids)
@@ -29,8 +31,9 @@ def transformed(features: Features, ids: VertexIds, trains: np.ndarray, normaliz
         scale = np.where(deviation > 1e-7 * np.abs(mean) + 1e-30, deviation, 1)
         features = _with_step(features, {"name": "standardize", "mean": _listed(mean), "scale": _listed(scale)}, ids)
         context.note("the features were standardised over the training vertices")
-    if normalize and "normalize" not in done:
-        least = min(float(block.min()) for _, block in _finite(features, ids).blocks() if block.size)
+    if (normalize or request.divide_features) and "normalize" not in done:
+        blocks = _finite(features, ids).blocks()
+        least = 0.0 if request.divide_features else min(float(block.min()) for _, block in blocks if block.size)
         features = _with_step(features, {"name": "normalize", "minimum": least}, ids)
         context.note("each row of features was normalised")
     return _finite(features, ids)
@@ -40,9 +43,9 @@ def _as_trained(features: Features, trained: dict[str, Any], ids: VertexIds, con
     request, fitted = context.request, {step["name"]: step for step in trained["steps"]}
     if request.standardize and "standardize" not in fitted:
         raise UsageError("the run was trained without --standardize; leave it out")
-    if request.normalize_features not in (None, "normalize" in fitted):
-        had = "with" if "normalize" in fitted else "without"
-        raise UsageError(f"the run was trained {had} --normalize-features; leave the flag out")
+    if (request.normalize_features or request.divide_features) and "normalize" not in fitted:
+        raise UsageError("the run was trained without --normalize-features or --divide-features; leave the flag out")
+    _refuse_other_steps(trained["steps"], "the run was trained", context)
     steps = _remaining_steps(describe(features), trained, features.name)
     if request.impute and "impute" not in fitted and not features.steps:  # Only the new graph has gaps.
         fill = [0.0] * features.width
@@ -57,9 +60,23 @@ def _as_trained(features: Features, trained: dict[str, Any], ids: VertexIds, con
     return features
 
 
+def _refuse_other_steps(steps: list[Step], made: str, context: Context) -> None:
+    """What has been fitted stays, so a flag that asks for something else cannot be met."""
+    request, fitted = context.request, {step["name"]: step for step in steps}
+    if "normalize" in fitted:
+        shifted = fitted["normalize"]["minimum"] != 0
+        if request.normalize_features is False or (request.divide_features and shifted):
+            raise UsageError(f"{made} with --normalize-features; leave out the flag, or start from the original files")
+    if request.impute and "impute" in fitted and not request.legacy:
+        filled = "mean" if any(fitted["impute"]["values"]) else "zero"
+        if request.impute != filled:
+            raise UsageError(f"{made} with --impute {filled}; leave out the flag, or start from the original files")
+
+
 def describe(features: Features) -> dict[str, Any]:
     """The features' part of a schema."""
-    return {name: getattr(features, name) for name in ("width", "columns", "encoding", "steps", "random_seed")}
+    names = ["width", "columns", "encoding", "steps", "random_seed", *["random_by_id"] * features.random_by_id]
+    return {name: getattr(features, name) for name in names}
 
 
 def _remaining_steps(given: dict[str, Any], trained: dict[str, Any], name: str) -> list[Step]:
@@ -76,6 +93,8 @@ def _remaining_steps(given: dict[str, Any], trained: dict[str, Any], name: str) 
         raise DataError(
             f"{name} has other random features than the run, which had --data-seed {trained['random_seed']}"
         )
+    if given.get("random_by_id") != trained.get("random_by_id"):
+        raise DataError(f"{name} has another release's random features than the run; give the original files")
     if given["columns"] and trained["columns"]:
         for position, (column, wanted) in enumerate(zip(given["columns"], trained["columns"], strict=True)):
             if column != wanted:
@@ -123,17 +142,10 @@ def _finite(features: Features, ids: VertexIds) -> Features:
 
 
 def _moments(features: Features, trains: np.ndarray, context: Context) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's mean and standard deviation over its finite values, merged block by block (Chan's formula)."""
-    count, mean, squares = np.zeros((3, features.width))
+    """Each column's mean and standard deviation."""
+    moments = Moments(features.width)
     with context.progress.bar("fitting features", len(trains), " rows") as advance:
         for vertices, block in features.blocks():
-            rows = block[trains[vertices]].astype(np.float64)
-            known = np.isfinite(rows)
-            added = known.sum(axis=0)
-            added_mean = rows.sum(axis=0, where=known) / np.maximum(added, 1)
-            shift, share = added_mean - mean, added / np.maximum(count + added, 1)
-            squares += np.square(rows - added_mean).sum(axis=0, where=known) + shift**2 * count * share
-            mean += shift * share
-            count += added
+            moments.add(block[trains[vertices]])
             advance(len(vertices))
-    return mean, np.sqrt(squares / np.maximum(count, 1))
+    return moments.mean, moments.deviation

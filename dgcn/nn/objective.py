@@ -47,7 +47,7 @@ class Objective:
         if facts.task == "unlabelled":
             raise DataError("the graph has no labels; for a loss of your own, use dgcn.mean_loss")
         self._task: Task = (
-            Multiclass(facts.num_classes, graph.kernel)
+            Multiclass(facts.num_classes, graph.kernel, graph.positive_class)
             if facts.task == "multiclass"
             else Columns(facts.num_classes, facts.task == "regression")
         )
@@ -152,6 +152,12 @@ class Objective:
         if not (values.isfinite() & (values >= 0)).all():
             raise UsageError(f"class weights must be finite and not negative: {values.tolist()}")
         return values
+
+
+def rarer_class(graph: Vertices) -> int:
+    """Of two, among the training vertices; the second in a tie. Collective."""
+    first, second = Objective(graph, graph.train_mask).class_counts
+    return int(second <= first)
 
 
 def probabilities(outputs: Tensor, task: str) -> Tensor:

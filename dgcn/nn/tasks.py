@@ -43,6 +43,7 @@ class Task(Protocol):
 class Multiclass:
     classes: int
     kernel: Kernel
+    positive: int
     missing: float = -1
 
     def targets(self, y: Tensor) -> Tensor:
@@ -81,7 +82,7 @@ class Multiclass:
         members = targets[:, None] == torch.arange(self.classes, device=targets.device)
         table = members.float().masked_fill(targets[:, None] < 0, torch.nan)
         if self.classes == 2:
-            return outputs[:, 1:2] - outputs[:, :1], table[:, 1:]
+            return outputs[:, self.positive, None] - outputs[:, 1 - self.positive, None], table[:, self.positive, None]
         return outputs.log_softmax(1)[:, : self.classes], table
 
     def _count(self, labels: Tensor) -> Tensor:

@@ -18,18 +18,28 @@ from dgcn.comm import Communicator, gather_json, together
 from dgcn.errors import DataError, UsageError
 from dgcn.graph import Graph
 from dgcn.grid import Grid
+from dgcn.launch import outside_timeout
 from dgcn.nn import probabilities
+from dgcn.partition.ready import settled_flags
 from dgcn.partition.store import Store
 from dgcn.predict.columns import Columns
 from dgcn.predict.options import PredictConfig, ResultOptions
 from dgcn.predict.stream import Rows, pieces
-from dgcn.predict.trained import TrainedRun
+from dgcn.predict.trained import class_names, open_graph, read_run
 from dgcn.predict.writers import Writer, output_paths, refuse_to_destroy
 from dgcn.train.console import Console
 from dgcn.train.model_flags import ModelOptions
 from dgcn.train.models import make_model
+from dgcn.train.origin import seen_by
+from dgcn.train.prepared import PreparedGraph
+from dgcn.train.record import SEEN
+from dgcn.train.run_graph import is_own, require_edge_weights, require_same_random_features
+from dgcn.train.scaling import target_units
+from dgcn.train.seen import Seen
 from dgcn.train.start_up import open_everywhere, require_same_flags
-from dgcn.train.weights import load_weights
+from dgcn.train.stored_run import StoredRun
+from dgcn.train.transfer import broadcast_bytes
+from dgcn.train.weights import Weights, load_weights
 
 
 def predict(world: Communicator, config: PredictConfig) -> None:
@@ -38,12 +48,14 @@ def predict(world: Communicator, config: PredictConfig) -> None:
     console = Console(speaks=world.rank == 0, quiet=options.quiet)
     require_same_flags(world, asdict(options) | asdict(config.data))
     grid = Grid(world, None if options.grid == "auto" else options.grid)
-    run = TrainedRun.read(world, Path(options.run).expanduser())
+    run = read_run(world, Path(options.run).expanduser())
     facts, settings = run.record.facts, options_from(ModelOptions, run.flags)
     if options.output == "probabilities" and facts["task"] == "regression":
         raise UsageError(f"{run.path} is a regression, which has no probabilities; leave out --output")
     model = make_model(settings, facts["num_features"], facts["num_classes"], seed=0).to(grid.device).eval()
-    load_weights(world, model, run.path, console.warn)
+    with together(world):
+        weights = Weights.read(run.path, console.warn) if world.rank == 0 else None
+    load_weights(world, model, weights)
 
     with ExitStack() as stack:
         writer = None
@@ -51,18 +63,26 @@ def predict(world: Communicator, config: PredictConfig) -> None:
             if world.rank == 0:  # before the work, so that a bad --out costs none
                 refuse_to_destroy(options)
                 writer = Writer(stack, options)
-        store = open_everywhere(world, lambda: run.open_graph(config.data, console.talks), console)
+        store = open_everywhere(
+            world, lambda: open_graph(run, config.data, options.with_labels, console.talks), console
+        )
         if options.with_labels and store.facts.task == "unlabelled":
             raise UsageError(f"--with-labels needs labels, and {store.path} has none")
-        dtype = torch.bfloat16 if run.flags["dtype"] == "bf16" and options.kernel != "native" else torch.float32
+        dtype = torch.bfloat16 if run.flags.get("dtype") == "bf16" and options.kernel != "native" else torch.float32
         split = settings.split if settings.split < store.facts.num_splits else 0
-        graph = dgcn.distribute(store, grid, kernel=options.kernel, dtype=dtype, split=split)
+        seen = outside_timeout(world, lambda: _check_graph(run, store, options) if world.rank == 0 else Seen())
+        source = PreparedGraph(store, run.record.scaling, Seen.decode(broadcast_bytes(world, seen.encode())))
+        graph = dgcn.distribute(source, grid, kernel=options.kernel, dtype=dtype, split=split)
         with torch.no_grad(), grid.timer.phase("inference"):
             outputs = model.embed(graph.x, graph) if options.output == "embeddings" else model(graph.x, graph)
+        if options.output == "classes" and (units := target_units(run.record.scaling, grid.device)):
+            outputs = outputs.float() * units[1] + units[0]
+        # Splits that were drawn for another graph say nothing about this run.
+        in_splits = is_own(run, store) or not settled_flags(store)["split_fractions"]
         with together(world):
-            own = _own_rows(store, graph, outputs.float(), facts["task"], options)
+            own = _own_rows(store, graph, outputs.float(), facts["task"], options, in_splits)
 
-        columns = Columns(facts["task"], run.class_names, options.output)
+        columns = Columns(facts["task"], class_names(run), options.output)
         total, id_length = store.facts.num_vertices, max(gather_json(world, _longest(own.ids)))
         with grid.timer.phase("writing predictions"):
             for rows in pieces(world, own, total, outputs.shape[1]):
@@ -76,7 +96,18 @@ def predict(world: Communicator, config: PredictConfig) -> None:
     console.say("wrote", f"{' and '.join(map(str, output_paths(options)))}: {total:,} vertices")
 
 
-def _own_rows(store: Store, graph: Graph, outputs: Tensor, task: str, options: ResultOptions) -> Rows:
+def _check_graph(run: StoredRun, store: Store, options: ResultOptions) -> Seen:
+    """Returns the vertices that `--with-labels` may not show as held out."""
+    require_edge_weights(run, store)
+    require_same_random_features(run, store)
+    if not options.with_labels:
+        return Seen()
+    if is_own(run, store):
+        return Seen.read(run.path / SEEN) if run.record.identity.get("init_sha256") else Seen()
+    return Seen() if settled_flags(store)["split_fractions"] else seen_by(run, store)
+
+
+def _own_rows(store: Store, graph: Graph, outputs: Tensor, task: str, options: ResultOptions, in_splits: bool) -> Rows:
     if not outputs.isfinite().all():
         raise DataError(f"the model's outputs are not finite: the features in {store.path} are too large for it")
     tensors = {"origins": graph.origins}
@@ -89,7 +120,8 @@ def _own_rows(store: Store, graph: Graph, outputs: Tensor, task: str, options: R
     if options.output == "probabilities":
         tensors["probabilities"] = probabilities(outputs, task)
     if options.with_labels:
-        tensors |= {"labels": graph.y, "splits": graph.train_mask + 2 * graph.val_mask + 3 * graph.test_mask}
+        roles = graph.train_mask + 2 * graph.val_mask + 3 * graph.test_mask
+        tensors |= {"labels": graph.y, "splits": roles * in_splits}
     ids = store.read_ids(graph.positions.start, graph.positions.stop)
     arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
     return Rows(pa.array(ids, pa.large_string() if ids.dtype == np.object_ else pa.int64()), arrays)

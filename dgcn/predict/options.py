@@ -89,4 +89,6 @@ def parse_config(argv: Sequence[str]) -> PredictConfig:
         data.check()
     if result.format == ".npy" and result.with_labels:
         raise UsageError("an .npy file holds one array, so --with-labels needs .csv or .parquet")
+    if result.csv_text == "spreadsheet" and not result.format.startswith(".csv"):
+        raise UsageError("--csv-text spreadsheet is for a .csv or .csv.gz file")
     return PredictConfig(result, data, options_from(LaunchOptions, arguments))

@@ -1,79 +1,62 @@
-"""What a run says about its model and its data, and the graph that a prediction is for."""
+"""A trained run on every rank, and the graph that a prediction is for."""
 
 from __future__ import annotations
 
 import re
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from dgcn.comm import Communicator, gather_json, together
-from dgcn.errors import DataError, DgcnError
+from dgcn.errors import DataError, UsageError
 from dgcn.partition import ensure_store
-from dgcn.partition.request import GraphRequest
-from dgcn.partition.store import Store, open_store
-from dgcn.train.config import make_parser
-from dgcn.train.config_file import read_defaults
-from dgcn.train.record import CONFIG, RunRecord
-
-_SAME_GRAPH = {"root", "order", "memory"}
-"""Flags that find or store a graph without changing it."""
+from dgcn.partition.request import RIVALS, SAME_GRAPH, GraphRequest
+from dgcn.partition.store import Store
+from dgcn.train.record import CONFIG
+from dgcn.train.run_graph import own_request, own_store
+from dgcn.train.stored_run import StoredRun
 
 
-@dataclass(frozen=True)
-class TrainedRun:
-    path: Path
-    record: RunRecord
-    flags: dict[str, Any]
+def read_run(world: Communicator, path: Path) -> StoredRun:
+    """Collective. Only rank 0 needs to see the folder."""
+    found = None
+    with together(world):
+        if world.rank == 0:
+            found = StoredRun.read(path).as_json()
+            if not (path / CONFIG).exists():
+                raise DataError(f"{path} is damaged: it has no {CONFIG}")
+    return StoredRun.from_json(gather_json(world, found)[0])
 
-    @classmethod
-    def read(cls, world: Communicator, path: Path) -> TrainedRun:
-        """Collective. Only rank 0 needs to see the folder."""
-        found = None
-        with together(world):
-            if world.rank == 0:
-                record, parser = RunRecord.read(path), make_parser()
-                found = asdict(record), vars(parser.parse_args([])) | read_defaults(str(path / CONFIG), parser)
-        fields, flags = gather_json(world, found)[0]
-        return cls(path, RunRecord(**fields), flags)
 
-    @property
-    def class_names(self) -> list[str] | list[int]:
-        """Numbers, if that loses nothing."""
-        names = self.record.schema["class_names"]
-        return list(map(int, names)) if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names) else names
+def class_names(run: StoredRun) -> list[str] | list[int]:
+    """Numbers, if that loses nothing."""
+    names = run.record.schema["class_names"]
+    return list(map(int, names)) if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names) else names
 
-    def open_graph(self, request: GraphRequest, show_progress: bool) -> Store:
-        """The graph that `request` names. If it names none, the run's own, but for what it changes."""
-        if request.graph is None and request.edges is None:
-            usual = asdict(GraphRequest())
-            changes = {name: value for name, value in asdict(request).items() if value != usual[name]}
-            # The run's vertex order may have been cut for one grid.
-            saved: dict[str, Any] = {name: self.flags[name] for name in usual} | {"order": None}
-            request = GraphRequest(**saved | changes)
-            request.check()
-            if changes.keys() <= _SAME_GRAPH:
-                return self._open_own_graph(request, show_progress)
-        return ensure_store(request, schema=self.record.schema, show_progress=show_progress)
 
-    def _open_own_graph(self, request: GraphRequest, show_progress: bool) -> Store:
-        with suppress(DataError):
-            if self._is_own(store := open_store(self.record.store)):
-                return store
-        try:
-            schema = self.record.schema if self.flags["init_from"] else None
-            store = ensure_store(request, schema=schema, show_progress=show_progress)
-        except DgcnError as error:
-            raise DataError(
-                f"the graph of {self.path} is no longer where it was ({error}); name it with --graph"
-            ) from None
-        if not self._is_own(store):
-            name = request.graph or request.edges
-            raise DataError(
-                f"{name} has changed since {self.path} was trained; name it with --graph or --edges to use it"
-            )
-        return store
+def open_graph(run: StoredRun, request: GraphRequest, with_labels: bool, show_progress: bool) -> Store:
+    """The graph that `request` names. If it names none, the run's own, but for what it changes."""
+    own = own_request(run)
+    if request.split_fractions not in (None, own.split_fractions):
+        raise UsageError("predict draws no splits; leave out --split-fractions")
+    if request.graph is None and request.edges is None:
+        usual = asdict(GraphRequest())
+        changes = {name: value for name, value in asdict(request).items() if value != usual[name]}
+        displaced = {other: usual[other] for pair in RIVALS for name, other in (pair, pair[::-1]) if name in changes}
+        request = replace(own, **displaced | changes)
+        request.check()
+        if changes.keys() <= SAME_GRAPH:
+            try:
+                return own_store(run, request, show_progress)
+            except DataError as error:
+                raise DataError(f"{error}; name the graph to use with --graph or --edges") from None
+    elif with_labels:
+        request = _drawing_as(own, request)
+    return ensure_store(request, schema=run.record.schema, show_progress=show_progress)
 
-    def _is_own(self, store: Store) -> bool:
-        return store.facts.fingerprint == self.record.facts["fingerprint"]
+
+def _drawing_as(own: GraphRequest, request: GraphRequest) -> GraphRequest:
+    """The files may be the run's own in a new place, which only the same draw can show."""
+    if request.splits or request.split_column or (request.edges is None and own.edges is not None):
+        return request
+    seed = request.data_seed or own.data_seed
+    return replace(request, split_fractions=own.split_fractions, data_seed=seed, legacy=own.legacy)

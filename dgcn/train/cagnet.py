@@ -13,7 +13,7 @@ from dgcn.stdout import say
 if TYPE_CHECKING:
     from dgcn.partition.request import GraphRequest
 
-PRESET = "--schedule classic --order natural --layers 2 --no-bias --dropout 0 --init uniform --normalize-features"
+PRESET = "--schedule classic --order natural --layers 2 --no-bias --dropout 0 --init uniform --divide-features"
 
 _RENAMED = {
     "--graphname": "--graph",
@@ -65,7 +65,7 @@ def translate(argv: Sequence[str]) -> CommandLine:
             arguments += words
             continue
         aliases.append(flag)
-    return CommandLine([*(PRESET.split() if preset else []), *arguments], _notes(aliases, preset), download)
+    return CommandLine(arguments, _notes(aliases, preset), download)
 
 
 def download(request: GraphRequest) -> int:

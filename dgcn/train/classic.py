@@ -16,26 +16,26 @@ from dgcn.nn import GCNConv
 from dgcn.partition.source import GraphSource
 from dgcn.summa.operators import Sum, Symmetric
 from dgcn.train.config import TrainConfig
-from dgcn.train.learner import Validation
 from dgcn.train.models import make_model
-from dgcn.train.scoring import Scoring
+from dgcn.train.record import RunRecord
+from dgcn.train.scoring import Scoring, Validation
 from dgcn.vertices import Vertices
 
 
 class ClassicLearner:
     """The stationary schedule's model holds the weights, but its `forward` is never called."""
 
-    def __init__(self, grid: Grid, source: GraphSource, config: TrainConfig) -> None:
+    def __init__(self, grid: Grid, source: GraphSource, config: TrainConfig, record: RunRecord | None) -> None:
         options, facts = config.model, source.facts
         self._grid, self._options = grid, options
         vertices = Vertices(grid, source, options.split, config.product.kernel)
         self.kernel = vertices.kernel
-        self._scoring = Scoring(vertices, options)
+        self.scoring = Scoring(vertices, options, record)
         self._graph = BlockedGraph(vertices, source, Symmetric() if options.normalize_adjacency else Sum())
         self._cross_entropy: SplitCrossEntropy | None = None
         if facts.task == "multiclass" and options.parsed_class_weights is None:
             labels = vertices.y.where(vertices.train_mask, -1)
-            self._cross_entropy = SplitCrossEntropy(self._graph, labels, facts.num_classes, self._scoring.training.size)
+            self._cross_entropy = SplitCrossEntropy(self._graph, labels, facts.num_classes, self.scoring.training.size)
         self.model = make_model(options, facts.num_features, facts.num_classes, config.loop.seed).to(grid.device)
         self._layers = [layer for layer in self.model.modules() if isinstance(layer, GCNConv)]
         self._keys = KeyStream(config.loop.seed, "dropout")
@@ -46,16 +46,13 @@ class ClassicLearner:
         with self._grid.timer.phase("loss"):
             if self._cross_entropy is not None:
                 return self._cross_entropy(outputs)
-            return self._scoring.training.loss_share(gather_outputs(self._graph, outputs))
+            return self.scoring.loss_share(gather_outputs(self._graph, outputs))
 
     def validate(self) -> Validation | None:
-        return self._scoring.validate(self._predict()) if self._scoring.validates else None
+        return self.scoring.validate(self._predict()) if self.scoring.validates else None
 
     def final_scores(self) -> dict[str, float]:
-        return self._scoring.final_scores(self._predict())
-
-    def warnings(self, scores: dict[str, float]) -> list[str]:
-        return self._scoring.warnings(scores)
+        return self.scoring.final_scores(self._predict())
 
     @torch.no_grad()
     def _predict(self) -> Tensor:

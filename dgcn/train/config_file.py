@@ -13,9 +13,7 @@ from typing import Any
 from dgcn.errors import DataError
 
 
-def read_defaults(name: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
-    path = Path(name).expanduser()
-    path = path / "config.json" if path.is_dir() else path
+def read_defaults(path: Path, parser: argparse.ArgumentParser) -> dict[str, Any]:
     actions = {action.dest: action for action in reversed(parser._actions) if action.default is not argparse.SUPPRESS}
     del actions["config"]
     defaults = {}

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import time
+from collections import Counter
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from signal import Signals
 from statistics import median
@@ -17,25 +19,22 @@ from dgcn.files import json_file
 from dgcn.grid import Grid
 from dgcn.launch import StopSignals
 from dgcn.metric_names import chosen_metric
-from dgcn.partition import ensure_store
-from dgcn.partition.store import Store
+from dgcn.partition.ready import settled_flags
 from dgcn.train import schedules
-from dgcn.train.checkpoints import all_finite
+from dgcn.train.checkpoints import Tensors, all_finite
 from dgcn.train.config import TrainConfig
 from dgcn.train.console import Console
 from dgcn.train.grid_choice import choose_grid
-from dgcn.train.loop import diverged, rehearse, run_epochs
+from dgcn.train.loop import diverged, has_diverged, rehearse, run_epochs
 from dgcn.train.phases import PhaseTotals
-from dgcn.train.record import CONFIG, FORMAT_VERSION, MODEL, RECORD, SUMMARY
+from dgcn.train.preparation import Preparation
+from dgcn.train.record import CONFIG, FORMAT_VERSION, MODEL, RECORD, SEEN, SUMMARY
 from dgcn.train.recorder import Recorder, Tally
-from dgcn.train.run_folder import RunFolder
-from dgcn.train.start_up import open_everywhere, require_same_flags
-from dgcn.train.starting_point import Earlier, find_earlier, inherited_schema, make_record
+from dgcn.train.starting_point import Earlier
 from dgcn.train.state import TrainingState, copy_weights
 from dgcn.train.summary import describe_job
-from dgcn.train.tensorboard_log import require_tensorboard
-from dgcn.train.updates import Updater, checked_reducer
-from dgcn.train.weights import load_weights, weights_file
+from dgcn.train.updates import Updater
+from dgcn.train.weights import Weights, load_weights, weights_file
 
 
 @dataclass(frozen=True)
@@ -47,62 +46,58 @@ class Outcome:
 
 def train(world: Communicator, config: TrainConfig) -> Outcome:
     """Collective."""
+    started, sent_before = time.perf_counter(), world.traffic.sent.copy()
+    console = Console(speaks=world.rank == 0, quiet=config.output.quiet)
     with ExitStack() as stack:
-        job = _Job(world, config, stack)
-        if summary := gather_json(world, job.earlier.summary)[0]:
-            job.console.say("finished", f"already, after {summary['epochs']} epochs; nothing is left to do")
+        start = Preparation(world, config, console, stack)
+        if summary := gather_json(world, start.earlier.summary)[0]:
+            console.say("finished", f"already, after {summary['epochs']} epochs; nothing is left to do")
             return Outcome(summary)
-        job.lay_out()
+        job = _Job(world, start, console)
         with StopSignals() as signals:
-            return job.run(signals)
+            return job.run(signals, started, sent_before)
 
 
 class _Job:
-    def __init__(self, world: Communicator, config: TrainConfig, stack: ExitStack) -> None:
-        """Everything that can refuse the job before the graph is loaded."""
-        self.started, self.sent_before = time.perf_counter(), world.traffic.sent.copy()
-        self.world, self.config = world, config
-        self.console = Console(speaks=world.rank == 0, quiet=config.output.quiet)
-        require_same_flags(world, config.flags())
-        self.fixed_grid = schedules.fixed_grid(world, config)
+    def __init__(self, world: Communicator, start: Preparation, console: Console) -> None:
+        """Lays the graph out on the grid."""
+        self.world, self.start, self.console = world, start, console
+        self.config, self.folder = start.config, start.folder
+        graph, self.record = start.prepare_graph()
+        seen, self.withheld = graph.account(world, self.config.model.split)
+        self.files = {
+            RECORD: json_file({"format_version": FORMAT_VERSION, **asdict(self.record)}),
+            CONFIG: json_file(self.config.reproducible_flags()),
+            **({SEEN: seen.encode()} if start.lists_seen else {}),
+        }
+        if any(self.withheld.values()):
+            counts = f"{self.withheld['val']:,} validation and {self.withheld['test']:,} test vertices"
+            console.say("note", f"{counts} are not scored, since the starting weights have seen them")
+        for part in ("feature", "target"):
+            if f"{part}_mean" in graph.scaling:
+                console.say("note", f"the model learns on rescaled {part}s; scores and predictions keep their units")
 
-        self.folder: RunFolder | None = None
-        schema = None
-        with together(world):
-            checked_reducer(config.updates, world)
-            if world.rank == 0:
-                if config.output.tensorboard:
-                    require_tensorboard()
-                name = config.data.name
-                self.folder = stack.enter_context(closing(RunFolder(config.output, name, self.console.warn)))
-                schema = inherited_schema(self.folder.path, config)
-        self.store = self._open_store(gather_json(world, schema)[0])
-        self.record = make_record(self.store, config, world.size)
-        self.earlier = Earlier()
-        with together(world):
-            if self.folder is not None and config.output.resume:
-                self.earlier = find_earlier(self.folder.path, self.record, config, self.console.warn)
-
-    def lay_out(self) -> None:
-        world = self.world
-        if self.fixed_grid is None:
-            shape, reason = choose_grid(world, self.store, self.config)
+        if start.fixed_grid is None:
+            shape, reason = choose_grid(world, start.store, self.config)
             self.grid = Grid(world, shape)
         else:
-            self.grid, reason = self.fixed_grid, "as asked"
+            self.grid, reason = start.fixed_grid, "as asked"
         if world.size > 1:
             self.console.say("grid", f"{self.grid.shape} over {world.transport}: {reason}")
-        self.learner = schedules.make_learner(self.grid, self.store, self.config)
+        self.learner = schedules.make_learner(self.grid, graph, self.config, self.record)
+        if (positive := self.learner.scoring.positive_class) is not None:
+            why = "" if self.config.model.positive_class else ", as the rarer one; --positive-class names the other"
+            console.say("note", f"the positive class is {positive!r}{why}")
         self.console.say("kernel", self.learner.kernel.description)
 
-    def run(self, signals: StopSignals) -> Outcome:
+    def run(self, signals: StopSignals, started: float, sent_before: Counter[str]) -> Outcome:
         config, grid, learner = self.config, self.grid, self.learner
         state = self._first_state()
         phases = PhaseTotals(grid)
         with closing(Recorder(phases, grid, config, self.record, self.folder, self.console)) as recorder:
-            record = {"format_version": FORMAT_VERSION, **asdict(self.record)}
-            recorder.begin({RECORD: json_file(record), CONFIG: json_file(config.reproducible_flags())}, state.epoch)
-            setup_seconds, setup_sent = time.perf_counter() - self.started, self.world.traffic.sent - self.sent_before
+            recorder.begin(self.files, state.epoch)
+            self.files.clear()
+            setup_seconds, setup_sent = time.perf_counter() - started, self.world.traffic.sent - sent_before
 
             repeats = [Tally(phases) for _ in range(config.loop.runs - 1)]
             for number, tally in enumerate(repeats, 1):
@@ -119,11 +114,11 @@ class _Job:
             signal = run_epochs(learner, state, grid, config, recorder, signals)
         state.updater.drain()
         if signal:
-            hint = f"; to continue, repeat the command with --resume --out {self.folder.path}" if self.folder else ""
+            hint = f"; to continue, run it again with --resume --out {self.folder.path}" if self.folder else ""
             self.console.warn(f"{Signals(signal).name} stopped the run, which is saved at epoch {state.epoch}{hint}")
             return Outcome({}, signal)
 
-        scores, facts = self._final_scores(state, recorder.saved_epoch), self.store.facts
+        scores, facts = self._final_scores(state, recorder.saved_epoch), self.start.store.facts
         runs = [seconds for tally in (*repeats, recorder) if (seconds := tally.median_seconds) is not None]
         summary = {
             "format_version": FORMAT_VERSION,
@@ -131,6 +126,8 @@ class _Job:
             "val_accuracy": None,
             **scores,
             "metric": chosen_metric(config.model.metric, facts.task, facts.num_classes),
+            "positive_class": learner.scoring.positive_class,
+            "withheld": self.withheld,
             "epochs": state.epoch,
             "best_epoch": state.best_epoch,
             "stopped_early": state.epoch < config.loop.epochs,
@@ -141,45 +138,57 @@ class _Job:
             **({"timing": phases.across_ranks()} if config.loop.timing else {}),
             "reducer": state.updater.statistics(),
             "graph": self.record.facts,
-            **describe_job(grid, learner.kernel, config, setup_sent),
+            "config": config.flags() | settled_flags(self.start.store) | {"rescale": bool(self.record.scaling)},
+            **describe_job(grid, learner.kernel, setup_sent),
         }
         self._finish(summary, scores)
         return Outcome(summary)
 
-    def _open_store(self, schema: dict[str, Any] | None) -> Store:
-        config, console = self.config, self.console
-        for note in config.notes:
-            console.say("note", note)
-        shape = None if self.fixed_grid is None else self.fixed_grid.shape
-        store = open_everywhere(
-            self.world,
-            lambda: ensure_store(config.data, grid=shape, schema=schema, show_progress=console.talks),
-            console,
-        )
-        if store.facts.task == "unlabelled":
-            raise DataError(f"{store.path} has no labels to train on; give them with --labels")
-        if self.folder is not None:
-            console.say("output", str(self.folder.path))
-        return store
-
     def _first_state(self) -> TrainingState:
-        checkpoint, self.earlier = self.earlier.checkpoint, Earlier()  # the file's tensors need not outlive this call
-        resuming = gather_json(self.world, checkpoint is not None)[0]
-        if (origin := self.config.output.init_from) is not None and not resuming:
-            load_weights(self.world, self.learner.model, Path(origin).expanduser(), self.console.warn)
-        if self.config.loop.epochs:
-            rehearse(self.learner, self.grid)
-        if self.config.loop.patience and self.learner.validate() is None:
+        world, config, start = self.world, self.config, self.start
+        checkpoint, origin = start.earlier.checkpoint, start.origin
+        start.earlier, start.origin = Earlier(), None  # the files' tensors need not outlive this call
+        resuming = gather_json(world, checkpoint is not None)[0]
+        if config.output.init_from is not None and not resuming:
+            load_weights(world, self.learner.model, origin.weights if origin else None)
+        first_loss = rehearse(self.learner, self.grid) if config.loop.epochs else math.inf
+        if config.loop.patience and not self.learner.scoring.validates:
             raise UsageError("--patience needs validation vertices, and this graph has none")
         state = self._new_state()
-        if resuming:
-            state.restore(self.world, checkpoint)
-            self.console.say("resuming", f"after epoch {state.epoch}")
+        if not resuming:
+            return state
+        first_weights = copy_weights(state.model)
+        state.restore(world, checkpoint)
+        self.console.say("resuming", f"after epoch {state.epoch}")
+        if not config.loop.eval_every:
+            state.best = None  # It would stay the best for good, and the further epochs would be lost.
+        earlier_rate = config.source.flags.get("lr", 0) if config.source else 0
+        if config.updates.lr < earlier_rate and has_diverged(self.learner, self.grid, first_loss):
+            return self._recovered(state, first_weights, first_loss)
         return state
 
+    def _recovered(self, state: TrainingState, first_weights: Tensors, first_loss: float) -> TrainingState:
+        """No rate brings diverged weights back, so the run goes on from sound ones, with a new optimiser."""
+        state.updater.close()
+        best = state.best
+        if best is not None:
+            state.model.load_state_dict(best.weights)
+        if best is None or has_diverged(self.learner, self.grid, first_loss):
+            best = None
+            state.model.load_state_dict(first_weights)
+            if (origin := self.config.output.init_from) is not None:
+                with together(self.world):
+                    weights = Weights.read(Path(origin).expanduser(), self.console.warn) if self.folder else None
+                    if weights is not None and self.record.identity["init_sha256"] not in (None, weights.sha256):
+                        raise DataError(f"the run has diverged, and {origin} no longer holds its first weights")
+                load_weights(self.world, state.model, weights)
+        sound = "the first weights" if best is None else f"those of epoch {best.epoch}"
+        self.console.warn(f"the weights of epoch {state.epoch} have diverged, so the run goes on from {sound}")
+        return replace(self._new_state(), epoch=state.epoch, best=best)
+
     def _new_state(self) -> TrainingState:
-        model, config = self.learner.model, self.config
-        return TrainingState(model, Updater(model, self.world, config.updates, config.loop.seed, self.grid.timer))
+        model, updates = self.learner.model, self.start.updates
+        return TrainingState(model, Updater(model, self.world, updates, self.config.loop.seed, self.grid.timer))
 
     def _final_scores(self, state: TrainingState, saved_epoch: int) -> dict[str, float]:
         if state.best is not None:
@@ -195,10 +204,10 @@ class _Job:
         with together(self.world):
             if self.folder is not None:
                 self.folder.sync_metrics()
-                weights = weights_file(self.learner.model)
+                weights = weights_file(self.learner.model, self.record.scaling)
                 summary["model_sha256"] = hashlib.sha256(weights).hexdigest()
                 self.folder.write(MODEL, weights)
                 self.folder.write(SUMMARY, json_file(summary))
         self.console.show_summary(summary, scores)
-        for warning in self.learner.warnings(scores):
+        for warning in self.learner.scoring.warnings(scores):
             self.console.warn(warning)

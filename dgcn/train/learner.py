@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor, nn
 
 from dgcn.kernels import Kernel
-
-
-@dataclass(frozen=True)
-class Validation:
-    scores: dict[str, float]
-    """Such as val_accuracy and val_loss."""
-    merit: float
-    """The score that chooses the best weights, signed so that more is better."""
+from dgcn.train.scoring import Scoring, Validation
 
 
 class Learner(Protocol):
@@ -27,6 +19,9 @@ class Learner(Protocol):
     @property
     def kernel(self) -> Kernel: ...
 
+    @property
+    def scoring(self) -> Scoring: ...
+
     def loss(self, epoch: int) -> Tensor:
         """This rank's share of the training loss. The shares add up, and so do their gradients."""
 
@@ -35,6 +30,3 @@ class Learner(Protocol):
 
     def final_scores(self) -> dict[str, float]:
         """train_*, val_* and test_* scores, for the splits that have vertices."""
-
-    def warnings(self, scores: dict[str, float]) -> list[str]:
-        """What the user should know about the final scores."""

@@ -11,6 +11,7 @@ import torch
 from dgcn.errors import DgcnError
 from dgcn.grid import Grid
 from dgcn.launch import StopSignals
+from dgcn.nn.objective import with_total
 from dgcn.timing import Stopwatch
 from dgcn.train.config import TrainConfig
 from dgcn.train.learner import Learner
@@ -18,6 +19,9 @@ from dgcn.train.rates import rate_factor
 from dgcn.train.run_flags import LoopOptions
 from dgcn.train.state import Best, TrainingState, copy_weights
 from dgcn.units import BYTE_KINDS
+
+_DIVERGED = 10
+"""Times the loss of untrained weights."""
 
 
 class Observer(Protocol):
@@ -42,13 +46,19 @@ class _Step:
     checkpoint: bool
 
 
-def rehearse(learner: Learner, grid: Grid) -> None:
-    """Run a step that changes nothing, so that plans and constant products count as set-up, not as the first epoch."""
+def rehearse(learner: Learner, grid: Grid) -> float:
+    """Run a step that changes nothing, so that plans and constant products count as set-up. Returns its loss."""
     weights = copy_weights(learner.model)
     with grid.timer.phase("set-up"):
-        learner.loss(0).backward()
+        loss = with_total(learner.loss(0), grid.world)
+        loss.backward()
     learner.model.zero_grad()
     learner.model.load_state_dict(weights)
+    return loss.item()
+
+
+def has_diverged(learner: Learner, grid: Grid, untrained_loss: float) -> bool:
+    return not rehearse(learner, grid) <= _DIVERGED * untrained_loss
 
 
 def run_epochs(
@@ -84,7 +94,7 @@ def run_epochs(
 
 def diverged(symptom: str, saved_epoch: int) -> DgcnError:
     kept = f"the checkpoint of epoch {saved_epoch} is kept" if saved_epoch else "there is no checkpoint yet"
-    return DgcnError(f"{symptom}, so training stops; {kept}. Try a lower --lr")
+    return DgcnError(f"{symptom}, so training stops; {kept}. Resume with a lower --lr")
 
 
 def finished(epoch: int, best_epoch: int | None, options: LoopOptions) -> bool:

@@ -43,6 +43,8 @@ class ModelOptions:
     split: int = 0
     metric: str = "auto"
     class_weights: str = "none"
+    positive_class: str | None = None
+    rescale: bool = True
 
     def __post_init__(self) -> None:
         if self.model not in MODELS:
@@ -52,6 +54,10 @@ class ModelOptions:
             if self.model not in models and value != getattr(ModelOptions, name):
                 flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
                 raise UsageError(f"{flag} applies to --model {' or '.join(models)}, not to {self.model}")
+
+    @property
+    def weighs_edges(self) -> bool:
+        return self.model not in ("sage", "gin")
 
     @property
     def parsed_class_weights(self) -> list[float] | Literal["balanced"] | None:
@@ -66,7 +72,7 @@ class ModelOptions:
 
     def objective(self) -> dict[str, Any]:
         """The settings that give the best score so far its meaning."""
-        return {"split": self.split, "metric": self.metric, "class_weights": self.class_weights}
+        return {name: getattr(self, name) for name in ("split", "metric", "class_weights", "positive_class", "rescale")}
 
 
 def _class_weights(text: str) -> str:
@@ -111,3 +117,5 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     metrics = f"chooses the best weights and governs --patience: {', '.join(METRICS)}"
     add(group, "--metric", metrics, choices=["auto", *METRICS], metavar="NAME")
     add(group, "--class-weights", "balanced, or a weight for each class", type=_class_weights, metavar="W,...")
+    group.add_argument("--positive-class", metavar="NAME", help="of two, for the average precision (the rarer)")
+    add(group, "--rescale", "learn on standardised targets and table columns; scores keep their units")

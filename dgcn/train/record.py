@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dgcn.arguments import options_from
 from dgcn.errors import DataError, UsageError
 from dgcn.files import read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 CONFIG = "config.json"
 RECORD = "run.json"
@@ -20,6 +24,7 @@ MODEL = "model.safetensors"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 
+_KINDS = {"identity": dict, "facts": dict, "schema": dict, "store": str, "world_size": int}
 _NEEDED = {"facts": ("num_features", "num_classes", "task", "fingerprint"), "schema": ("features", "class_names")}
 
 
@@ -33,6 +38,7 @@ class RunRecord:
     schema: dict[str, Any]
     store: str
     world_size: int
+    scaling: dict[str, list[float]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, run: Path) -> RunRecord:
@@ -40,13 +46,25 @@ class RunRecord:
         if not path.exists():
             raise DataError(f"{run} is not a run folder: {f'it has no {RECORD}' if run.exists() else 'it is missing'}")
         record = read_versioned(path)
-        for field, kind in zip(fields(cls), (dict, dict, dict, str, int), strict=True):
-            if not isinstance(record.get(field.name), kind):
-                raise DataError(f"{path} is damaged: it has no {field.name}")
+        for name, kind in _KINDS.items():
+            if not isinstance(record.get(name), kind):
+                raise DataError(f"{path} is damaged: it has no {name}")
         for part, names in _NEEDED.items():
             for name in (name for name in names if name not in record[part]):
                 raise DataError(f"{path} is damaged: it has no {name} among its {part}")
-        return cls(**{field.name: record[field.name] for field in fields(cls)})
+        if record.get("format_version", 1) == 1:
+            names = record["schema"]["class_names"]
+            binary = record["facts"]["task"] == "multiclass" and len(names) == 2
+            record["identity"] |= {"rescale": False, "scaling": None, "positive_class": names[1] if binary else None}
+        elif not isinstance(record.get("scaling"), dict) or record["identity"].get("scaling") != scaling_digest(
+            record["scaling"]
+        ):
+            raise DataError(f"{path} is damaged: its scaling is not the one that was recorded")
+        return options_from(cls, record)
+
+
+def scaling_digest(scaling: Mapping[str, list[float]]) -> str | None:
+    return hashlib.sha256(json.dumps(scaling, sort_keys=True).encode()).hexdigest()[:16] if scaling else None
 
 
 def read_versioned(path: Path) -> dict[str, Any]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dgcn.partition.source import GraphSource
     from dgcn.train.config import TrainConfig
     from dgcn.train.learner import Learner
+    from dgcn.train.record import RunRecord
 
 _CLASSIC_NEEDS = {
     "model": "gcn",
@@ -53,14 +54,15 @@ def fixed_grid(world: Communicator, config: TrainConfig) -> Grid | None:
     return None if shape is None else Grid(world, shape)
 
 
-def make_learner(grid: Grid, source: GraphSource, config: TrainConfig) -> Learner:
+def make_learner(grid: Grid, source: GraphSource, config: TrainConfig, record: RunRecord | None = None) -> Learner:
+    """`record` has the names of the classes and the scaling of the targets."""
     if config.product.schedule == "classic":
         from dgcn.train.classic import ClassicLearner
 
-        return ClassicLearner(grid, source, config)
+        return ClassicLearner(grid, source, config, record)
     from dgcn.train.stationary import StationaryLearner
 
-    return StationaryLearner(grid, source, config)
+    return StationaryLearner(grid, source, config, record)
 
 
 def _square(ranks: int) -> GridShape:

@@ -2,37 +2,66 @@
 
 from __future__ import annotations
 
+import copy
 import math
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from dgcn.errors import DataError
+from dgcn.errors import DataError, UsageError
 from dgcn.metric_names import LOWER_IS_BETTER, chosen_metric, usual_metrics
 from dgcn.nn import Objective
-from dgcn.train.learner import Validation
+from dgcn.nn.objective import rarer_class
 from dgcn.train.model_flags import ModelOptions
+from dgcn.train.record import RunRecord
+from dgcn.train.scaling import target_units
 from dgcn.vertices import Vertices
 
 _MAJORITY_MARGIN = 0.002
 """An accuracy no further above the majority's share than this is no better."""
 
 
+@dataclass(frozen=True)
+class Validation:
+    scores: dict[str, float]
+    """Such as val_accuracy and val_loss."""
+    merit: float
+    """The score that chooses the best weights, signed so that more is better."""
+
+
 class Scoring:
     """Outputs have a row for each vertex of the slice, or only for those of the split in question. Collective."""
 
-    def __init__(self, vertices: Vertices, options: ModelOptions) -> None:
+    def __init__(self, vertices: Vertices, options: ModelOptions, record: RunRecord | None) -> None:
         self._facts = facts = vertices.facts
+        names = record.schema["class_names"] if record else list(map(str, range(facts.num_classes)))
+        self.positive_class = _choose_positive_class(vertices, names, options.positive_class)
         self._metric = chosen_metric(options.metric, facts.task, facts.num_classes)
         self._weighted = options.parsed_class_weights is not None
         self.training = Objective(vertices, vertices.train_mask, class_weights=options.parsed_class_weights)
         if not self.training.size:
             raise DataError("the graph has no training vertices")
+        present = [name for name, count in zip(names, self.training.class_counts, strict=False) if count]
+        if facts.task == "multiclass" and len(present) == 1:
+            raise DataError(f"every training vertex has the class {present[0]!r}, so there is nothing to learn")
+        self._units = target_units(record.scaling if record else {}, vertices.grid.device)
+        if self._units is not None:
+            rescaled = copy.copy(vertices)
+            rescaled.y = (vertices.y - self._units[0]) / self._units[1]
+            self._rescaled = Objective(rescaled, vertices.train_mask)
         held_out = {
             split: Objective(vertices, mask, class_weights=self.training.class_weights)
             for split, mask in (("val", vertices.val_mask), ("test", vertices.test_mask))
         }
         self._splits = {"train": self.training} | {split: part for split, part in held_out.items() if part.size}
         self.validates = "val" in self._splits
+
+    def loss_share(self, outputs: Tensor) -> Tensor:
+        """Its value is in the targets' own units, and its gradient is that of the rescaled targets."""
+        if self._units is None:
+            return self.training.loss_share(outputs)
+        share = self._rescaled.loss_share(outputs)
+        return self.training.loss_share(self._in_own_units(outputs.detach())) + (share - share.detach())
 
     def validate(self, outputs: Tensor) -> Validation:
         extra = ["accuracy"] if self._facts.task == "multiclass" else []
@@ -53,8 +82,11 @@ class Scoring:
         return [warning for warning in found if warning]
 
     def _scores(self, split: str, outputs: Tensor, metrics: list[str]) -> dict[str, float]:
-        scores = self._splits[split].scores(outputs, metrics)
+        scores = self._splits[split].scores(self._in_own_units(outputs), metrics)
         return {f"{split}_{name}": value for name, value in scores.items() if math.isfinite(value)}
+
+    def _in_own_units(self, outputs: Tensor) -> Tensor:
+        return outputs if self._units is None else outputs.float() * self._units[1] + self._units[0]
 
     def _trivial_model(self, scores: dict[str, float], split: str) -> str | None:
         if self._facts.task == "regression":
@@ -75,3 +107,15 @@ class Scoring:
             f"the model is no better than always predicting the majority class: {split}_accuracy is {accuracy:.4f} "
             f"against {baseline:.4f}; try more epochs, --standardize, --residual --norm layer{advice}"
         )
+
+
+def _choose_positive_class(vertices: Vertices, names: list[str], asked: str | None) -> str | None:
+    """Sets it on `vertices`, and returns its name; None unless there are two classes."""
+    if vertices.facts.task != "multiclass" or len(names) != 2:
+        if asked is not None:
+            raise UsageError("--positive-class is for a graph with two classes")
+        return None
+    if asked is not None and asked not in names:
+        raise UsageError(f"--positive-class is {names[0]!r} or {names[1]!r}, not {asked!r}")
+    vertices.positive_class = rarer_class(vertices) if asked is None else names.index(asked)
+    return names[vertices.positive_class]

@@ -1,4 +1,4 @@
-"""Where a run starts: at a checkpoint, at another run's weights, afresh, or not at all because it has finished."""
+"""What a job must share with the run that it resumes, repeats or starts from, and how far that run has come."""
 
 from __future__ import annotations
 
@@ -8,20 +8,26 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from dgcn.errors import UsageError
+from dgcn.errors import DataError, UsageError
 from dgcn.files import read_json
 from dgcn.partition.store import Store
 from dgcn.train.checkpoints import Checkpoint, read_newest
 from dgcn.train.config import TrainConfig
 from dgcn.train.loop import finished
 from dgcn.train.record import CHECKPOINTS, CONFIG, MODEL, RECORD, SUMMARY, RunRecord, read_versioned
+from dgcn.train.run_graph import is_own
+from dgcn.train.stored_run import StoredRun
+from dgcn.train.weights import is_described
 
-_GRAPH_FACTS = {
+_TITLES = {
     "num_vertices": "the number of vertices",
     "num_edges": "the number of edges",
     "num_features": "the number of features",
     "num_classes": "the number of classes",
     "fingerprint": "the fingerprint of the edges, features, labels and splits",
+    "scaling": "the digest of the features' and targets' scaling",
+    "reducer_options": "the reducer",
+    "init_sha256": "the checksum of the first weights",
 }
 _BETWEEN_JOBS = ("epochs", "timing", "runs", "check_replicas_every", "time_reduction_every")
 """Settings that a resumed run may change without changing what it learns."""
@@ -36,66 +42,83 @@ class Earlier:
     """Set if nothing is left to do."""
 
 
-def make_record(store: Store, config: TrainConfig, world_size: int) -> RunRecord:
+def make_identity(store: Store, config: TrainConfig) -> dict[str, Any]:
+    """What a resumed run must share, as far as the flags and the store tell."""
     facts = asdict(store.facts)
     identity = {
-        **{name: facts[name] for name in _GRAPH_FACTS},
+        **{name: facts[name] for name in _TITLES if name in facts},
         **config.model.architecture(),
         **config.model.objective(),
         "optimizer": config.updates.optimizer,
         "reducer": config.updates.reducer,
         "seed": config.loop.seed,
     }
-    return RunRecord(_as_stored(identity), facts, store.schema, str(store.path.resolve()), world_size)
+    return _as_stored(identity)
 
 
-def find_earlier(run: Path, record: RunRecord, config: TrainConfig, warn: Callable[[str], None]) -> Earlier:
+def find_earlier(run: Path, identity: dict[str, Any], config: TrainConfig, warn: Callable[[str], None]) -> Earlier:
     """Reads and checks, on rank 0; a refusal leaves the folder as it was."""
     if (run / RECORD).exists():
-        _refuse_differences(f"cannot resume {run}", RunRecord.read(run).identity, record.identity)
+        _refuse_differences(f"cannot resume {run}", RunRecord.read(run).identity, identity)
     checkpoint = read_newest(run / CHECKPOINTS, warn)
     if checkpoint is not None:
-        action = f"cannot resume from the checkpoint of epoch {checkpoint.epoch} in {run}"
-        _refuse_differences(action, checkpoint.progress["identity"], record.identity)
+        require_own_checkpoint(run, checkpoint, identity)
 
     summary = read_versioned(run / SUMMARY) if (run / SUMMARY).exists() and (run / MODEL).exists() else {}
     saved = checkpoint.epoch if checkpoint else 0
     done = max(saved, summary.get("epochs", 0))
     if done > config.loop.epochs:
         raise UsageError(f"{run} has already done {done} epochs, more than --epochs {config.loop.epochs}")
-    if checkpoint is not None or summary:
-        _warn_of_changes(run, config, warn)
-    up_to_date = summary.get("epochs") == done and (checkpoint is None or saved == done)
+    changes = _changes(run, config) if checkpoint is not None or summary else ""
+    up_to_date = summary.get("epochs") == done and (checkpoint is None or saved == done) and is_described(run)
     if up_to_date and finished(done, summary.get("best_epoch"), config.loop):
+        if changes:
+            raise UsageError(f"{run} has finished, so nothing would come of this without more --epochs: {changes}")
         return Earlier(summary=summary)
     if checkpoint is None and done:
         raise UsageError(f"{run} finished without a checkpoint; go on from its weights in a new run, with --init-from")
+    if changes:
+        warn(f"the settings of {run} have changed: {changes}")
     return Earlier(checkpoint)
 
 
-def inherited_schema(run: Path, config: TrainConfig) -> dict[str, Any] | None:
-    """Weights from `--init-from RUN` need that run's feature columns, transforms and classes. A bare file has none."""
-    if config.output.init_from is None:
-        return None
-    origin = Path(config.output.init_from).expanduser()
-    if origin.suffix == ".safetensors" or origin.is_file():
-        return None
-    if config.output.resume and (run / RECORD).exists():
-        return RunRecord.read(run).schema  # the origin may have gone since
-    theirs = RunRecord.read(origin)
-    _refuse_differences(f"cannot start from {origin}", theirs.identity, _as_stored(config.model.architecture()))
-    return theirs.schema
+def require_own_checkpoint(run: Path, checkpoint: Checkpoint, identity: dict[str, Any]) -> None:
+    action = f"cannot resume from the checkpoint of epoch {checkpoint.epoch} in {run}"
+    _refuse_differences(action, {"scaling": None} | checkpoint.progress["identity"], identity)
 
 
-def _warn_of_changes(run: Path, config: TrainConfig, warn: Callable[[str], None]) -> None:
+def require_same_model(origin: StoredRun, config: TrainConfig) -> None:
+    ours = _as_stored(config.model.architecture())
+    _refuse_differences(f"cannot start from {origin.path}", origin.record.identity, ours)
+
+
+def require_repeat(run: StoredRun, store: Store, init_sha256: str | None, config: TrainConfig) -> None:
+    """`--config RUN` with nothing said about the data."""
+    if not is_own(run, store):
+        raise DataError(
+            f"{config.data.name} has changed since {run.path} was trained, so this would not repeat it; name it with "
+            f"--graph or --edges to train on it as it is now, or give the run's store, --graph {run.record.store}"
+        )
+    if run.record.identity.get("init_sha256") not in (None, init_sha256):
+        raise DataError(
+            f"the weights in {config.output.init_from} have changed since {run.path} started from them; name them "
+            "with --init-from to use them as they are now"
+        )
+
+
+def _changes(run: Path, config: TrainConfig) -> str:
     earlier = read_json(run / CONFIG) if (run / CONFIG).exists() else {}
     current = asdict(config.model) | asdict(config.updates) | asdict(config.loop)
     current |= {"dtype": config.product.dtype, "activation_bits": config.product.activation_bits}
     for name in _BETWEEN_JOBS:
         if name != "epochs" or config.loop.lr_schedule == "constant":
             current.pop(name, None)
-    if changes := _differences(earlier, _as_stored(current)):
-        warn(f"the settings of {run} have changed: {changes}")
+    # The first weights are past changing. A path that differs only because the old one has gone is a move.
+    origin, now = earlier.get("init_from"), config.reproducible_flags()["init_from"]
+    if earlier and now != origin and (origin is None or Path(origin).exists()):
+        _refuse_differences(f"cannot resume {run}", earlier, {"init_from": now})
+    _refuse_differences(f"cannot resume {run}", earlier, {"init": config.model.init})
+    return _differences(earlier, _as_stored(current))
 
 
 def _refuse_differences(action: str, earlier: Mapping[str, Any], current: Mapping[str, Any]) -> None:
@@ -106,7 +129,7 @@ def _refuse_differences(action: str, earlier: Mapping[str, Any], current: Mappin
 def _differences(earlier: Mapping[str, Any], current: Mapping[str, Any]) -> str:
     """A setting that an older release did not record is no difference."""
     return "; ".join(
-        f"{_GRAPH_FACTS.get(name, '--' + name.replace('_', '-'))} was {earlier[name]} and is now {value}"
+        f"{_TITLES.get(name, '--' + name.replace('_', '-'))} was {earlier[name]} and is now {value}"
         for name, value in current.items()
         if earlier.get(name, value) != value
     )

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
 import dgcn
+from dgcn.partition.source import GraphSource
 from dgcn.train.config import TrainConfig
-from dgcn.train.learner import Validation
 from dgcn.train.models import make_model
-from dgcn.train.scoring import Scoring
-
-if TYPE_CHECKING:
-    from dgcn.partition.source import GraphSource
+from dgcn.train.record import RunRecord
+from dgcn.train.scoring import Scoring, Validation
 
 
 class StationaryLearner:
-    def __init__(self, grid: dgcn.Grid, source: GraphSource, config: TrainConfig) -> None:
+    def __init__(self, grid: dgcn.Grid, source: GraphSource, config: TrainConfig, record: RunRecord | None) -> None:
         product, options = config.product, config.model
         self._graph = graph = dgcn.distribute(
             source,
@@ -32,7 +28,7 @@ class StationaryLearner:
             keep_features=options.model != "gcn" or options.residual or options.input_dropout > 0,
         )
         self.kernel = graph.kernel
-        self._scoring = Scoring(graph, options)
+        self.scoring = Scoring(graph, options, record)
         self.model = make_model(options, graph.num_features, graph.num_classes, config.loop.seed).to(grid.device)
         self._training, self._validation = graph.prune(graph.train_mask), graph.prune(graph.val_mask)
 
@@ -40,17 +36,14 @@ class StationaryLearner:
         self._graph.begin_epoch(epoch)
         outputs = self.model.train()(self._graph.x, self._training)
         with self._graph.grid.timer.phase("loss"):
-            return self._scoring.training.loss_share(outputs)
+            return self.scoring.loss_share(outputs)
 
     @torch.no_grad()
     def validate(self) -> Validation | None:
-        if not self._scoring.validates:
+        if not self.scoring.validates:
             return None
-        return self._scoring.validate(self.model.eval()(self._graph.x, self._validation))
+        return self.scoring.validate(self.model.eval()(self._graph.x, self._validation))
 
     @torch.no_grad()
     def final_scores(self) -> dict[str, float]:
-        return self._scoring.final_scores(self.model.eval()(self._graph.x, self._graph))
-
-    def warnings(self, scores: dict[str, float]) -> list[str]:
-        return self._scoring.warnings(scores)
+        return self.scoring.final_scores(self.model.eval()(self._graph.x, self._graph))

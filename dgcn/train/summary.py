@@ -16,11 +16,10 @@ import dgcn
 from dgcn.comm import gather_json
 from dgcn.grid import Grid
 from dgcn.kernels import Kernel
-from dgcn.train.config import TrainConfig
 from dgcn.units import BYTE_KINDS
 
 
-def describe_job(grid: Grid, kernel: Kernel, config: TrainConfig, setup_sent: Counter[str]) -> dict[str, Any]:
+def describe_job(grid: Grid, kernel: Kernel, setup_sent: Counter[str]) -> dict[str, Any]:
     """Collective."""
     on_gpu = grid.device.type == "cuda"
     own = {
@@ -41,7 +40,6 @@ def describe_job(grid: Grid, kernel: Kernel, config: TrainConfig, setup_sent: Co
         "device": grid.device.type,
         "transport": grid.world.transport,
         "threads": [rank["threads"] for rank in ranks],
-        "config": config.flags(),
         "versions": {
             "dgcn": dgcn.__version__,
             "python": platform.python_version(),

@@ -4,38 +4,73 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors
+import torch
 from torch import nn
 
 from dgcn.comm import Communicator, together
 from dgcn.errors import DataError
 from dgcn.train.checkpoints import Tensors, decode, encode, read_newest
-from dgcn.train.record import CHECKPOINTS, MODEL, SUMMARY, read_versioned
+from dgcn.train.record import CHECKPOINTS, MODEL, SUMMARY, RunRecord, read_versioned
+from dgcn.train.scaling import Scaling
 from dgcn.train.transfer import broadcast_bytes
 
-
-def weights_file(model: nn.Module) -> bytes:
-    return encode(model.state_dict(), {"format": "pt"})
+_SCALING = "scaling."
 
 
-def load_weights(world: Communicator, model: nn.Module, source: Path, warn: Callable[[str], None]) -> None:
-    """Collective: give every rank's model the weights in rank 0's `source`, a run folder or a safetensors file."""
+@dataclass(frozen=True)
+class Weights:
+    source: Path
+    tensors: Tensors
+    scaling: Scaling
+
+    @classmethod
+    def read(cls, source: Path, warn: Callable[[str], None]) -> Weights:
+        """From a run folder or a safetensors file."""
+        found = _read_run(source, warn) if source.is_dir() else _read_file(source)
+        scaling = {
+            name.removeprefix(_SCALING): found.pop(name).tolist() for name in list(found) if name.startswith(_SCALING)
+        }
+        return cls(source, found, RunRecord.read(source).scaling if source.is_dir() else scaling)
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(encode(dict(sorted(self.tensors.items())))).hexdigest()
+
+
+def weights_file(model: nn.Module, scaling: Scaling) -> bytes:
+    """The scaling goes with the weights, so that a strict `load_state_dict` cannot take them without it."""
+    units = {_SCALING + name: torch.tensor(values) for name, values in scaling.items()}
+    return encode({**model.state_dict(), **units}, {"format": "pt"})
+
+
+def load_weights(world: Communicator, model: nn.Module, weights: Weights | None) -> None:
+    """Collective: give every rank's model rank 0's weights."""
     content = b""
     with together(world):
-        if world.rank == 0:
-            weights = _read_run(source, warn) if source.is_dir() else _read_file(source)[0]
-            _require_fit(weights, model.state_dict(), source)
-            content = encode(weights)
+        if weights is not None:
+            _require_fit(weights.tensors, model.state_dict(), weights.source)
+            content = encode(weights.tensors)
     model.load_state_dict(decode(broadcast_bytes(world, content)))
+
+
+def is_described(run: Path) -> bool:
+    """Whether the model's file is the one that the summary speaks of."""
+    digest = hashlib.sha256((run / MODEL).read_bytes()).hexdigest()
+    return not (run / SUMMARY).exists() or read_versioned(run / SUMMARY).get("model_sha256", digest) == digest
 
 
 def _read_run(run: Path, warn: Callable[[str], None]) -> Tensors:
     if (run / MODEL).exists():
-        weights, digest = _read_file(run / MODEL)
-        if (run / SUMMARY).exists() and read_versioned(run / SUMMARY).get("model_sha256", digest) != digest:
-            warn(f"{run / MODEL} is not the file that {SUMMARY} describes: it was replaced, or is damaged")
+        weights = _read_file(run / MODEL)
+        if not is_described(run):
+            raise DataError(
+                f"{run / MODEL} is damaged or was replaced, since it is not the file that {SUMMARY} describes; "
+                f"train with --resume --out {run} to write it again, or move {SUMMARY} away to use it as it is"
+            )
         return weights
     checkpoint = read_newest(run / CHECKPOINTS, warn)
     if checkpoint is None:
@@ -44,10 +79,9 @@ def _read_run(run: Path, warn: Callable[[str], None]) -> Tensors:
     return checkpoint.sections.get("best", checkpoint.sections["model"])
 
 
-def _read_file(path: Path) -> tuple[Tensors, str]:
+def _read_file(path: Path) -> Tensors:
     try:
-        content = path.read_bytes()
-        return decode(content), hashlib.sha256(content).hexdigest()
+        return decode(path.read_bytes())
     except OSError as error:
         raise DataError(f"cannot read the weights in {path}: {error.strerror}") from None
     except (safetensors.SafetensorError, KeyError) as error:

@@ -16,7 +16,7 @@ from dgcn.partition.raw import Context, RawGraph
 from dgcn.partition.readers.arrays import Archive, Array
 from dgcn.partition.readers.assembly import join_edge_list, join_graph
 from dgcn.partition.readers.bundles import EDGE_KEYS, find_array, read_bundle
-from dgcn.partition.readers.edge_lists import EdgeList, array_edge_list, table_edge_list
+from dgcn.partition.readers.edge_lists import EdgeList, array_edge_list, joined_edge_list, table_edge_list
 from dgcn.partition.readers.folders import read_folder
 from dgcn.partition.readers.loose import open_arrays, open_loose_files
 from dgcn.partition.readers.matrices import read_matrix_market, read_metis
@@ -42,12 +42,12 @@ def read_graph(context: Context) -> RawGraph:
             random_features=request.random_features or (None if request.features else width),
             random_labels=request.random_labels or (None if request.labels else classes),
         )
-    source = _open_edges(context)
+    source = (
+        _open_several(context) if len(context.request.edge_lists) > 1 else _open_edges(context.request.name, context)
+    )
     files = open_loose_files(context)
     if isinstance(source, EdgeList):
         return join_edge_list(source, files, context, assumed_vertices)
-    if flag := next((flag for flag in _EDGE_COLUMN_FLAGS if getattr(context.request, flag)), None):
-        raise UsageError(f"--{flag.replace('_', '-')} is for a table of edges, which {source.edges.name} is not")
     return join_graph(source, files, context)
 
 
@@ -73,9 +73,23 @@ def _follow_direction(context: Context, schema: dict) -> None:
         raise UsageError("the run was trained without edge weights; leave out --weight-column")
 
 
-def _open_edges(context: Context) -> RawGraph | EdgeList:
+def _open_several(context: Context) -> EdgeList:
+    """Each has its own format, header and columns."""
+    lists, sources = [], dict[Path, str]()
+    for text in context.request.edge_lists:
+        for part in list_parts(text):
+            if part.resolve() in sources:
+                raise UsageError(f"--edges names {part} twice: in {sources[part.resolve()]} and in {text}")
+            sources[part.resolve()] = text
+        if not isinstance(listed := _open_edges(text, context), EdgeList):
+            raise UsageError(f"{text} is a whole graph with its own vertices, so it cannot be one of several --edges")
+        lists.append(listed)
+    return joined_edge_list(lists, context.request.name)
+
+
+def _open_edges(text: str, context: Context) -> RawGraph | EdgeList:
     request = context.request
-    text, dataset = str(request.graph or request.edges), find_dataset(request.graph or "")
+    dataset = find_dataset(request.graph or "")
     if dataset is not None and not dataset.files:
         return synthetic_graph(context)
     path = fetch(request, show_progress=context.progress.shown) or Path(text).expanduser()

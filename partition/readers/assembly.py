@@ -66,6 +66,7 @@ def join_graph(graph: RawGraph, files: LooseFiles, context: Context) -> RawGraph
     if isinstance(ids.values, range) and ids.values.start in (0, 1) and graph.edges.meaning != "stored":
         low, high = _extremes(file.keys for file in files.present() if file.keys is not None) or (-1, -1)
         base = 0 if low == 0 else 1 if high == len(ids) else ids.values.start
+        context.used.add("id_base")
         if (base := base if request.id_base is None else request.id_base) != ids.values.start:
             context.note(f"the vertices of {graph.edges.name} are numbered from {base}")
             graph = replace(graph, ids=VertexIds(range(base, base + len(ids))))
@@ -106,6 +107,7 @@ def _extremes(parts: Iterable[Ids]) -> tuple[int, int] | None:
 
 
 def _id_base(every_id: Iterable[Ids], count: int, origin: str, numbered: bool, context: Context) -> int:
+    context.used.add("id_base")
     if context.request.id_base is not None:
         return context.request.id_base
     low, high = _extremes(every_id) or (0, 0)
@@ -124,6 +126,7 @@ def _with_unused_numbers(ids: VertexIds, name: str, assumed: int, context: Conte
     base = context.request.id_base or 0
     if ids.is_text or ids.values[0] < base or ids.values[-1] > _MOST_UNUSED_PER_ID * len(ids) + 1024:
         return ids
+    context.used.add("id_base")
     count = int(ids.values[-1]) + 1 - base
     if 0.9 * assumed < count < assumed:
         count = assumed

@@ -25,6 +25,8 @@ class ListedEdges(NamedTuple):
     """The sources, then the targets."""
     weights: np.ndarray | None
     where: Callable[[int], str]
+    in_doubt: str | None = None
+    """The name of the file, if the first of these edges is its first line and may be a header."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,6 @@ class EdgeList:
     weighted: bool = False
     numbered: bool = False
     """The ids are meant as row numbers from 0, so one that never appears is an isolated vertex."""
-    first_row_in_doubt: bool = False
 
     def ends(self) -> Iterator[Ids]:
         return (chunk.ends for chunk in self.chunks())
@@ -59,6 +60,15 @@ def array_edge_list(arrays: list[Array], name: str, context: Context) -> EdgeLis
     return EdgeList(name, chunks, sum(array.shape[1 - edge_axis(array)] for array in arrays), numbered=True)
 
 
+def joined_edge_list(lists: list[EdgeList], name: str) -> EdgeList:
+    def chunks() -> Iterator[ListedEdges]:
+        for listed in lists:
+            yield from listed.chunks()
+
+    numbered = all(listed.numbered for listed in lists)
+    return EdgeList(name, chunks, sum(listed.count for listed in lists), lists[0].weighted, numbered)
+
+
 def read_text_ids(values: np.ndarray, name: str) -> Ids:
     return read_ids(Cells(pa.array(values.astype(str).tolist(), pa.string()), "of ids", lambda _: name))
 
@@ -69,16 +79,19 @@ def _edge_numbers(name: str, start: int) -> Callable[[int], str]:
 
 def table_edge_list(table: Table, context: Context) -> EdgeList:
     columns = _choose_columns(table, context)
+    context.used |= {"source_column", "target_column", "weight_column"}
 
     def chunks() -> Iterator[ListedEdges]:
+        in_doubt = table.name if table.first_row_in_doubt else None
         for sources, targets, *values in table.chunks(columns):
             weights = read_numbers(values[0]) if values else None
             if weights is not None and not (good := (weights >= 0) & (weights <= np.finfo(np.float32).max)).all():
                 problem = "is negative, missing or infinite, so it cannot be a weight; or leave out --weight-column"
                 raise values[0].error(int(np.argmin(good)), problem)
-            yield ListedEdges(joined([read_ids(sources), read_ids(targets)]), weights, sources.where)
+            yield ListedEdges(joined([read_ids(sources), read_ids(targets)]), weights, sources.where, in_doubt)
+            in_doubt = None
 
-    return EdgeList(table.name, chunks, table.estimated_rows, len(columns) == 3, False, table.first_row_in_doubt)
+    return EdgeList(table.name, chunks, table.estimated_rows, len(columns) == 3)
 
 
 def _choose_columns(table: Table, context: Context) -> list[int]:
@@ -123,9 +136,11 @@ def _choose_columns(table: Table, context: Context) -> list[int]:
 def placed_edges(listed: EdgeList, ids: VertexIds, unknown: str, context: Context) -> Edges:
     """`unknown` ends the message about an id that is not a vertex."""
     drops = context.request.unknown_vertices == "drop"
+    # Only text is ever taken for a header, and other files would tell which ids are vertices.
+    watched = ids.is_text and not (context.request.features or context.request.labels)
 
     def chunks() -> Iterator[Entries]:
-        dropped, first_ends, mentions = 0, None, 0
+        dropped, first_lines, mentioned = 0, dict[str, np.ndarray](), np.zeros(len(ids), bool)
         for chunk, positions in _looked_up(listed.chunks(), ids):
             count, known = len(positions) // 2, positions >= 0
             entries = Entries.of(positions[:count], positions[count:], chunk.weights)
@@ -134,21 +149,23 @@ def placed_edges(listed: EdgeList, ids: VertexIds, unknown: str, context: Contex
                 if not drops:
                     row = int(np.argmin(good))
                     cause = ids.explain_missing(chunk.ends, row + count * bool(known[row]), unknown)
-                    header = ", or say --header edges" if listed.first_row_in_doubt and first_ends is None else ""
+                    header = ", or say --header edges" if chunk.in_doubt else ""
                     raise DataError(f"{chunk.where(row)}: {cause}{header if row == 0 else ''}")
                 entries, dropped = entries.select(good), dropped + count - int(good.sum())
-            if listed.first_row_in_doubt:
-                first_ends = positions[[0, count]] if first_ends is None else first_ends
-                mentions += int(np.isin(positions, first_ends).sum())
+            if chunk.in_doubt:
+                first_lines[chunk.in_doubt] = positions[[0, count]]
+                positions = np.delete(positions, [0, count])
+            if watched:
+                mentioned[positions[positions >= 0]] = True
             yield entries
         if dropped:
             context.note(f"{dropped:,} edges to unknown vertices were dropped")
-        others = context.request.features or context.request.labels
-        if first_ends is not None and mentions == 2 and not others and first_ends.min() >= 0:
-            raise DataError(
-                f"{listed.name}: {ids.spell(first_ends[0])} and {ids.spell(first_ends[1])} appear only in the first"
-                " line, which may be a header; say --header edges or --no-header edges"
-            )
+        for name, ends in first_lines.items():
+            if watched and ends.min() >= 0 and not mentioned[ends].any():
+                raise DataError(
+                    f"{name}: {ids.spell(ends[0])} and {ids.spell(ends[1])} appear only in the first line, which may"
+                    " be a header; say --header edges or --no-header edges"
+                )
 
     return Edges(listed.name, chunks, listed.count, listed.weighted)
 

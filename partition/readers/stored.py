@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from dgcn.errors import UsageError
 from dgcn.partition.entries import Entries
-from dgcn.partition.ids import VertexIds
+from dgcn.partition.ids import VertexIds, stored_ids
 from dgcn.partition.orders import positions_of
 from dgcn.partition.raw import Context, Edges, FeatureBlocks, Features, Labels, RawGraph
+from dgcn.partition.ready import settled_flags
 from dgcn.partition.spill import row_spans, spans
 from dgcn.partition.store import Store
 
@@ -21,8 +21,6 @@ from dgcn.partition.store import Store
 def read_store(store: Store, context: Context) -> RawGraph:
     facts, name, request = store.facts, str(store.path), context.request
     count, described = facts.num_vertices, store.schema["features"]
-    if request.normalize_features is False and any(step["name"] == "normalize" for step in described["steps"]):
-        raise UsageError(f"the features in {name} are already normalised; give the original files")
     if context.schema is not None:
         _check_direction(store, context.schema)
         context.request = replace(request, reverse=False, duplicates=None)
@@ -47,12 +45,13 @@ def read_store(store: Store, context: Context) -> RawGraph:
     for note in store.notes:
         context.note(note)
     return RawGraph(
-        VertexIds(pa.array(ids, pa.large_string()) if ids.dtype == object else ids),
+        VertexIds(stored_ids(ids)),
         Edges(name, chunks, facts.num_edges, weighted, "stored", False, facts.weights == "counts"),
         Features(name, blocks=blocks, **described),
         Labels(name, vertices.labels[positions], store.schema["class_names"], facts.task) if labelled else None,
         vertices.splits[positions] if labelled else None,
         earlier=store.schema,
+        settled=settled_flags(store),
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgcn.errors import DataError
+from dgcn.errors import DataError, UsageError
 from dgcn.partition.ids import VertexIds, as_text, text_order
 from dgcn.partition.raw import MAX_WIDTH, Context, FeatureBlocks, Features, UnfittedFeatures
 from dgcn.partition.readers.vertex_files import KeyedTable, VertexFile
@@ -34,7 +34,8 @@ def table_features(keyed: KeyedTable, taken: list[int], context: Context) -> Ver
                 f"{table.name}: column {table.title(leaked[0])} holds labels or splits, so it is no feature"
             )
     if trained:
-        columns = _trained_columns(table, columns, keyed.others, trained)
+        chosen, columns = columns, _trained_columns(table, columns, keyed.others, trained)
+        _refuse_other_encoding(table, chosen, dict(zip(columns, trained["columns"], strict=True)), context)
     id_column = next((table.names[column] for column in range(len(table.names)) if column not in keyed.others), None)
 
     def place(ids: VertexIds, positions: np.ndarray) -> UnfittedFeatures | None:
@@ -80,6 +81,23 @@ def _trained_columns(table: Table, chosen: list[int], others: list[int], trained
         f"{table.name} has {len(chosen):,} feature columns, but the run was trained on {len(specs):,}; choose them with"
         " --feature-columns"
     )
+
+
+def _refuse_other_encoding(table: Table, chosen: list[int], trained: dict[int, Spec], context: Context) -> None:
+    request = context.request
+    if request.legacy:
+        return
+    if request.feature_columns and set(chosen) != set(trained):
+        raise UsageError("the run was trained on other columns than these; leave out --feature-columns")
+    listed = (
+        table.columns(request.categorical, "--categorical")
+        if request.categorical and request.categorical != "auto"
+        else []
+    )
+    if stray := [column for column in listed if trained.get(column, {}).get("kind") != "category"]:
+        raise UsageError(f"the run did not take column {table.title(stray[0])} as categories; leave out --categorical")
+    if request.feature_lists in {spec["kind"] for spec in trained.values()}:
+        context.used.add("feature_lists")
 
 
 def _absent_vertices(table: Table, ids: VertexIds, positions: np.ndarray, context: Context) -> np.ndarray:
@@ -168,6 +186,7 @@ def _fit_lists(table: Table, column: int, context: Context) -> Spec:
         if whole:
             pairs = np.unique(np.repeat(np.arange(len(lengths)), np.maximum(lengths, 0)) + 1j * values)
             with_repeats += int((np.bincount(pairs.real.astype(np.int64), minlength=len(lengths)) < lengths).sum())
+    context.used.add("feature_lists")
     kind, name = context.request.feature_lists, f"{table.name}: the lists in column {table.title(column)}"
     if kind is None and (not whole or (len(sizes) == 1 and with_repeats)):
         kind = "values"

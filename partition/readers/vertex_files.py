@@ -81,10 +81,12 @@ class KeyedTable:
 def _id_column(table: Table, role: str, context: Context) -> int | None:
     if (chosen := context.request.id_column) is not None:
         if chosen.lower() == "none":
+            context.used.add("id_column")
             return None
         # One flag serves three files, so it binds only those that can have the column.
         fits = table.lookup(chosen) is not None
         if len(table.names) > 1 and (fits or role == "features" or (table.has_header and not context.request.features)):
+            context.used.add("id_column")
             return table.column(chosen, "--id-column")
     if len(table.names) == 1:
         return None

@@ -15,6 +15,9 @@ from dgcn.partition.tables.typed import ParquetTable, json_table
 def open_table(name: str, parts: list[Path], role: str, context: Context) -> Table:
     """`role` is edges, features, labels or splits."""
     kinds = {kind_of(part): part for part in parts if part.stat().st_size}
+    if set(kinds) <= {"text"}:
+        context.used |= {"delimiter", "decimal", "no_header all", f"no_header {role}"}
+    context.used |= {"header all", f"header {role}"}
     if set(kinds) == {"parquet"}:
         return ParquetTable(name, parts, context)
     if set(kinds) == {"json"} and len(parts) == 1:

@@ -53,7 +53,7 @@ def test_the_preset_outranks_a_file_and_yields_to_flags(tmp_path):
         "bias": False,
         "dropout": 0,
         "init": "uniform",
-        "normalize_features": True,
+        "divide_features": True,
         "hidden": 9,
         "layers": 3,
     }

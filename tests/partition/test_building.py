@@ -31,9 +31,15 @@ def test_repeated_edges_merge_by_the_rule(folder, rows, rule, directed, reverse,
         pairs = {(source, target)} if directed or listed_both_ways else {(source, target), (target, source)}
         if weights := [weight for a, b, weight in rows if (a, b) in pairs]:
             expected[target, source] = MERGES[rule](weights)
-    flags = {"duplicates": rule, "directed": directed, "reverse": reverse, "order": order, "random_features": 1}
+    flags = {
+        "duplicates": rule,
+        "directed": directed,
+        "reverse": reverse and directed,
+        "order": order,
+        "random_features": 1,
+    }
     graph = folder.graph(edges=table(rows), weight_column="2", num_vertices=5, id_base=0, **flags)
-    np.testing.assert_allclose(graph.adjacency, expected.T if reverse else expected, rtol=1e-6)
+    np.testing.assert_allclose(graph.adjacency, expected.T if reverse and directed else expected, rtol=1e-6)
     assert graph.store.facts.symmetric == np.array_equal(expected, expected.T)
 
 
@@ -128,17 +134,6 @@ def test_a_store_equals_the_same_graph_in_memory(folder):
     for start, stop in ((0, 50), (7, 31), (50, 50)):
         np.testing.assert_equal(vars(store.read_edges(start, stop)), vars(source.read_edges(start, stop)))
         np.testing.assert_equal(store.read_features(start, stop), source.read_features(start, stop))
-
-
-def test_drawn_splits_are_seeded_and_stratified(folder):
-    labels = np.repeat([0, 1, 2, -1], [100, 20, 1, 9])
-    flags = {"edges": np.array([[0, 1, 2], [1, 2, 3]]), "labels": labels}
-    roles = folder.graph(**flags).splits[:, 0]
-    counts = [np.bincount(roles[labels == label], minlength=4).tolist() for label in (0, 1, 2, -1)]
-    assert counts == [[0, 60, 20, 20], [0, 12, 4, 4], [0, 1, 0, 0], [9, 0, 0, 0]]
-    assert np.array_equal(roles, folder.graph(**flags, order="random").splits[:, 0])
-    assert not np.array_equal(roles, folder.graph(**flags, data_seed=1).splits[:, 0])
-    assert np.bincount(folder.graph(**flags, split_fractions="0.1,0,0.5").splits[:100, 0]).tolist() == [40, 10, 0, 50]
 
 
 NODES = "id,age,city,label,split\na,10,Oslo,y,train\nb,,Rome,x,train\nc,30,Oslo,z,train\nd,1000,Bern,x,test\n"

@@ -264,4 +264,4 @@ def test_what_was_inferred_is_said(folder):
     notes = folder.graph(edges="My graph\na;b;w\n1;2;0,5\n2;1;0,5\n2;2;1\n2;5;1\n", labels="1;x\n2;y\n9;y\n").notes
     for part in ("semicolons", "'My graph'", "undirected", "1 repeated", "self-loops", "--weight-column", "random"):
         assert part in notes
-    assert "1 vertices are isolated" in notes and "1 vertices have no label" in notes and "stratified" in notes
+    assert "1 vertices are isolated" in notes and "1 vertices have no label" in notes and "drew splits" in notes

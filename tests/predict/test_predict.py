@@ -214,17 +214,6 @@ def test_an_unfinished_run_predicts_from_its_checkpoint(ranks, graph, run, tmp_p
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.csv.gz", "out.parquet", "out.npy"])
-def test_only_earlier_predictions_are_replaced_unasked(ranks, run, tmp_path, name):
-    out = tmp_path / name
-    out.write_text("id,label\n1,2\n")
-    assert "exists and holds no predictions" in predict_on(ranks, 2, run, out).error
-    assert out.read_text() == "id,label\n1,2\n"
-    assert predict_on(ranks, 1, run, out, "--overwrite", "--output", "embeddings").error is None
-    assert predict_on(ranks, 1, run, out).error is None
-    assert predict_on(ranks, 1, run, out).error is None
-
-
-@pytest.mark.parametrize("name", ["out.csv", "out.csv.gz", "out.parquet", "out.npy"])
 def test_a_full_disk_fails_on_every_rank_and_keeps_the_earlier_file(ranks, run, tmp_path, name):
     predict_on(ranks, 1, run, tmp_path / name)
     before = snapshot(tmp_path)
@@ -239,13 +228,13 @@ def test_a_full_disk_fails_on_every_rank_and_keeps_the_earlier_file(ranks, run, 
     ("name", "content", "cause"),
     [
         ("run.json", None, "is not a run folder"),
-        ("run.json", '{"format_version": 2}', "upgrade dgcn"),
+        ("run.json", '{"format_version": 3}', "upgrade dgcn"),
         (
             "run.json",
             '{"format_version": 1, "identity": {}, "facts": {}, "schema": {}, "store": "", "world_size": 1}',
             "is damaged",
         ),
-        ("config.json", None, "cannot read the configuration"),
+        ("config.json", None, "it has no config.json"),
         ("config.json", '{"hidden": "wide"}', "hidden takes a whole number"),
         ("config.json", '{"hidden": 3}', "is for another model"),
         ("model.safetensors", "half", "is damaged"),
@@ -260,13 +249,15 @@ def test_a_damaged_run_is_named(ranks, run, tmp_path, name, content, cause):
     assert not (tmp_path / "out.csv").exists()
 
 
-def test_weights_that_are_not_the_summary_s_get_a_warning(ranks, run, tmp_path):
+def test_weights_that_are_not_the_summary_s_are_refused(ranks, run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     assert "warning" not in predict_on(ranks, 1, copy, tmp_path / "out.csv").output
     save_file(
         {name: 2 * tensor for name, tensor in load_file(run / "model.safetensors").items()}, copy / "model.safetensors"
     )
-    assert "is not the file that summary.json describes" in predict_on(ranks, 1, copy, tmp_path / "out.csv").output
+    assert "is not the file that summary.json describes" in predict_on(ranks, 1, copy, tmp_path / "out.csv").error
+    train_on(ranks, 1, copy, "--resume")
+    assert (copy / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize(

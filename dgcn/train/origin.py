@@ -1,0 +1,73 @@
+"""`--init-from`: another run's weights, with all that must come along with them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from dgcn.errors import DataError, DgcnError, UsageError
+from dgcn.partition.store import Store
+from dgcn.train.model_flags import ModelOptions
+from dgcn.train.record import MODEL, RECORD, SEEN
+from dgcn.train.run_graph import is_own, own_request, own_store, require_same_random_features
+from dgcn.train.seen import Seen
+from dgcn.train.stored_run import StoredRun
+from dgcn.train.weights import Weights
+
+
+@dataclass(frozen=True)
+class Origin:
+    weights: Weights
+    run: StoredRun | None
+    """The one that trained them, if it is known."""
+    whole: bool
+    """The run itself was named, so the new graph is read as the run's was."""
+
+    @classmethod
+    def read(cls, text: str, warn: Callable[[str], None]) -> Origin:
+        path = Path(text).expanduser()
+        run = run_at(path)
+        return cls(Weights.read(path, warn), run, path.is_dir())
+
+    def check(self, store: Store, options: ModelOptions) -> None:
+        scaling, source = self.weights.scaling, self.weights.source
+        if scaling and not options.rescale:
+            raise UsageError(f"the weights in {source} need their rescaling; leave out --no-rescale")
+        targets = store.facts.num_classes * (store.facts.task == "regression")
+        for name, values in scaling.items():
+            if len(values) != (wanted := store.facts.num_features if name.startswith("feature") else targets):
+                raise DataError(f"{source} is for another model: {name} has {len(values)} values there, not {wanted}")
+        if self.run is not None and self.whole:
+            require_same_random_features(self.run, store)
+
+
+def is_bare_file(path: Path) -> bool:
+    return path.suffix == ".safetensors" or path.is_file()
+
+
+def run_at(path: Path) -> StoredRun | None:
+    """The run that `path` is, or whose model it is."""
+    if not is_bare_file(path):
+        return StoredRun.read(path)
+    file = path.resolve()
+    return StoredRun.read(file.parent) if file.name == MODEL and file.with_name(RECORD).exists() else None
+
+
+def seen_by(run: StoredRun, at_hand: Store, later: tuple[Path, ...] = ()) -> Seen:
+    """By the run and all that it started from. Format 1 kept no list, so there it is worked out from the graphs.
+
+    `at_hand` spares looking for the run's graph if it is that graph. `later` are the runs that led here.
+    """
+    if (run.path / SEEN).exists() or not run.flags.get("legacy"):
+        return Seen.read(run.path / SEEN)
+    try:
+        if run.path.resolve() in later:
+            raise DataError(f"{run.path} replaced the run that it started from")
+        store = at_hand if is_own(run, at_hand) else own_store(run, own_request(run))
+        earlier = run_at(Path(origin)) if (origin := run.flags.get("init_from")) else None
+    except DgcnError as error:
+        raise DataError(f"cannot tell which vertices trained {run.path}: {error}") from None
+    count = store.facts.num_vertices
+    own = Seen.among(store, 0, count, store.read_vertices(0, count).splits[:, run.flags.get("split", 0)])
+    return own if earlier is None else Seen.union(own, seen_by(earlier, at_hand, (*later, run.path.resolve())))

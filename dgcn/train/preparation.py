@@ -1,0 +1,157 @@
+"""Everything that can refuse a job before its graph is loaded, and what the job then starts with."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from dgcn.comm import Communicator, gather_json, together
+from dgcn.errors import DataError
+from dgcn.launch import outside_timeout
+from dgcn.partition import ensure_store
+from dgcn.partition.store import Store
+from dgcn.train import schedules
+from dgcn.train.config import TrainConfig
+from dgcn.train.console import Console
+from dgcn.train.origin import Origin, is_bare_file, seen_by
+from dgcn.train.prepared import PreparedGraph
+from dgcn.train.record import RECORD, SEEN, RunRecord, scaling_digest
+from dgcn.train.run_folder import RunFolder
+from dgcn.train.scaling import fit_scaling
+from dgcn.train.seen import Seen
+from dgcn.train.start_up import open_everywhere, require_same_flags
+from dgcn.train.starting_point import (
+    Earlier,
+    find_earlier,
+    make_identity,
+    require_own_checkpoint,
+    require_repeat,
+    require_same_model,
+)
+from dgcn.train.stored_run import StoredRun
+from dgcn.train.tensorboard_log import require_tensorboard
+from dgcn.train.transfer import broadcast_bytes
+from dgcn.train.updates import checked_reducer
+from dgcn.vertices import check_split
+
+
+class Preparation:
+    """Building one is collective. `folder`, `origin` and what is in `earlier` are on rank 0 alone."""
+
+    def __init__(self, world: Communicator, config: TrainConfig, console: Console, stack: ExitStack) -> None:
+        self._world, self._console = world, console
+        self.folder: RunFolder | None = None
+        self.origin: Origin | None = None
+        self.earlier = Earlier()
+        self._resumed = self._take_folder(config, stack)
+        with together(world):
+            self.config = config = config.resuming(self._resumed, world.size) if config.output.resume else config
+        require_same_flags(world, config.flags())
+        self.fixed_grid = schedules.fixed_grid(world, config)
+        with together(world):
+            self.updates = replace(config.updates, reducer=self._reducer_spec())
+            checked_reducer(self.updates, world)
+            self._reducer = self.updates.reducer
+            if world.rank == 0 and config.output.tensorboard:
+                require_tensorboard()
+        self.store = self._open_store()
+        self._identity = make_identity(self.store, config)
+        with together(world):
+            check_split(config.model.split, self.store.facts.num_splits)
+            if self.folder is not None and config.output.resume:
+                self.earlier = find_earlier(self.folder.path, self._identity, config, console.warn)
+
+    def prepare_graph(self) -> tuple[PreparedGraph, RunRecord]:
+        world, config, store = self._world, self.config, self.store
+        inherited, seen = outside_timeout(world, self._inheritance)
+        scaling, init_sha256 = gather_json(world, inherited)[0]
+        if scaling is None:
+            scaling = fit_scaling(world, store, config.model.split) if config.model.rescale else {}
+        identity = self._identity | {
+            "scaling": scaling_digest(scaling),
+            "reducer_options": self._reducer,
+            "init_sha256": init_sha256,
+        }
+        with together(world):
+            if self.folder is not None and self.earlier.checkpoint is not None:
+                require_own_checkpoint(self.folder.path, self.earlier.checkpoint, identity)
+            if self.folder is not None and config.source is not None and config.repeats:
+                require_repeat(config.source, store, init_sha256, config)
+        facts, path = asdict(store.facts), str(store.path.resolve())
+        record = RunRecord(identity, facts, store.schema, path, world.size, scaling)
+        return PreparedGraph(store, scaling, Seen.decode(broadcast_bytes(world, seen.encode()))), record
+
+    @property
+    def lists_seen(self) -> bool:
+        """A continued run of format 1 goes on without the list, since its origin's part is unknown."""
+        return self.earlier.checkpoint is None or not self.config.data.legacy
+
+    def _take_folder(self, config: TrainConfig, stack: ExitStack) -> StoredRun | None:
+        """Returns the run that is being resumed, on every rank."""
+        found, output = None, config.output
+        with together(self._world):
+            if self._world.rank == 0:
+                name = config.data.name if output.out is None else output.out
+                self.folder = stack.enter_context(closing(RunFolder(output, name, self._console.warn)))
+                if output.resume and (self.folder.path / RECORD).exists():
+                    found = StoredRun.read(self.folder.path).as_json()
+        found = gather_json(self._world, found)[0]
+        return None if found is None else StoredRun.from_json(found)
+
+    def _reducer_spec(self) -> str:
+        """A run that is resumed or repeated keeps the options that its reducer had, whatever the defaults are now."""
+        config, spec = self.config, self.config.updates.reducer
+        if config.source is None or not (self._resumed or config.repeats):
+            return spec
+        if config.source.record.identity.get("reducer") != spec:
+            return spec
+        return config.source.record.identity.get("reducer_options") or spec
+
+    def _open_store(self) -> Store:
+        world, config, console = self._world, self.config, self._console
+        schema = None
+        with together(world):
+            if config.output.init_from is not None and world.rank == 0:
+                schema = self._schema_of_origin(config.output.init_from)
+        schema = gather_json(world, schema)[0]
+        for note in config.notes:
+            console.say("note", note)
+        shape = None if self.fixed_grid is None else self.fixed_grid.shape
+        store = open_everywhere(
+            world, lambda: ensure_store(config.data, grid=shape, schema=schema, show_progress=console.talks), console
+        )
+        if store.facts.task == "unlabelled":
+            raise DataError(f"{store.path} has no labels to train on; give them with --labels")
+        if self.folder is not None:
+            console.say("output", str(self.folder.path))
+        return store
+
+    def _schema_of_origin(self, text: str) -> dict[str, Any] | None:
+        """A run's weights need its feature columns, transforms and classes. A bare file asks for none."""
+        if self._resumed is not None:  # The origin may have gone since.
+            return None if is_bare_file(Path(text).expanduser()) else self._resumed.record.schema
+        self.origin = origin = Origin.read(text, self._console.warn)
+        if origin.run is None or not origin.whole:
+            return None
+        require_same_model(origin.run, self.config)
+        return origin.run.record.schema
+
+    def _inheritance(self) -> tuple[tuple[Any, str | None], Seen]:
+        """From the run itself or from its origin: any scaling, the first weights' checksum, and what they have seen."""
+        text, resumed = self.config.output.init_from, self._resumed
+        if self.folder is None:
+            return (None, None), Seen()
+        if resumed is not None and self.earlier.checkpoint is not None:
+            listed = text is not None and ((resumed.path / SEEN).exists() or not self.config.data.legacy)
+            seen = Seen.read(resumed.path / SEEN) if listed else Seen()
+            return (resumed.record.scaling, resumed.record.identity.get("init_sha256")), seen
+        if text is None:
+            return (None, None), Seen()
+        self.origin = origin = self.origin or Origin.read(text, self._console.warn)
+        origin.check(self.store, self.config.model)
+        if origin.run is None:
+            self._console.say("note", f"which vertices trained {text} is unknown, so they may be among those scored")
+        seen = Seen() if origin.run is None else seen_by(origin.run, self.store)
+        return (origin.weights.scaling, origin.weights.sha256), seen

@@ -1,0 +1,71 @@
+"""The graph that a stored run was trained on, and others that are read as it was."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from dgcn.arguments import options_from
+from dgcn.errors import DataError, DgcnError
+from dgcn.partition import ensure_store
+from dgcn.partition.ids import id_keys, stored_ids
+from dgcn.partition.request import GraphRequest
+from dgcn.partition.store import Store, open_store
+from dgcn.train.model_flags import ModelOptions
+from dgcn.train.stored_run import StoredRun
+
+
+def is_own(run: StoredRun, store: Store) -> bool:
+    return store.facts.fingerprint == run.record.facts["fingerprint"]
+
+
+def own_request(run: StoredRun) -> GraphRequest:
+    """Without the run's vertex order, which may have been cut for one grid."""
+    return replace(options_from(GraphRequest, run.flags), order=None)
+
+
+def own_store(run: StoredRun, request: GraphRequest, show_progress: bool = False) -> Store:
+    """The store that training used or, if that has gone, one written again from the files in `request`."""
+    with suppress(DataError):
+        if is_own(run, store := open_store(run.record.store)):
+            return store
+    try:
+        schema = run.record.schema if run.flags.get("init_from") else None
+        store = ensure_store(request, schema=schema, show_progress=show_progress)
+    except DgcnError as error:
+        raise DataError(f"the graph of {run.path} is no longer where it was ({error})") from None
+    if not is_own(run, store):
+        raise DataError(f"{request.name} has changed since {run.path} was trained")
+    return store
+
+
+def require_edge_weights(run: StoredRun, store: Store) -> None:
+    """A model that has learned with them gives other outputs without them."""
+    needed = run.record.facts.get("weights") == "given" and options_from(ModelOptions, run.flags).weighs_edges
+    if needed and not store.manifest.get("weights_read", store.facts.weights == "given"):
+        raise DataError(
+            f"{run.path} was trained on weighted edges, and these were read without weights; in a table, name them "
+            "with --weight-column"
+        )
+
+
+def require_same_random_features(run: StoredRun, store: Store) -> None:
+    """Format 1 drew them by row, so its weights fit only a graph whose vertices have kept their rows."""
+    features = run.record.schema["features"]
+    if features["random_seed"] is not None and not features.get("random_by_id") and not is_own(run, store):
+        before, now = _keys_by_row(own_store(run, own_request(run))), _keys_by_row(store)
+        _, rows_before, rows_now = np.intersect1d(before, now, assume_unique=True, return_indices=True)
+        if moved := np.count_nonzero(rows_before != rows_now):
+            raise DataError(
+                f"{run.path} drew its random features by row, and {moved:,} of its vertices now have another row; "
+                "train a new run, whose features follow the ids"
+            )
+
+
+def _keys_by_row(store: Store) -> np.ndarray:
+    count = store.facts.num_vertices
+    keys = np.empty(count, np.uint64)
+    keys[store.read_vertices(0, count).origins] = id_keys(stored_ids(store.read_ids(0, count)))
+    return keys

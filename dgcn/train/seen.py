@@ -1,0 +1,76 @@
+"""The vertices that a run's weights have learned from, which may then not score them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from dgcn.errors import DataError
+from dgcn.partition.hashing import mix
+from dgcn.partition.ids import id_keys, stored_ids
+from dgcn.partition.source import TEST, TRAIN, VALIDATION
+from dgcn.partition.store import Store
+
+
+def _no_marks() -> np.ndarray:
+    return np.empty(0, np.uint64)
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Sets of 64-bit marks. A vertex has one from its id, and one from its features, which outlasts renumbering."""
+
+    trained: np.ndarray = field(default_factory=_no_marks)
+    validated: np.ndarray = field(default_factory=_no_marks)
+    """These chose the best weights."""
+
+    @classmethod
+    def among(cls, store: Store, start: int, stop: int, roles: np.ndarray) -> Seen:
+        marks = _marks(store, start, stop)
+        return cls(*(np.setdiff1d(marks[roles == role], np.zeros(1, np.uint64)) for role in (TRAIN, VALIDATION)))
+
+    @classmethod
+    def union(cls, *parts: Seen) -> Seen:
+        trained, validated = zip(*((part.trained, part.validated) for part in parts), strict=True)
+        return cls(np.unique(np.concatenate(trained)), np.unique(np.concatenate(validated)))
+
+    def spoils(self, store: Store, start: int, stop: int, splits: np.ndarray) -> np.ndarray:
+        """Marks the entries of these rows' `splits` that would score the weights on what they have seen."""
+        if not len(self.trained):
+            return np.zeros(splits.shape, bool)
+        marks = _marks(store, start, stop)
+        trained, validated = (np.isin(marks, seen).any(1, keepdims=True) for seen in (self.trained, self.validated))
+        return ((splits == VALIDATION) & trained) | ((splits == TEST) & (trained | validated))
+
+    def encode(self) -> bytes:
+        return safetensors.numpy.save({"trained": self.trained, "validated": self.validated, "sum": self._checksum()})
+
+    @classmethod
+    def decode(cls, content: bytes) -> Seen:
+        arrays = safetensors.numpy.load(content)
+        seen = cls(arrays["trained"], arrays["validated"])
+        if not np.array_equal(arrays["sum"], seen._checksum()):
+            raise ValueError("its checksum does not match")
+        return seen
+
+    @classmethod
+    def read(cls, path: Path) -> Seen:
+        try:
+            return cls.decode(path.read_bytes())
+        except OSError as error:
+            raise DataError(f"cannot read {path}, which lists the vertices that trained: {error.strerror}") from None
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            raise DataError(f"{path} is damaged: {error}") from None
+
+    def _checksum(self) -> np.ndarray:
+        return np.array([mix(self.trained).sum(), mix(self.validated).sum()], np.uint64)
+
+
+def _marks(store: Store, start: int, stop: int) -> np.ndarray:
+    """[vertices, 2]; 0 is no mark."""
+    keys = id_keys(stored_ids(store.read_ids(start, stop)))
+    return np.stack([mix(keys), store.read_signatures(start, stop)], axis=1)

@@ -1,0 +1,52 @@
+"""Refusing the flags that nothing in this graph's files would heed."""
+
+from __future__ import annotations
+
+from dgcn.errors import UsageError
+from dgcn.partition.raw import Context, RawGraph
+from dgcn.partition.request import GraphRequest
+
+_NEEDS = {
+    "source_column": "a table of edges",
+    "target_column": "a table of edges",
+    "weight_column": "a table of edges",
+    "id_column": "a table of features, labels or splits that has this column",
+    "id_base": "an array, or a table without ids, whose rows are the vertices",
+    "delimiter": "a table in a text file",
+    "decimal": "a table in a text file",
+    "feature_lists": "a column of lists among the features",
+    "split_fractions": "labels",
+}
+
+
+def refuse_idle_flags(asked: GraphRequest, graph: RawGraph, context: Context) -> None:
+    """`asked` is the request before a named graph or a trained run added to it."""
+    if asked.legacy:
+        return
+    for name, need in _NEEDS.items():
+        if getattr(asked, name) is not None and name not in context.used:
+            raise _idle(name, f"it needs {need}")
+    for name in ("header", "no_header"):
+        for table in filter(None, (getattr(asked, name) or "").split(",")):
+            if f"{name} {table}" not in context.used:
+                raise _idle(name, "no table is read that way" if table == "all" else f"the {table} are no such table")
+    stored = graph.settled
+    directed = stored["directed"] if stored else graph.edges.meaning == "pyg"
+    if asked.reverse and not (directed if context.request.directed is None else context.request.directed):
+        raise _idle("reverse", "the edges are undirected unless you say --directed")
+    if stored is None:
+        if asked.data_seed and "data_seed" not in context.used and asked.order in ("natural", "community"):
+            raise _idle("data_seed", "nothing is drawn")
+        return
+    name = graph.edges.name
+    if asked.directed and not directed:
+        raise UsageError(f"{name} was stored undirected, so it cannot be --directed; start from the original files")
+    if asked.duplicates not in (None, stored["duplicates"]) and not (directed and asked.directed is False):
+        raise _idle("duplicates", f"{name} has had its repeated edges merged")
+    reseeded = asked.data_seed not in (0, stored["data_seed"]) and "data_seed" not in context.used
+    if reseeded and asked.order not in ("balanced", "random", "metis"):
+        raise _idle("data_seed", f"{name} has its splits and features, and --split-fractions draws new splits")
+
+
+def _idle(name: str, reason: str) -> UsageError:
+    return UsageError(f"--{name.replace('_', '-')} would change nothing: {reason}")
