@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TextIO
 
 
-def say(text: str, write: Callable[[str], None] = print) -> None:
-    """A reader that has left, as `head` does, must not cost the work that the text is about."""
-    encoding = sys.stdout.encoding or "utf-8"
+def say(text: str, write: Callable[..., None] = print, stream: TextIO | None = None) -> None:
+    """A reader that has left, as `head` or a closed terminal does, must not cost the work that the text is about."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    with _if_read(stream):
+        write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    # Text that a progress bar left waiting in either stream would fail again at exit, and change the exit status.
+    for each in (sys.stdout, sys.stderr):
+        with _if_read(each):
+            each.flush()
+
+
+@contextmanager
+def _if_read(stream: TextIO) -> Iterator[None]:
     try:
-        write(text.encode(encoding, "backslashreplace").decode(encoding))
-        sys.stdout.flush()
-    except BrokenPipeError:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            raise
         with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+            os.dup2(nowhere.fileno(), stream.fileno())

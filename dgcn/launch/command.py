@@ -37,7 +37,7 @@ def run_command(module: str, argv: Sequence[str], options: LaunchOptions, body: 
     With several ranks a failure ends the process, since neither gloo nor MPI can be shut down once a peer is lost.
     """
     # SIGUSR1 only asks for a checkpoint, so it waits here until the body's own StopSignals inherits it.
-    with StopSignals(interrupting=(signal.SIGTERM, signal.SIGINT)):
+    with StopSignals(interrupting=(signal.SIGTERM, signal.SIGHUP, signal.SIGINT)):
         if local := LocalRank.from_environment():
             return _run_local_rank(local, options, body)
         try:

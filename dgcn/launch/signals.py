@@ -1,4 +1,4 @@
-"""Requests to stop: SIGUSR1 from a scheduler, SIGTERM and Ctrl-C."""
+"""Requests to stop: SIGUSR1 from a scheduler, SIGTERM, SIGHUP from a terminal that has closed, and Ctrl-C."""
 
 from __future__ import annotations
 
@@ -9,9 +9,15 @@ from collections.abc import Collection
 from types import FrameType
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _ECHO_SECONDS = 0.3
 """Wrappers such as `timeout` deliver one Ctrl-C twice: to the process and to its group."""
+
+
+def heeded_signals() -> list[signal.Signals]:
+    """nohup starts a program with SIGHUP ignored, which must stay so for it and for its children."""
+    hangup_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if number != signal.SIGHUP or not hangup_ignored]
 
 
 class Stopped(KeyboardInterrupt):
@@ -43,7 +49,7 @@ class StopSignals:
     def __enter__(self) -> StopSignals:
         if threading.current_thread() is threading.main_thread():
             outer = self.innermost()
-            self._previous = {number: signal.signal(number, self.record) for number in STOP_SIGNALS}
+            self._previous = {number: signal.signal(number, self.record) for number in heeded_signals()}
             self.received = self.received or (outer.received if outer else 0)
         return self
 

@@ -21,7 +21,7 @@ from dgcn.launch.failure import Failure, describe, show
 from dgcn.launch.local_rank import VARIABLE, LocalRank, leave
 from dgcn.launch.options import LaunchOptions
 from dgcn.launch.rendezvous import invite
-from dgcn.launch.signals import STOP_SIGNALS, StopSignals
+from dgcn.launch.signals import STOP_SIGNALS, StopSignals, heeded_signals
 from dgcn.launch.threads import POOL_VARIABLES, cpu_budget, share_threads
 
 _GRACE_SECONDS = 2.0
@@ -145,7 +145,7 @@ def _forwarding(children: list[_Child], signals: StopSignals) -> Iterator[None]:
 
     previous = {}
     if threading.current_thread() is threading.main_thread():
-        previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
+        previous = {number: signal.signal(number, forward) for number in heeded_signals()}
         previous[signal.SIGTSTP] = signal.signal(signal.SIGTSTP, suspend)
     try:
         if signals.received:

@@ -29,7 +29,7 @@ class Console:
 
     def warn(self, text: str) -> None:
         if self._warns:
-            tqdm.write(f"warning: {printable(text)}", sys.stderr)
+            say(f"warning: {printable(text)}", tqdm.write, sys.stderr)
 
     def start_epochs(self, done: int, epochs: int) -> None:
         self._epochs = epochs

@@ -70,6 +70,7 @@ def test_running_out_of_memory(site):
     ("launcher", "target", "number"),
     [
         ("nproc", "the launcher", signal.SIGINT),
+        ("nproc", "the launcher", signal.SIGHUP),
         ("nproc", "one rank", signal.SIGTERM),
         ("mpirun", "the launcher", signal.SIGUSR1),
         ("srun", "one rank", signal.SIGUSR1),
