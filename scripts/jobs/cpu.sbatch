@@ -7,6 +7,8 @@
 #SBATCH --ntasks-per-node=2
 #SBATCH --cpus-per-task=16
 #SBATCH --time=01:00:00
+# Started again after a pre-emption, a job with --overwrite would replace its own progress.
+#SBATCH --no-requeue
 #SBATCH --signal=USR1@120
 set -euo pipefail
 

@@ -8,6 +8,8 @@
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=4
 #SBATCH --time=01:00:00
+# Started again after a pre-emption, a job with --overwrite would replace its own progress.
+#SBATCH --no-requeue
 #SBATCH --signal=USR1@120
 set -euo pipefail
 
