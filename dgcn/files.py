@@ -5,37 +5,63 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
+from dgcn.access import Access
 from dgcn.errors import DataError, DgcnError
 
-PARTIAL = ".partial"
+_PARTIAL = re.compile(r"(.+)\.[0-9a-f]{8}\.partial")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once the block has ended well and the bytes are on disk."""
-    partial = path.with_name(f"{path.name}.{os.urandom(4).hex()}{PARTIAL}")
+    """A file that takes the place of `path` once the block has ended well and the bytes are on disk.
+
+    It gets the permissions of the file that it replaces. A link stays, and the file that it leads to is replaced.
+    """
     try:
-        with partial.open("xb") as file:
+        with replacing_entry(Path(os.path.realpath(path))) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except OSError as error:
         raise write_error(path, error) from None
+
+
+@contextmanager
+def replacing_entry(path: PurePath, folder: int | None = None, access: Access | None = None) -> Iterator[BinaryIO]:
+    """As `replacing`, but a link is itself replaced, and errors are the system's.
+
+    `path` starts from the descriptor `folder`. `access` serves where there is no file to replace.
+    """
+    partial = path.with_name(f"{path.name}.{os.urandom(4).hex()}.partial")
+    access = Access.of(str(path), folder) or access
+    descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600 if access else 0o666, dir_fd=folder)
+    try:
+        with open(descriptor, "r+b") as file:
+            yield file
+            file.flush()
+            if access := Access.of(str(path), folder) or access:  # it may have changed during a long write
+                access.give_to(descriptor)
+            os.fsync(descriptor)
+        os.replace(partial, path, src_dir_fd=folder, dst_dir_fd=folder)
     finally:
         with suppress(OSError):
-            partial.unlink()
+            os.unlink(partial, dir_fd=folder)
     with suppress(OSError):  # some network file systems cannot sync a folder
-        folder = os.open(path.parent, os.O_RDONLY)
+        parent = os.open(path.parent, os.O_RDONLY, dir_fd=folder)
         try:
-            os.fsync(folder)
+            os.fsync(parent)
         finally:
-            os.close(folder)
+            os.close(parent)
+
+
+def intended_name(name: str) -> str | None:
+    """The name that a file would have taken, if it is one that a kill left half written."""
+    match = _PARTIAL.fullmatch(name)
+    return match[1] if match else None
 
 
 def write_error(path: Path, error: OSError) -> DgcnError:
@@ -45,11 +71,6 @@ def write_error(path: Path, error: OSError) -> DgcnError:
 def write_atomically(path: Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
-
-
-def starts_with(path: Path, start: bytes) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(start)) == start
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -49,7 +49,7 @@ def predict(world: Communicator, config: PredictConfig) -> None:
         writer = None
         with together(world):
             if world.rank == 0:  # before the work, so that a bad --out costs none
-                refuse_to_destroy(options)
+                refuse_to_destroy(options, config.data.paths)
                 writer = Writer(stack, options)
         store = open_everywhere(world, lambda: run.open_graph(config.data, console.talks), console)
         if options.with_labels and store.facts.task == "unlabelled":

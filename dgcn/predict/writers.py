@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import gzip
-import re
-from collections.abc import Callable
-from contextlib import ExitStack
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,51 +14,35 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from dgcn.errors import UsageError
-from dgcn.files import replacing
+from dgcn.outputs import refuse_to_replace, writing
 from dgcn.predict.columns import Columns
 from dgcn.predict.options import ResultOptions
 from dgcn.predict.stream import Rows
 from dgcn.spreadsheet import csv_header, csv_rows, first_convertible, first_formula
 
-_OUR_HEADER = re.compile(r'\ufeff?id,"?(prediction|embedding|label,split,embedding)')
+
+def output_paths(options: ResultOptions) -> dict[Path, str]:
+    """Each file, and what it holds."""
+    ids = {options.path.with_suffix(".ids.npy"): "ids"} if options.format == ".npy" else {}
+    return {options.path: "predictions", **ids}
 
 
-def output_paths(options: ResultOptions) -> list[Path]:
-    path = options.path
-    return [path, path.with_suffix(".ids.npy")] if options.format == ".npy" else [path]
-
-
-def refuse_to_destroy(options: ResultOptions) -> None:
-    """Earlier predictions may be replaced. Anything else at --out is more likely a slip, such as an input's name."""
-    path = options.path
-    if path.exists() and not path.is_file():
-        raise UsageError(f"--out {path} is not a plain file")
-    if path.exists() and path.stat().st_size and not options.overwrite and not _holds_predictions(options):
-        raise UsageError(f"{path} exists and holds no predictions; add --overwrite, or choose another --out")
-
-
-def _holds_predictions(options: ResultOptions) -> bool:
-    if options.format == ".npy":
-        return all(path.exists() for path in output_paths(options))
-    try:
-        if options.format == ".parquet":
-            header = ",".join(pyarrow.parquet.read_schema(options.path).names)
-        else:
-            opener: Any = gzip.open if options.format == ".csv.gz" else open
-            with opener(options.path, "rb") as file:
-                header = file.read(64).decode(errors="replace")
-    except (OSError, EOFError, ValueError):
-        return False
-    return bool(_OUR_HEADER.match(header))
+def refuse_to_destroy(options: ResultOptions, inputs: Sequence[str]) -> None:
+    """Earlier embeddings are dgcn's own output, but may be this command's features."""
+    outputs = output_paths(options)
+    for path, source in itertools.product(outputs, inputs):
+        with suppress(OSError):
+            if path.samefile(Path(source).expanduser()):
+                raise UsageError(f"{path} is an input of this command; choose another --out")
+    refuse_to_replace(outputs, options.overwrite)
 
 
 class Writer:
     """Leaving `stack` without an error puts the files in place."""
 
     def __init__(self, stack: ExitStack, options: ResultOptions) -> None:
-        options.path.parent.mkdir(parents=True, exist_ok=True)
         self._stack, self._options = stack, options
-        self._files = [stack.enter_context(replacing(path)) for path in reversed(output_paths(options))][::-1]
+        self._files = stack.enter_context(writing(output_paths(options), options.overwrite))
         self._append: Callable[[Any], object] | None = None
         self._examples: dict[str, str] = {}
 

@@ -22,7 +22,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("output").add_argument
     add("--out", default="report.html", metavar="FILE.html", help="the page; the table goes to FILE.csv (%(default)s)")
     add("--title", default="dgcn runs", metavar="TEXT", help="the page's heading (%(default)s)")
-    add("--overwrite", action="store_true", help="replace files even if they are not an earlier report")
+    add("--overwrite", action="store_true", help="replace files even if they are not an earlier report, unchanged")
     return parser
 
 
@@ -38,26 +38,23 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from dgcn.files import starts_with, write_atomically
+    from dgcn.outputs import refuse_to_replace, writing
     from dgcn.report.comparison import Comparison
-    from dgcn.report.page import PAGE_START, render_page
+    from dgcn.report.page import render_page
     from dgcn.report.runs import read_runs
-    from dgcn.report.table import CSV_START, render_csv
+    from dgcn.report.table import render_csv
 
     page = Path(arguments.out).expanduser()
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise UsageError(f"--out names the page, so it is a file that ends in .html, not {arguments.out!r}")
     table = page.with_suffix(".csv")
-    for path, start in ((page, PAGE_START), (table, CSV_START)):
-        if path.exists() and not arguments.overwrite and not starts_with(path, start.encode()):
-            raise UsageError(
-                f"{path} exists and is not a report; add --overwrite to replace it, or choose another --out"
-            )
+    outputs = {page: "report", table: "table of runs"}
+    refuse_to_replace(outputs, arguments.overwrite)
 
     comparison = Comparison(read_runs([Path(name).expanduser() for name in arguments.runs]))
-    contents = {page: render_page(comparison, arguments.title).encode(), table: render_csv(comparison)}
-    page.parent.mkdir(parents=True, exist_ok=True)
-    for path, content in contents.items():
-        write_atomically(path, content)
+    contents = render_page(comparison, arguments.title).encode(), render_csv(comparison)
+    with writing(outputs, arguments.overwrite) as files:
+        for file, content in zip(files, contents, strict=True):
+            file.write(content)
     count = len(comparison.runs)
     say(f"wrote {page} and {table} ({count} {'run' if count == 1 else 'runs'})")

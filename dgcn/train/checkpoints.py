@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +16,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from dgcn.errors import DataError
-from dgcn.files import write_atomically
+from dgcn.errors import DataError, is_out_of_memory
 from dgcn.train.record import require_known_format
 
 FORMAT_VERSION = 1
-_KEPT = 2
 
 Tensors = dict[str, Tensor]
 
@@ -61,21 +61,27 @@ def unflatten(tensors: Tensors) -> dict[str, Tensors]:
     return sections
 
 
-def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
-    """Older checkpoints go only once this one is safely on disk."""
+def checkpoint_name(epoch: int) -> str:
+    return f"epoch-{epoch:09d}.safetensors"
+
+
+def epoch_of(path: str | Path) -> int | None:
+    """None for a file that is not named as a checkpoint."""
+    match = re.fullmatch(r"epoch-([0-9]{9})\.safetensors", os.path.basename(path))
+    return int(match[1]) if match else None
+
+
+def checkpoint_file(checkpoint: Checkpoint) -> bytes:
     tensors, progress = flatten(checkpoint.sections), json.dumps(checkpoint.progress)
-    metadata = {"format_version": str(FORMAT_VERSION), "progress": progress, "sha256": _digest(tensors, progress)}
-    folder.mkdir(exist_ok=True)
-    path = folder / f"epoch-{checkpoint.epoch:09d}.safetensors"
-    write_atomically(path, encode(tensors, metadata))
-    for outdated in [other for other in _newest_first(folder) if other <= path][_KEPT:]:
-        outdated.unlink()
+    digest = _digest(tensors, progress, FORMAT_VERSION)
+    return encode(tensors, {"format_version": str(FORMAT_VERSION), "progress": progress, "sha256": digest})
 
 
 def read_newest(folder: Path, warn: Callable[[str], None]) -> Checkpoint | None:
     """The newest checkpoint that is whole. Nothing is changed, so another job may be writing to the folder."""
     reasons: list[DataError] = []
-    for path in _newest_first(folder):
+    paths = (path for path in folder.glob("*") if epoch_of(path) is not None and not path.is_dir())
+    for path in sorted(paths, reverse=True):
         try:
             checkpoint = _read(path)
         except DataError as error:
@@ -89,17 +95,6 @@ def read_newest(folder: Path, warn: Callable[[str], None]) -> Checkpoint | None:
     return None
 
 
-def set_aside_after(folder: Path, epoch: int) -> None:
-    """Checkpoints newer than the one that a run resumes from are damaged, and must not count among those kept."""
-    for path in _newest_first(folder):
-        if int(path.stem.removeprefix("epoch-")) > epoch:
-            path.replace(path.with_suffix(".damaged"))
-
-
-def _newest_first(folder: Path) -> list[Path]:
-    return sorted(folder.glob(f"epoch-{'[0-9]' * 9}.safetensors"), reverse=True)
-
-
 def _read(path: Path) -> Checkpoint:
     try:
         content = path.read_bytes()
@@ -109,20 +104,27 @@ def _read(path: Path) -> Checkpoint:
         # safetensors gives the metadata only of a mapped file, and a mapping crashes on a failing disk.
         metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
         version, progress, digest = int(metadata["format_version"]), metadata.get("progress"), metadata.get("sha256")
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError):
         raise DataError(f"checkpoint {path} is damaged (its header cannot be read)") from None
-    require_known_format(path, version, FORMAT_VERSION)
     try:
         tensors = decode(content)
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise DataError(f"checkpoint {path} is damaged ({error})") from None
-    if _digest(tensors, progress or "") != digest:
-        raise DataError(f"checkpoint {path} is damaged (its checksum does not match)")
+        known = range(1, FORMAT_VERSION + 1)
+        written_as = next((each for each in known if _digest(tensors, progress or "", each) == digest), None)
+        fault = "its checksum does not match" if written_as is None else f"its format_version reads {version}"
+    except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        written_as, fault = None, str(error)
+    if written_as is None:  # a file with a known format's checksum is not a newer one, whatever its number says
+        require_known_format(path, version, FORMAT_VERSION)
+    if written_as != version:
+        raise DataError(f"checkpoint {path} is damaged ({fault})")
     return Checkpoint(json.loads(progress), unflatten(tensors))
 
 
-def _digest(tensors: Tensors, progress: str) -> str:
-    digest = hashlib.sha256(progress.encode())
+def _digest(tensors: Tensors, progress: str, version: int) -> str:
+    """Formats after the first add their number, which is what tells a newer file from a damaged number."""
+    digest = hashlib.sha256((progress if version == 1 else f"{version} {progress}").encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         if tensor.numel():

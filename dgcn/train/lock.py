@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import re
 import socket
 import time
 from collections.abc import Callable
@@ -45,6 +46,8 @@ def lock_folder(folder: Path, warn: Callable[[str], None]) -> BinaryIO:
                 raise UsageError(f"another job is writing to {folder}" + (f" ({holder})" if holder else ""))
         time.sleep(0.05)
     with suppress(OSError):  # the name only helps a message, and the disk may be full
-        file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+        file.seek(0)
+        if re.fullmatch(rb"(process [0-9]+ on \S*\n)?", file.read(400)):  # or the file is another program's
+            file.truncate(0)
+            file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
     return file

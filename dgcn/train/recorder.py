@@ -9,12 +9,12 @@ from typing import Any
 
 from dgcn.comm import together
 from dgcn.grid import Grid
-from dgcn.train.checkpoints import all_finite, set_aside_after, write_checkpoint
+from dgcn.train.checkpoints import all_finite
 from dgcn.train.config import TrainConfig
 from dgcn.train.console import Console
 from dgcn.train.loop import diverged
 from dgcn.train.phases import PhaseTotals
-from dgcn.train.record import CHECKPOINTS, TENSORBOARD, RunRecord
+from dgcn.train.record import RunRecord
 from dgcn.train.run_folder import RunFolder
 from dgcn.train.state import TrainingState
 from dgcn.train.tensorboard_log import TensorBoardLog
@@ -65,20 +65,20 @@ class Recorder(Tally):
         self._board: TensorBoardLog | None = None
 
     def begin(self, files: Mapping[str, bytes], epoch: int) -> None:
-        """Collective: the first change to the folder, for a run that has done `epoch` epochs."""
+        """Collective: start the folder's files, for a run that has done `epoch` epochs."""
         self.saved_epoch = epoch
         with together(self._grid.world):
             if self._folder is not None:
                 for line in self._folder.begin(files, epoch):
-                    self.note(line)
-                set_aside_after(self._folder.path / CHECKPOINTS, epoch)
+                    if isinstance(line.get("seconds"), int | float) and isinstance(line.get("bytes"), dict):
+                        self.note(line)
                 if self._config.output.tensorboard:
-                    self._board = TensorBoardLog(self._folder.path / TENSORBOARD, epoch + 1, self._console.warn)
+                    self._board = TensorBoardLog(self._folder.new_event_file, self._console.warn)
 
     def wants_checkpoint(self, epoch: int) -> bool:
         every = self._config.output.checkpoint_every
         if self._folder is not None and self._folder.behind:
-            return True  # a checkpoint is where all ranks learn that the disk is full
+            return True  # a checkpoint is where all ranks learn that the disk is full, or the folder gone
         if every is None:
             return time.monotonic() - self._last_saved >= CHECKPOINT_SECONDS
         return every > 0 and epoch % every == 0
@@ -88,8 +88,8 @@ class Recorder(Tally):
         self._console.show_epoch(line)
         if self._folder is not None:
             self._folder.append_metrics(line)
-        if self._board is not None:
-            self._board.add(line, flush=checkpoint)
+            if self._board is not None and not self._folder.behind:  # a folder that is behind may be another job's
+                self._board.add(line)
         if checkpoint:
             self._save(state)
 
@@ -107,5 +107,5 @@ class Recorder(Tally):
                         if not all_finite(checkpoint.sections[section]):
                             raise diverged(f"{what} not finite after epoch {state.epoch}", self.saved_epoch)
                     self._folder.sync_metrics()  # first, so that a checkpoint never outlives the lines before it
-                    write_checkpoint(self._folder.path / CHECKPOINTS, checkpoint)
+                    self._folder.save(checkpoint)
         self.saved_epoch, self._last_saved = state.epoch, time.monotonic()

@@ -2,19 +2,21 @@
 
 import json
 import math
+import random
+from contextlib import closing, suppress
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from dgcn.comm import LocalCommunicator
 from dgcn.errors import DataError, UsageError
-from dgcn.train import recorder
-from dgcn.train.checkpoints import Checkpoint, flatten, read_newest, write_checkpoint
+from dgcn.train import checkpoints, recorder
+from dgcn.train.checkpoints import Checkpoint, flatten, read_newest
+from dgcn.train.run_flags import OutputOptions
+from dgcn.train.run_folder import RunFolder
 from tests.support.commands import read_metrics, train_on
 from tests.support.graphs import Case
 from tests.support.runs import (
@@ -58,35 +60,66 @@ def assert_same(found, expected):
     torch.testing.assert_close(flatten(found.sections), flatten(expected.sections), rtol=0, atol=0)
 
 
+def save_examples(run, *epochs):
+    with closing(RunFolder(OutputOptions(str(run), resume=True), "", pytest.fail)) as folder:
+        for epoch in epochs:
+            folder.save(example(epoch))
+    return checkpoint_files(run)[-1]
+
+
 def test_the_two_newest_are_kept_and_read_back_exactly(tmp_path):
-    for epoch in (1, 9, 10, 100):
-        write_checkpoint(tmp_path / "checkpoints", example(epoch))
+    save_examples(tmp_path, 1, 9, 10, 100)
     assert saved_epochs(tmp_path) == [10, 100]
     assert_same(read_newest(tmp_path / "checkpoints", pytest.fail), example(100))
 
 
-def test_any_damage_is_either_noticed_or_harmless(tmp_path):
-    for epoch in (1, 2):
-        write_checkpoint(tmp_path / "checkpoints", example(epoch))
+def read_back(newest, content):
+    """The epoch that is read, once its checkpoint is seen to be exactly the one that was saved."""
+    newest.write_bytes(content)
+    warnings = []
+    found = read_newest(newest.parent, warnings.append)
+    assert_same(found, example(1 if warnings else 2))
+    return found.epoch
+
+
+def test_a_flipped_bit_anywhere_is_harmless_or_falls_back(tmp_path):
+    newest = save_examples(tmp_path, 1, 2)
+    whole, draw = newest.read_bytes(), random.Random(0)
+    for place, byte in enumerate(whole):
+        read_back(newest, whole[:place] + bytes([byte ^ (1 << draw.randrange(8))]) + whole[place + 1 :])
+
+
+def test_damage_to_any_range_gives_an_error_the_one_before_or_the_right_result(tmp_path):
+    newest = save_examples(tmp_path, 1, 2)
+    whole, draw = newest.read_bytes(), random.Random(0)
+    for _ in range(1000):
+        start = draw.randrange(len(whole))
+        size = draw.randint(1, min(len(whole) - start, draw.choice([2, 16, len(whole)])))
+        fillers = [bytes(size), b"\xff" * size, b"7" * size, draw.randbytes(size), whole[:size], b""]
+        with suppress(UsageError):  # the number and more are damaged, which is how a newer format looks
+            read_back(newest, whole[:start] + draw.choice(fillers) + whole[start + size :])
+
+
+@pytest.mark.parametrize("digit", "0239x")
+def test_a_damaged_version_number_is_damage(tmp_path, digit):
+    newest = save_examples(tmp_path, 1, 2)
+    damaged = newest.read_bytes().replace(b'"format_version":"1"', f'"format_version":"{digit}"'.encode())
+    assert read_back(newest, damaged) == 1
+
+
+@pytest.mark.parametrize("layout", ["the same", "another"])
+def test_a_later_format_is_refused_and_never_set_aside(ranks, usual, tmp_path, layout):
+    attempt(ranks, 2, tmp_path, *usual, after={5: crash})
     newest = checkpoint_files(tmp_path)[-1]
-    whole = newest.read_bytes()
-
-    @settings(max_examples=300)
-    @given(st.integers(0, len(whole) - 1), st.integers(0, 8))
-    def check(place, bit):
-        flipped = whole[:place] + bytes([whole[place] ^ (1 << bit % 8)]) + whole[place + 1 :]
-        newest.write_bytes(flipped if bit < 8 else whole[:place])
-        warnings = []
-        assert_same(read_newest(newest.parent, warnings.append), example(1 if warnings else 2))
-
-    check()
-
-
-def test_a_later_format_is_refused_rather_than_skipped(tmp_path):
-    write_checkpoint(tmp_path, example(1))
-    save_file({}, tmp_path / "epoch-000000002.safetensors", {"format_version": "2"})
-    with pytest.raises(UsageError, match="has format 2, and this dgcn reads up to 1"):
-        read_newest(tmp_path, pytest.fail)
+    if layout == "another":
+        save_file({}, newest, {"format_version": "2"})
+    else:
+        checkpoint = read_newest(newest.parent, pytest.fail)
+        with mock.patch.object(checkpoints, "FORMAT_VERSION", 2):
+            newest.write_bytes(checkpoints.checkpoint_file(checkpoint))
+    before = snapshot(tmp_path)
+    assert "has format 2, and this dgcn reads up to 1" in attempt(ranks, 2, tmp_path, *usual).error
+    assert snapshot(tmp_path) == before
 
 
 def test_a_pickle_is_never_loaded(tmp_path):
@@ -99,10 +132,12 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(ranks, usual, 
     attempt(ranks, 2, tmp_path, *usual, after={7: crash})
     newest = checkpoint_files(tmp_path)[-1]
     newest.write_bytes(newest.read_bytes()[:-5] + b"12345")
+    damaged = newest.read_bytes()
+    newest.with_suffix(".damaged").write_text("earlier")
     output = attempt(ranks, 2, tmp_path, *usual).output
     assert output.count(f"warning: checkpoint {newest} is damaged") == 1
     assert "after epoch 4" in output
-    assert newest.with_suffix(".damaged").exists()
+    assert [newest.with_suffix(ending).read_bytes() for ending in (".damaged", ".2.damaged")] == [b"earlier", damaged]
     assert learned(tmp_path) == learned(unbroken)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from dgcn.comm import LocalCommunicator
 from dgcn.train import lock
+from dgcn.train.record import FORMAT_VERSION, SEEN
 from tests.support.commands import read_metrics, train_on
 from tests.support.graphs import Case
 from tests.support.runs import attempt, attempt_here, crash, save_store, saved_epochs, snapshot
@@ -28,9 +29,9 @@ def attempt_alone(*argv, after=None):
 def test_a_finished_run_holds_the_documented_files(usual, tmp_path):
     attempt_alone(*usual, "--out", tmp_path)
     names = {"checkpoints/epoch-000000004.safetensors", "metrics.jsonl", "model.safetensors"}
-    assert set(snapshot(tmp_path)) == {*names, "config.json", "run.json", "summary.json"}
+    assert set(snapshot(tmp_path)) - {SEEN} == {*names, "config.json", "run.json", "summary.json"}
     summary, record = (json.loads((tmp_path / name).read_text()) for name in ("summary.json", "run.json"))
-    assert summary["format_version"] == record["format_version"] == 1
+    assert summary["format_version"] == record["format_version"] == FORMAT_VERSION
     assert summary["model_sha256"] == snapshot(tmp_path)["model.safetensors"]
 
 
@@ -50,10 +51,12 @@ def test_a_run_is_replaced_only_on_request(ranks, usual, tmp_path, after):
 
 
 @pytest.mark.parametrize("flags", [[], ["--resume"], ["--overwrite"]])
-@pytest.mark.parametrize("name", ["checkpoints/last.ckpt", "config.json", "run.json"])
+@pytest.mark.parametrize(
+    "name", ["checkpoints/last.ckpt", "checkpoints/epoch-3.safetensors", "config.json", "run.json"]
+)
 def test_another_program_s_files_are_never_touched(usual, tmp_path, name, flags):
     (tmp_path / name).parent.mkdir(exist_ok=True)
-    (tmp_path / name).write_text('{"theirs": 1}')
+    (tmp_path / name).write_text('{"format_version": 1}')
     assert "is not a run folder" in attempt_alone(*usual, "--out", tmp_path, *flags).error
     assert list(snapshot(tmp_path)) == [name]
 
@@ -99,16 +102,17 @@ def test_an_out_that_cannot_be_a_folder_is_named(ranks, usual, tmp_path):
 
 def test_what_a_kill_left_half_written_is_cleared_away(usual, tmp_path):
     attempt_alone(*usual, "--out", tmp_path, "--checkpoint-every", 1, after={2: crash})
-    for name in ("checkpoints/epoch-000000003.safetensors.0a1b2c3d", "summary.json.0a1b2c3d", "download"):
+    theirs = {"download", "summary.json.mine", "notes.txt.0a1b2c3d", "checkpoints/epoch-best.pt.0a1b2c3d"}
+    for name in ("checkpoints/epoch-000000003.safetensors.0a1b2c3d", "summary.json.0a1b2c3d", *theirs):
         (tmp_path / f"{name}.partial").write_text("half")
     assert "warning" not in attempt_alone(*usual, "--out", tmp_path, "--resume").output.partition("trained")[0]
-    assert [path.name for path in tmp_path.rglob("*.partial")] == ["download.partial"]
+    assert {name.removesuffix(".partial") for name in snapshot(tmp_path) if name.endswith(".partial")} == theirs
 
 
 def test_a_run_from_a_later_release_is_refused(usual, tmp_path):
     attempt_alone(*usual, "--out", tmp_path)
-    (tmp_path / "run.json").write_text('{"format_version": 2}')
-    assert "has format 2, and this dgcn reads up to 1" in attempt_alone(*usual, "--out", tmp_path, "--resume").error
+    (tmp_path / "run.json").write_text('{"format_version": 99}')
+    assert "has format 99, and this dgcn reads up to" in attempt_alone(*usual, "--out", tmp_path, "--resume").error
 
 
 def test_tensorboard_shows_each_epoch_once_after_a_resume(usual, tmp_path):
