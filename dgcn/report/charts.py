@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -30,20 +30,14 @@ def curves(comparison: Comparison, name: str, title: str) -> bytes | None:
     axes = _new_axes("epoch", title)
     dashes = _by_ranks(comparison, _DASHES)
     for group in comparison.groups:
-        by_epoch = defaultdict(list)
-        for run in group.runs:
-            for epoch, value in run.curve(name).items():
-                by_epoch[epoch].append(value)
-        if not by_epoch:
-            continue
-        points = np.array([[epoch, fmean(seen), min(seen), max(seen)] for epoch, seen in sorted(by_epoch.items())])
-        # A long run is averaged in stretches, and the band keeps its spikes.
-        stretches = np.array_split(points, min(len(points), _MOST_POINTS))
-        epochs, means, lows, highs = np.array([[*s[:, :2].mean(0), s[:, 2].min(), s[:, 3].max()] for s in stretches]).T
-        colour, marker = group.variant.colour, "o" if len(points) == 1 else ""
-        axes.plot(epochs, means, color=colour, linestyle=dashes[group.ranks], linewidth=1.4, marker=marker)
-        if (lows < highs).any():
-            axes.fill_between(epochs, lows, highs, color=colour, alpha=0.1, linewidth=0)
+        seeds = [run.curve(name) for run in group.runs]
+        style = {"color": group.variant.colour, "linestyle": dashes[group.ranks]}
+        # A mean over whichever seeds are left would jump when one of them stops early.
+        shared = set.intersection(*map(set, seeds))
+        _draw(axes, {epoch: [seed[epoch] for seed in seeds] for epoch in shared}, linewidth=1.4, **style)
+        for seed in seeds:
+            if seed.keys() != shared:
+                _draw(axes, {epoch: [value] for epoch, value in seed.items()}, linewidth=0.5, **style)
     if not axes.lines:
         return None
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
@@ -51,6 +45,18 @@ def curves(comparison: Comparison, name: str, title: str) -> bytes | None:
         axes.set_yscale("log")
     _rank_legend(axes, {ranks: Line2D([], [], color="#555", linestyle=dash) for ranks, dash in dashes.items()})
     return _svg(axes)
+
+
+def _draw(axes: Axes, by_epoch: dict[int, list[float]], **style: Any) -> None:
+    if not by_epoch:
+        return
+    points = np.array([[epoch, fmean(seen), min(seen), max(seen)] for epoch, seen in sorted(by_epoch.items())])
+    # A long run is averaged in stretches, and the band keeps its spikes.
+    stretches = np.array_split(points, min(len(points), _MOST_POINTS))
+    epochs, means, lows, highs = np.array([[*s[:, :2].mean(0), s[:, 2].min(), s[:, 3].max()] for s in stretches]).T
+    axes.plot(epochs, means, marker="o" if len(points) == 1 else "", **style)
+    if (lows < highs).any():
+        axes.fill_between(epochs, lows, highs, color=style["color"], alpha=0.1, linewidth=0)
 
 
 def time_against_ranks(comparison: Comparison) -> bytes | None:

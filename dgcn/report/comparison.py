@@ -5,15 +5,16 @@ from __future__ import annotations
 import colorsys
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from dgcn.report.runs import Run
+from dgcn.report.names import distinct, shown_setting
+from dgcn.report.runs import GRAPH_FILES, Run
 from dgcn.units import printable
 
 _NOT_A_VARIANT = {
-    *("seed", "nproc", "grid", "graph", "root", "edges", "features", "labels", "splits"),
+    *("seed", "nproc", "grid", *GRAPH_FILES),
     *("out", "overwrite", "resume", "quiet", "checkpoint_every", "tensorboard", "timing", "timeout", "runs"),
 }
 # Okabe and Ito's colours, which readers with colour blindness can tell apart, and then some of Paul Tol's.
@@ -34,16 +35,18 @@ class Variant:
 
 @dataclass(frozen=True)
 class Group:
-    """Runs that differ in their seed at most."""
+    """Finished runs that differ in their seed alone, one for each seed; or a single unfinished run."""
 
     variant: Variant
     ranks: int | None
-    grid: str
-    metric: str | None
-    runs: list[Run] = field(default_factory=list)
+    place: str
+    """The grid, and the device and kernel where runs differ in them."""
+    runs: list[Run]
 
     def values(self, read: Callable[[Run], float | None]) -> list[float]:
-        return [value for run in self.runs if (value := read(run)) is not None]
+        """Empty unless every seed has a value: the mean of those that came through would flatter the group."""
+        values = [value for run in self.runs if (value := read(run)) is not None]
+        return values if len(values) == len(self.runs) else []
 
     def mean(self, read: Callable[[Run], float | None]) -> float | None:
         values = self.values(read)
@@ -57,46 +60,60 @@ class Group:
 class Comparison:
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = list(runs)
-        names = dict.fromkeys(name for run in runs for name in run.config if name not in _NOT_A_VARIANT)
-        self.varying = [
-            name for name in names if len({_shown(run.config[name]) for run in runs if name in run.config}) > 1
-        ]
-        """The settings in which the runs differ. One that an older release did not have is no difference."""
-        self.shared = {
-            printable(name): _shown(value)
-            for run in runs
-            for name, value in run.config.items()
-            if name in names and name not in self.varying and value is not None
+        self._shown = {
+            name: distinct(
+                (_exact(run, name), shown_setting(name, run.config[name])) for run in runs if name in run.config
+            )
+            for name in dict.fromkeys(name for run in runs for name in run.config)
         }
-        self.graphs = _name_graphs(runs)
-        variants: dict[str, Variant] = {}
-        groups: dict[tuple[Any, ...], Group] = {}
-        for run in runs:
-            label = self.label(run)
-            key = (variants.setdefault(label, Variant(label, _colour(len(variants)))), run.ranks, run.grid, run.metric)
-            groups.setdefault(key, Group(*key)).runs.append(run)
+        settings = {name: list(shown.values()) for name, shown in self._shown.items() if name not in _NOT_A_VARIANT}
+        self.varying = [name for name, values in settings.items() if len(values) > 1]
+        """The settings in which the runs differ, among those runs that record them."""
+        self.shared = {
+            printable(name): values[0]
+            for name, values in settings.items()
+            if len(values) == 1 and all(run.config.get(name) is not None for run in runs)
+        }
+        self.graphs = distinct((run.graph, run.graph_name) for run in runs)
+        kinds = {run: (run.graph, run.recipe, *(self.setting(run, name) for name in self.varying)) for run in runs}
+        labels = distinct((kind, self._label(run)) for run, kind in kinds.items())
+        variants = {kind: Variant(label, _colour(index)) for index, (kind, label) in enumerate(labels.items())}
         self.variants = list(variants.values())
-        self.groups = sorted(groups.values(), key=lambda group: (group.ranks or 0, self.variants.index(group.variant)))
+        self.variant_of = {run: variants[kind] for run, kind in kinds.items()}
+        self.groups = sorted(self._group(), key=lambda group: (group.ranks or 0, self.variants.index(group.variant)))
         self.metrics = list(dict.fromkeys(run.metric for run in runs if run.metric))
 
-    def setting(self, run: Run, name: str) -> str:
-        return _shown(run.config[name]) if name in run.config else ""
+    @property
+    def averages(self) -> bool:
+        return any(len(group.runs) > 1 for group in self.groups)
 
-    def label(self, run: Run) -> str:
+    @property
+    def repeats(self) -> int:
+        """How many runs are in no group, since another run has their settings and their seed."""
+        return len(self.runs) - sum(len(group.runs) for group in self.groups)
+
+    def setting(self, run: Run, name: str) -> str:
+        return self._shown[name][_exact(run, name)] if name in run.config else ""
+
+    def _label(self, run: Run) -> str:
         settings = [f"{printable(name)}={self.setting(run, name)}" for name in self.varying if name in run.config]
         graph = [self.graphs[run.graph]] if len(self.graphs) > 1 or not settings else []
         return ", ".join([*graph, *settings])
 
+    def _group(self) -> list[Group]:
+        mixed = len({run.hardware for run in self.runs if run.summary}) > 1
+        seeds: dict[tuple[Any, ...], dict[str, Run]] = {}
+        for run in self.runs:
+            place = f"{printable(run.grid)} {run.hardware if mixed else ''}".strip() if run.summary else "unfinished"
+            alone = None if run.summary and "seed" in run.config else run
+            by_seed = seeds.setdefault((self.variant_of[run], run.ranks, place, run.metric, alone), {})
+            seed = self.setting(run, "seed")
+            if seed not in by_seed or (run.phases and not by_seed[seed].phases):
+                by_seed[seed] = run
+        return [
+            Group(variant, ranks, place, list(runs.values())) for (variant, ranks, place, *_), runs in seeds.items()
+        ]
 
-def _name_graphs(runs: Sequence[Run]) -> dict[str, str]:
-    """Different graphs get different names, even if both came from an edges.csv."""
-    names: dict[str, str] = {}
-    for run in runs:
-        if run.graph not in names:
-            name = printable(run.graph_name) or "graph"
-            names[run.graph] = f"{name} ({len(names) + 1})" if name in names.values() else name
-    return names
 
-
-def _shown(value: Any) -> str:
-    return printable(value) if isinstance(value, str) else "default" if value is None else json.dumps(value)
+def _exact(run: Run, name: str) -> str:
+    return json.dumps(run.config[name], sort_keys=True)

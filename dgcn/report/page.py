@@ -13,7 +13,7 @@ from dgcn.report.runs import Run
 from dgcn.report.table import Column, bytes_reader, metric_title, run_columns
 from dgcn.units import BYTE_KINDS, printable, readable_bytes, readable_seconds
 
-PAGE_START = '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n<meta name="generator" content="dgcn">'
+_START = '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n<meta name="generator" content="dgcn">'
 
 _PHASE_COLOURS = ("#77aadd", "#ee8866", "#eedd88", "#ffaabb", "#99ddff", "#44bb99", "#bbcc33", "#aaaa00")
 """Paul Tol's light scheme, so that a phase is not taken for a run."""
@@ -43,21 +43,21 @@ dl { columns: 16rem; font-size: 13px } dt, dd { display: inline; margin: 0 } dt 
 def render_page(comparison: Comparison, title: str) -> str:
     heading, count = escape(printable(title)), len(comparison.runs)
     graphs = escape(", ".join(comparison.graphs.values()))
-    repeated = len(comparison.groups) < count
+    repeats = f"; repeats of a seed ({comparison.repeats}) are listed under Runs only" if comparison.repeats else ""
     runs = _section("Runs", "Times are medians over epochs; bytes are what all ranks sent.", _run_table(comparison))
     parts = [
-        PAGE_START,
+        _START,
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{heading}</title>\n<style>{_STYLE}</style>\n</head>\n<body>",
-        f"<h1>{heading}</h1>\n<p>{count} {'run' if count == 1 else 'runs'} on {graphs}</p>",
-        _section("Over seeds", "Mean ± standard deviation.", _group_table(comparison)) if repeated else runs,
+        f"<h1>{heading}</h1>\n<p>{count} {'run' if count == 1 else 'runs'} on {graphs}{repeats}</p>",
+        _section("Over seeds", "Mean ± standard deviation.", _group_table(comparison)) if comparison.averages else runs,
         _curves(comparison),
         _phases(comparison),
         _bytes(comparison),
         _scaling(comparison),
         _trade_off(comparison),
-        runs if repeated else "",
+        runs if comparison.averages else "",
         _shared_settings(comparison),
         "</body>\n</html>\n",
     ]
@@ -66,10 +66,9 @@ def render_page(comparison: Comparison, title: str) -> str:
 
 def _run_table(comparison: Comparison) -> str:
     columns = run_columns(comparison)
-    colours = {variant.label: variant.colour for variant in comparison.variants}
 
     def row(run: Run) -> list[str]:
-        name = _text(run.name, colours[comparison.label(run)])
+        name = _text(run.name, comparison.variant_of[run].colour)
         return [name, *(_cell(column, column.read(run)) for column in columns[1:])]
 
     return _table([_heading(column) for column in columns], map(row, comparison.runs))
@@ -84,16 +83,19 @@ def _group_table(comparison: Comparison) -> str:
         cells = (_cell(column, group.mean(column.read), group.deviation(column.read)) for column in columns)
         return [*_group_cells(group), _text(str(len(group.runs))), *cells]
 
-    headings = ["<th>settings</th><th>grid</th><th>runs</th>", *map(_heading, columns)]
-    return _table(headings, map(row, comparison.groups))
+    headings = ["<th>settings</th><th>grid</th><th>seeds</th>", *map(_heading, columns)]
+    return _table(headings, (row(group) for group in comparison.groups if group.runs[0].summary))
 
 
 def _curves(comparison: Comparison) -> str:
     wanted = {"loss": "training loss"} | {f"val_{m}": f"validation {metric_title(m)}" for m in comparison.metrics}
     images = {f"{title} by epoch": charts.curves(comparison, name, title) for name, title in wanted.items()}
     shown = _charts(comparison, images)
-    repeated = len(comparison.groups) < len(comparison.runs)
-    note = "Lines are means over seeds, and bands span them." if repeated else ""
+    note = (
+        "Lines are means over seeds, and bands span them. Thin lines are seeds that outlast the others."
+        if comparison.averages
+        else ""
+    )
     return _section("Curves", note if shown else "No run has finished an epoch.", shown)
 
 
@@ -124,7 +126,7 @@ def _mean_phases(group: Group) -> Counter[str]:
 def _bytes(comparison: Comparison) -> str:
     sending = [group for group in comparison.groups if group.mean(bytes_reader(*BYTE_KINDS))]
     if not sending:
-        return _section("Bytes by kind", "Nothing was sent: a single rank needs no network.", "")
+        return _section("Bytes by kind", "No run has recorded any: a single rank needs no network.", "")
     sent = {kind: [group.mean(bytes_reader(kind)) or 0 for group in sending] for kind in BYTE_KINDS}
     rows = (
         [
@@ -195,7 +197,7 @@ def _heading(column: Column) -> str:
 
 
 def _group_cells(group: Group) -> list[str]:
-    return [_text(group.variant.label, group.variant.colour), _text(printable(group.grid))]
+    return [_text(group.variant.label, group.variant.colour), _text(group.place)]
 
 
 def _cell(column: Column, value: float | str | None, deviation: float | None = None) -> str:

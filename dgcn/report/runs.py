@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import json
 import os
 import re
 import sys
@@ -15,12 +15,15 @@ from typing import Any
 
 from dgcn.errors import DataError
 from dgcn.files import read_json
+from dgcn.report.names import file_names, folder_names
+from dgcn.train.metrics_file import read_metrics
 from dgcn.train.record import CONFIG, METRICS, RECORD, SUMMARY, read_versioned
-from dgcn.train.run_folder import read_metrics
 from dgcn.units import BYTE_KINDS, printable
 
+GRAPH_FILES = ("graph", "root", "edges", "features", "labels", "splits")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Run:
     name: str
     config: dict[str, Any]
@@ -40,7 +43,7 @@ class Run:
 
     @property
     def epochs(self) -> int:
-        return self.lines[-1]["epoch"] if self.lines else int(self.number("epochs") or 0)
+        return int(self.number("epochs") or (self.lines[-1]["epoch"] if self.lines else 0))
 
     @property
     def ranks(self) -> int | None:
@@ -54,11 +57,22 @@ class Run:
     @property
     def graph(self) -> str:
         """Tells graphs apart, wherever their files lay."""
-        return str(_table(self.record.get("facts")).get("fingerprint") or self.graph_name)
+        facts = _table(self.record.get("facts") or self.summary.get("graph"))
+        return json.dumps(facts.get("fingerprint") or [self.config.get(name) for name in GRAPH_FILES])
 
     @property
     def graph_name(self) -> str:
-        return Path(str(self.config.get("graph") or self.config.get("edges") or "")).name
+        return printable(file_names(self.config.get("graph") or self.config.get("edges") or "")) or "graph"
+
+    @property
+    def recipe(self) -> str:
+        """What the settings came to, but for the seed. Equal flags can mean other things in another release."""
+        identity = {name: value for name, value in _table(self.record.get("identity")).items() if name != "seed"}
+        return json.dumps([self.record.get("format_version"), identity], sort_keys=True)
+
+    @property
+    def hardware(self) -> str:
+        return printable(" ".join(str(self.summary[name]) for name in ("device", "kernel") if name in self.summary))
 
     @cached_property
     def metric(self) -> str | None:
@@ -81,8 +95,8 @@ class Run:
     @cached_property
     def epoch_bytes(self) -> dict[str, float]:
         """The mean over epochs, since warm-up and flushes make some dearer than others."""
-        sent = [_table(line.get("bytes")) for line in self.lines]
-        return {kind: fmean(_number(line.get(kind)) or 0 for line in sent) for kind in BYTE_KINDS} if sent else {}
+        sent = [_table(line.get("bytes")) for line in self.lines] or [_table(self.summary.get("epoch_bytes"))]
+        return {kind: fmean(_number(line.get(kind)) or 0 for line in sent) for kind in BYTE_KINDS} if any(sent) else {}
 
     @property
     def peak_memory(self) -> float | None:
@@ -103,8 +117,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     folders = list(
         {folder.resolve(): Path(os.path.abspath(folder)) for path in paths for folder in _find(path)}.values()
     )
-    base = Path(os.path.commonpath([folder.parent for folder in folders]))
-    return [_read_run(folder, printable(str(folder.relative_to(base)))) for folder in folders]
+    return list(map(_read_run, folders, folder_names(folders)))
 
 
 def _find(path: Path) -> list[Path]:
@@ -131,9 +144,10 @@ def _natural_order(path: Path) -> list[Any]:
 def _read_run(folder: Path, name: str) -> Run:
     summary, record = (read_versioned(folder / file) if (folder / file).exists() else {} for file in (SUMMARY, RECORD))
     lines = read_metrics(folder, lambda text: print(f"warning: {printable(text)}", file=sys.stderr))
-    if lines and lines[-1]["epoch"] > (_number(summary.get("epochs")) or math.inf):
-        summary = {}  # a finished run is being extended, and this is its earlier result
     config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else _table(summary.get("config"))
+    wanted = 0 if summary.get("stopped_early") else _number(config.get("epochs")) or 0
+    if (done := _number(summary.get("epochs"))) is not None and done < max(wanted, lines[-1]["epoch"] if lines else 0):
+        summary = {}  # a finished run is being extended, and this is its earlier result
     return Run(name, config, summary, lines, record)
 
 

@@ -14,8 +14,6 @@ from dgcn.report.runs import Run
 from dgcn.spreadsheet import csv_header, csv_rows
 from dgcn.units import BYTE_KINDS, printable, readable_bytes, readable_memory, readable_seconds
 
-CSV_START = "run,status,graph,"
-
 
 @dataclass(frozen=True)
 class Column:

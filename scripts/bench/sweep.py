@@ -16,13 +16,14 @@ from pathlib import Path
 
 from dgcn.arguments import at_least
 from dgcn.report.cli import main as report
+from dgcn.report.names import short_reducer
 
 OWN_FLAGS = ("--nproc", "--reducer", "--seed", "--overwrite")
 
 
 def folder_name(ranks: int, reducer: str, seed: int) -> str:
-    label = re.sub(r"[^\w.]+", "-", reducer)
-    if len(label) > 60:
+    label = re.sub(r"[^\w.]+", "-", short_reducer(reducer))
+    if len(label) > 60 or short_reducer(reducer) != reducer:
         label = f"{label[:50]}-{hashlib.sha256(reducer.encode()).hexdigest()[:8]}"
     return f"ranks{ranks}-{label}-seed{seed}"
 
@@ -36,6 +37,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--reducers", nargs="+", default=["dense"], metavar="SPEC")
     parser.add_argument("--seeds", type=at_least(1), default=3, metavar="N", help="use seeds 0 to N - 1")
     parser.add_argument("--launcher", metavar="COMMAND", help="in place of --nproc, such as 'srun --ntasks {ranks}'")
+    parser.add_argument("--overwrite-report", action="store_true", help="pass --overwrite to dgcn report")
     options, flags = parser.parse_known_args(argv)
     for flag in flags:
         if flag.partition("=")[0] in OWN_FLAGS:
@@ -60,7 +62,8 @@ def main(argv: list[str] | None = None) -> int:
         )
     if not finished:
         return 1
-    return report([f"--out={options.out / 'report.html'}", "--", *map(str, finished)]) or int(bool(failed))
+    output = [f"--out={options.out / 'report.html'}", *["--overwrite"] * options.overwrite_report]
+    return report([*output, "--", *map(str, finished)]) or int(bool(failed))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 from statistics import fmean, stdev
@@ -14,7 +15,8 @@ from dgcn.report.cli import main
 from dgcn.report.comparison import Comparison
 from dgcn.report.runs import read_runs
 from scripts.bench import sweep
-from tests.support.commands import read_metrics, train_on
+from tests.support.commands import read_losses, read_metrics, train_on
+from tests.support.files import require_attributes
 from tests.support.graphs import Case
 from tests.support.runs import attempt, crash, read_rows, read_summary, save_store, snapshot
 
@@ -135,13 +137,125 @@ def test_unfinished_unscored_and_empty_runs_are_reported_as_such(ranks, usual, t
     attempt(ranks, 2, runs / "killed", *usual, after={1: crash})
     with (runs / "killed" / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"epoch": 2, "lo')
-    assert main([str(runs), "--out", str(page)]) == 0
+    assert main([str(runs), "--out", str(page), "--overwrite"]) == 0
     rows = [
         [row[name] for name in ("status", "ranks", "epochs", "test_accuracy")]
         for row in read_rows(tmp_path / "page.csv")
     ]
     assert rows == [["finished", "1", "0", ""], ["unfinished", "1", "3", ""], ["unfinished", "2", "1", ""]]
     assert "Train with --timing to record it." in Page(page).texts
+
+
+def copy_run(source, target, **changes):
+    """`changes` gives new keys for config.json, run.json or summary.json, or None to leave the file out."""
+    shutil.copytree(source, target)
+    for name, keys in changes.items():
+        path = target / f"{name}.json"
+        if keys is None:
+            path.unlink()
+        else:
+            path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+    return target
+
+
+def grouped(*folders):
+    return [[run.name for run in group.runs] for group in Comparison(read_runs(folders)).groups]
+
+
+def test_no_path_shows_and_things_of_one_name_are_told_apart(runs, tmp_path):
+    folders = []
+    for number, owner in enumerate(("alice", "bob")):
+        home = f"/home/{owner}/secret"
+        paths = {
+            "graph": None,
+            "edges": [f"{home}/a.csv", f"{home}/b.csv"],
+            "features": f"{home}/x.npy",
+            "init_from": f"{home}, too/best/",
+            "reducer": f"{home}/mine.py:Mine:table={home}/t.npy,bits=4/8",
+            "delimiter": "/",
+        }
+        target = tmp_path / owner / "secret" / f"run{number}"
+        folders.append(copy_run(runs / "1-dense-0", target, config=paths, run={"facts": {"fingerprint": str(number)}}))
+    for chosen in (folders[:1], folders):
+        assert main([*map(str, chosen), "--out", str(tmp_path / "page.html"), "--overwrite"]) == 0
+        text = re.sub(r'src="[^"]*"', "", (tmp_path / "page.html").read_text()) + (tmp_path / "page.csv").read_text()
+        assert not re.search(f"home|alice|bob|secret|{tmp_path.name}", text)
+        assert "<dt>delimiter</dt> <dd>/</dd>" in text
+    first, second = (
+        [row[name] for name in ("graph", "init_from", "reducer")] for row in read_rows(tmp_path / "page.csv")
+    )
+    assert first == ["a.csv + b.csv", "best", "mine.py:Mine:table=t.npy,bits=4/8"]
+    assert second == [f"{name} (2)" for name in first]
+
+
+def test_runs_of_one_name_are_told_apart_by_their_parents(runs, tmp_path):
+    folders = [copy_run(runs / "1-dense-0", tmp_path / name) for name in ("x/a/run", "y/b/run", "y/b/other")]
+    assert [run.name for run in read_runs(folders)] == ["a/run", "b/run", "other"]
+
+
+def test_a_seed_counts_once(runs, tmp_path):
+    first, again = (copy_run(runs / "2-topk-0", tmp_path / name) for name in ("first", "again"))
+    assert main([str(first), str(again), "--out", str(tmp_path / "one.html")]) == 0
+    assert not re.search("ver seeds|±", Page(tmp_path / "one.html").text)
+
+    other = runs / "2-topk-1"
+    assert main([str(first), str(again), str(other), "--out", str(tmp_path / "three.html")]) == 0
+    assert main([str(first), str(other), "--out", str(tmp_path / "two.html")]) == 0
+    three, two = (Page(tmp_path / name) for name in ("three.html", "two.html"))
+    assert [text for text in three.texts if "±" in text] == [text for text in two.texts if "±" in text]
+    assert [keys for tag, keys in three.tags if tag == "img"] == [keys for tag, keys in two.tags if tag == "img"]
+    assert len(read_rows(tmp_path / "three.csv")) == 3
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"run": {"facts": {"fingerprint": "other"}}},
+        {"run": {"identity": {"reducer": "topk:k=1"}}},
+        {"run": {"format_version": 0}},
+        {"config": {"init_from": "/b/best"}},
+        {"config": {"epochs": 9}},
+        {"summary": {"device": "cuda"}},
+        {"summary": None},
+    ],
+)
+def test_runs_that_differ_in_more_than_their_seed_are_not_averaged(runs, tmp_path, changes):
+    assert grouped(runs / "2-topk-0", runs / "2-topk-1") == [["2-topk-0", "2-topk-1"]]
+    assert grouped(runs / "2-topk-0", copy_run(runs / "2-topk-1", tmp_path / "b", **changes)) == [["2-topk-0"], ["b"]]
+
+
+def test_unfinished_runs_are_not_averaged(runs, tmp_path):
+    folders = [copy_run(runs / f"2-topk-{seed}", tmp_path / str(seed), summary=None) for seed in (0, 1)]
+    assert grouped(*folders) == [["0"], ["1"]]
+
+
+def test_a_mean_takes_every_seed_or_is_not_shown(runs, tmp_path, monkeypatch):
+    ended = {"epochs": 2, "stopped_early": True, "test_accuracy": None}
+    metrics = copy_run(runs / "2-topk-1", tmp_path / "short", summary=ended) / "metrics.jsonl"
+    metrics.write_text("".join(metrics.read_text().splitlines(keepends=True)[:2]))
+    comparison = Comparison(read_runs([runs / "2-topk-0", metrics.parent]))
+    assert comparison.groups[0].mean(lambda run: run.number("test_accuracy")) is None
+    monkeypatch.setattr(charts, "_svg", lambda axes: [line.get_ydata().tolist() for line in axes.lines])
+    long, short = read_losses(runs / "2-topk-0"), read_losses(metrics.parent)
+    assert charts.curves(comparison, "loss", "") == [list(map(fmean, zip(long, short, strict=False))), long]
+
+
+@pytest.mark.parametrize("name", ["page.html", "page.csv"])
+def test_only_an_unchanged_report_is_replaced_unasked(runs, tmp_path, capsys, name):
+    require_attributes(tmp_path)
+    arguments = [str(copy_run(runs / "1-dense-0", tmp_path / "run")), "--out", str(tmp_path / "page.html")]
+    assert main(arguments) == main(arguments) == 0
+    with (tmp_path / name).open("a") as file:
+        file.write("my notes")
+    before = snapshot(tmp_path)
+    assert main(arguments) == 2
+    assert f"{name} exists and has changed since dgcn wrote it" in capsys.readouterr().err
+    assert snapshot(tmp_path) == before
+
+
+def test_a_sweep_s_folders_do_not_say_where_a_reducer_s_file_lies():
+    names = {sweep.folder_name(2, f"/home/{owner}/mine.py:Mine", 0) for owner in ("alice", "bob")}
+    assert len(names) == 2 and all(name.startswith("ranks2-mine.py-Mine-") for name in names)
 
 
 def test_damaged_lines_are_left_out_with_a_warning(runs, tmp_path, capsys):
@@ -164,9 +278,9 @@ def test_each_run_is_shown_with_its_own_metric(ranks, usual, runs, tmp_path):
         ({}, ["absent"], "absent is not a run: it does not exist"),
         ({"notes.txt": ""}, ["."], "is not a run, and holds none"),
         ({"summary.json": "{"}, ["."], "summary.json is damaged"),
-        ({"summary.json": '{"format_version": 2}'}, ["."], "upgrade dgcn"),
+        ({"summary.json": '{"format_version": 99}'}, ["."], "upgrade dgcn"),
         ({"summary.json": "{}"}, [".", "--out", "table.csv"], "ends in .html"),
-        ({"summary.json": "{}", "report.csv": "id,label\n"}, ["."], "report.csv exists and is not a report"),
+        ({"summary.json": "{}", "report.csv": "id,label\n"}, ["."], "report.csv exists and is not marked"),
     ],
 )
 def test_bad_input_is_named_and_nothing_is_written(tmp_path, monkeypatch, capsys, files, arguments, cause):
