@@ -15,6 +15,7 @@ from dgcn.grid import Grid
 from dgcn.launch import LaunchOptions, connect, require_same
 from dgcn.nn.convert import convert
 from dgcn.nn.objective import ClassWeights, Objective, with_total
+from dgcn.partition.identity import identity_of
 from dgcn.partition.source import Task
 from dgcn.shape import GridShape
 from dgcn.vertices import check_kind
@@ -83,7 +84,8 @@ def distribute(
             from dgcn.partition import open_store
 
             data = open_store(os.fspath(data))
-    require_same(grid.world, "graphs", {**vars(data.facts), "slices": data.slice_bounds(grid.size)})
+        identity = identity_of(data, grid.size)
+    require_same(grid.world, "graphs", identity)
     return Graph(grid, data, split=split, **options)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from dgcn.errors import DataError
 from dgcn.partition.arrays import placed_loops
 from dgcn.partition.communities import find_communities
+from dgcn.partition.download import fetch
 from dgcn.partition.entries import Matrix, Sorter, offsets_of
 from dgcn.partition.generated import DEFAULT_RANDOM_FEATURES, random_features, random_labels
 from dgcn.partition.hashing import fingerprint, hash_rows
@@ -27,6 +28,7 @@ from dgcn.partition.readers import read_graph
 from dgcn.partition.request import GraphRequest
 from dgcn.partition.source import TRAIN, GraphFacts
 from dgcn.partition.spill import Workspace, spans
+from dgcn.partition.stamps import Stamps
 from dgcn.partition.store import Store, open_store
 from dgcn.partition.transforms import describe, transformed
 from dgcn.partition.writer import StoreWriter, writing_store
@@ -41,19 +43,23 @@ def write_store(
     *,
     parts: int | None = None,
     schema: dict[str, Any] | None = None,
-    stamp: str | None = None,
+    stamps: Stamps | None = None,
     progress: Progress | None = None,
 ) -> Store:
-    """Replaces whatever is at `path`. `parts` is for the METIS order; `stamp` identifies a cached store's sources."""
+    """Replaces a store at `path`. `parts` is for the METIS order; `stamps` is filled with what was read."""
+    stamps, progress = stamps or Stamps(), progress or Progress()
+    fetch(request, show_progress=progress.shown)  # First, so that a download is no change of the sources.
     with writing_store(path) as writer, Workspace(writer.folder, request.memory_bytes) as workspace:
-        context = Context(request, workspace, progress or Progress(), schema)
+        context = Context(request, workspace, progress, schema)
         try:
-            fields = _write_arrays(read_graph(context), writer, parts, context)
+            with stamps.recording(writer.folder):
+                fields = _write_arrays(read_graph(context), writer, parts, context)
         except MemoryError:
             raise DataError(
                 f"ran out of memory while writing {path}; lower --memory, or use a larger machine"
             ) from None
-        writer.finish({**fields, "notes": context.notes, "stamp": stamp})
+        writer.sources = stamps.files
+        writer.finish({**fields, "notes": context.notes})
     return open_store(path)
 
 

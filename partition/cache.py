@@ -1,4 +1,8 @@
-"""The store for a request: the one it names, or one in the cache that a child process writes once."""
+"""The store for a request: the one it names, or one in the cache that a child process writes once.
+
+Each request has an index file, which names its latest store and holds the stamps of that store's sources. A store is
+named after its contents, so changed sources give another one, and the runs that use the earlier one keep it.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,12 +20,14 @@ from typing import Any
 
 from dgcn import __version__
 from dgcn.errors import DataError, DgcnError, UsageError
+from dgcn.files import json_file, read_json, write_atomically
+from dgcn.partition.cache_folder import locked, private_folder
 from dgcn.partition.download import fetch
-from dgcn.partition.paths import cache_folder, locked, source_files
 from dgcn.partition.progress import Progress
 from dgcn.partition.ready import ready_store
 from dgcn.partition.request import GraphRequest
-from dgcn.partition.store import FORMAT_VERSION, Store, open_store
+from dgcn.partition.stamps import Stamps
+from dgcn.partition.store import FORMAT_VERSION, Store, manifest_checksum, open_store
 from dgcn.shape import GridShape
 
 _CHILD = "import sys; sys.path[:] = sys.argv[1:]; from dgcn.partition.cache import serve; serve()"
@@ -45,20 +52,22 @@ def ensure_store(
         return store
     parts, progress = metis_parts(request, grid), Progress(show_progress)
     folder = fetch(request, show_progress=show_progress)
-    files = [file for text in (*request.paths, *([str(folder)] if folder else [])) for file in source_files(text)]
-
     settings = {**asdict(request.absolute()), "root": folder and str(folder.resolve()), "memory": None}
-    title = re.sub(r"[^\w.-]+", "_", Path(request.name).name)[:40].lstrip(".") or "graph"
-    path = cache_folder() / "stores" / f"{title}-{_digest([settings, parts, schema, FORMAT_VERSION])}"
-    stamp = _digest([__version__, *map(_signature, files)])
-    if (store := _current(path, stamp)) is None:
-        with locked(path.with_name(f"{path.name}.lock"), progress):
-            if (store := _current(path, stamp)) is None:
-                progress.say(f"writing the store {path}")
-                order = {"request": asdict(request), "path": str(path), "parts": parts, "schema": schema}
-                _write_in_child({**order, "stamp": stamp, "shown": show_progress})
-                store = open_store(path)
+    targets = [os.path.realpath(os.path.expanduser(text)) for text in request.paths]
+    name = f"{short_name(request)}-{_digest([settings, targets, parts, schema, FORMAT_VERSION])}"
+    index = private_folder("stores") / f"{name}.json"
+    if (store := _current(index)) is None:
+        with locked(index.with_suffix(".lock"), progress):
+            if (store := _current(index)) is None:
+                progress.say(f"writing the store of {request.name} in {index.parent}")
+                order = {"request": asdict(request), "parts": parts, "schema": schema, "shown": show_progress}
+                store = _write_entry(index, order)
     return store
+
+
+def short_name(request: GraphRequest) -> str:
+    """The graph's name, fit to begin a file's."""
+    return re.sub(r"[^\w.-]+", "_", os.path.basename(os.path.abspath(request.name)))[:40].lstrip(".") or "graph"
 
 
 def metis_parts(request: GraphRequest, grid: GridShape | None) -> int | None:
@@ -70,14 +79,15 @@ def metis_parts(request: GraphRequest, grid: GridShape | None) -> int | None:
 
 
 def serve() -> None:
-    """The child process: takes its order from standard input, and answers only if it fails."""
+    """The child process: takes its order from standard input, and answers with the stamps or an error."""
     from dgcn.partition.build import write_store
 
     order = json.loads(sys.stdin.readline())
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         request, path, progress = GraphRequest(**order.pop("request")), Path(order.pop("path")), order.pop("shown")
-        write_store(request, path, progress=Progress(progress), **order)
+        write_store(request, path, progress=Progress(progress), stamps=(stamps := Stamps()), **order)
+        print(json.dumps(stamps.answers))
     except DgcnError as error:
         print(json.dumps([isinstance(error, UsageError), str(error)]))
         sys.exit(2)
@@ -90,7 +100,25 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _write_in_child(order: dict[str, Any]) -> None:
+def _write_entry(index: Path, order: dict[str, Any]) -> Store:
+    fresh = index.with_suffix(".new")
+    shutil.rmtree(fresh, ignore_errors=True)
+    stamps = _write_in_child({**order, "path": str(fresh)})
+    path = index.with_name(f"{index.stem}-{open_store(fresh).manifest['checksum'][:16]}")
+    try:
+        if _is_sound(path):
+            shutil.rmtree(fresh)
+        else:
+            shutil.rmtree(path, ignore_errors=True)
+            fresh.rename(path)
+    except OSError as error:
+        raise DataError(f"cannot write the store {path}: {error.strerror}") from None
+    entry = {"version": __version__, "store": path.name, "stamps": stamps}
+    write_atomically(index, json_file({**entry, "checksum": manifest_checksum(entry)}))
+    return open_store(path)
+
+
+def _write_in_child(order: dict[str, Any]) -> dict[str, Any]:
     """The memory that writing takes goes back to the system with the child."""
     command = [sys.executable, "-c", _CHILD, *sys.path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
@@ -104,20 +132,25 @@ def _write_in_child(order: dict[str, Any]) -> None:
     if status:
         cause = "was killed, perhaps for lack of memory; lower --memory" if status == -9 else f"ended with {status}"
         raise DataError(f"the process that was writing {order['path']} {cause}")
+    return json.loads(answer.splitlines()[-1])
 
 
-def _current(path: Path, stamp: str) -> Store | None:
+def _current(index: Path) -> Store | None:
     try:
-        store = open_store(path)
+        entry = read_json(index)
+        if entry.get("checksum") != manifest_checksum(entry) or entry["version"] != __version__:
+            return None
+        return None if Stamps(entry["stamps"]).first_change() else open_store(index.with_name(entry["store"]))
     except DataError:
         return None
-    return store if store.manifest["stamp"] == stamp else None
 
 
-def _signature(file: Path) -> list[Any]:
-    """The change time catches a file that was replaced by one of the same size and date."""
-    status = file.stat()
-    return [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+def _is_sound(path: Path) -> bool:
+    try:
+        open_store(path).verify()
+    except DataError:
+        return False
+    return True
 
 
 def _digest(value: object) -> str:

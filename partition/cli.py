@@ -8,11 +8,14 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from dgcn.arguments import at_least, planned_grid, planned_ranks
 from dgcn.errors import DgcnError, UsageError
+from dgcn.partition.picture_file import PictureFile
 from dgcn.partition.progress import Progress
 from dgcn.partition.request import GraphRequest, add_graph_arguments
 from dgcn.shape import GridShape
@@ -20,6 +23,8 @@ from dgcn.stdout import say
 
 if TYPE_CHECKING:
     from dgcn.partition.store import Store
+
+_LAYERS, _HIDDEN = 2, 256
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,14 +41,14 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument_group("output").add_argument
     add("--out", metavar="STORE", help="the folder to write (the cache, where dgcn train finds it)")
-    add("--overwrite", action="store_true", help="replace the store that is in STORE")
+    add("--overwrite", action="store_true", help="replace the store in STORE, and a picture that dgcn did not draw")
     add("--verify", action="store_true", help="read the store back and check its checksums")
     add("--quiet", action="store_true", help="print only errors")
     add = parser.add_argument_group("report").add_argument
     add("--grid", type=_grid, metavar="RxC|N", help="report blocks, traffic and memory for this grid or rank count")
     add("--picture", metavar="PNG", help="the block picture (STORE/blocks-RxC.png; for an existing store, here)")
-    add("--layers", type=at_least(1, below=1000), default=2, metavar="N", help="for the prediction (%(default)s)")
-    add("--hidden", type=at_least(1), default=256, metavar="N", help="for the prediction (%(default)s)")
+    add("--layers", type=at_least(1, below=1000), metavar="N", help=f"for the prediction ({_LAYERS})")
+    add("--hidden", type=at_least(1), metavar="N", help=f"for the prediction ({_HIDDEN})")
     add_graph_arguments(parser)
     return parser
 
@@ -70,52 +75,88 @@ def _run(arguments: argparse.Namespace) -> None:
             if not arguments.quiet:
                 say(f"{title:<11}{text}")
 
-    if arguments.picture and arguments.grid is None:
-        raise UsageError("--picture needs --grid")
-    grid, progress = arguments.grid, Progress(not arguments.quiet)
-    store = _obtain_store(GraphRequest.from_arguments(arguments), arguments, progress)
+    _refuse_idle_flags(arguments)
+    request, progress = GraphRequest.from_arguments(arguments), Progress(not arguments.quiet)
+    out = None if arguments.out is None else Path(os.path.realpath(os.path.expanduser(arguments.out)))
+    picture = None if arguments.grid is None else _choose_picture(request, out, arguments)
+    store = _obtain_store(request, out, arguments, progress)
     show(describe_store(store))
     if arguments.verify:
         store.verify(progress)
         show([("verified", "every checksum matches")])
-    if grid is not None:
-        name = f"blocks-{grid}.png"
-        default = store.path / name if arguments.out else Path(f"{store.path.resolve().name}-{name}")
-        picture = Path(arguments.picture).expanduser() if arguments.picture else default
-        show(describe_grid(store, grid, Workload(layers=arguments.layers, hidden=arguments.hidden), picture, progress))
+    if arguments.grid is not None:
+        workload = Workload(layers=arguments.layers or _LAYERS, hidden=arguments.hidden or _HIDDEN)
+        show(describe_grid(store, arguments.grid, workload, picture, progress))
 
 
-def _obtain_store(request: GraphRequest, arguments: argparse.Namespace, progress: Progress) -> Store:
+def _refuse_idle_flags(arguments: argparse.Namespace) -> None:
+    for name in ("picture", "layers", "hidden"):
+        if getattr(arguments, name) is not None and arguments.grid is None:
+            raise UsageError(f"--{name} needs --grid")
+    for name in ("layers", "hidden"):
+        if getattr(arguments, name) is not None and arguments.quiet and isinstance(arguments.grid, GridShape):
+            raise UsageError(f"--{name} changes only the prediction, which --quiet hides")
+    if arguments.overwrite and arguments.out is None and arguments.grid is None:
+        raise UsageError("--overwrite needs --out, or --grid for a picture; the cache renews itself")
+    if "" in (arguments.out, arguments.picture):
+        raise UsageError(f"--{'out' if arguments.out == '' else 'picture'} needs a name")
+
+
+def _choose_picture(request: GraphRequest, out: Path | None, arguments: argparse.Namespace) -> PictureFile:
+    from dgcn.partition.cache import short_name
+    from dgcn.partition.store import is_store
+
+    name = f"blocks-{arguments.grid}.png"
+    default = Path(f"{short_name(request)}-{name}") if out is None else out / name
+    picture = PictureFile(Path(arguments.picture or default).expanduser(), arguments.overwrite)
+    target = Path(os.path.realpath(picture.path))
+    if target == out or (target.suffix != ".png" and (target.parent == out or is_store(target.parent))):
+        raise UsageError(f"{picture.path} is in a store's place; name another file with --picture")
+    if picture.is_foreign():
+        named = [request.root] if request.graph and not request.is_path(request.graph) else []
+        for source in (os.path.realpath(os.path.expanduser(text)) for text in (*request.paths, *named)):
+            is_input = any(str(path) == source or fnmatch(str(path), source) for path in (target, *target.parents))
+            if is_input and target.suffix != ".png":
+                raise UsageError(f"{picture.path} is one of the graph's files; name another with --picture")
+    picture.check()
+    return picture
+
+
+def _obtain_store(request: GraphRequest, out: Path | None, arguments: argparse.Namespace, progress: Progress) -> Store:
     from dgcn.partition.cache import ensure_store, metis_parts
     from dgcn.partition.ready import ready_store
 
     grid = GridShape(arguments.grid, 1) if isinstance(arguments.grid, int) else arguments.grid
-    if arguments.out is None:
+    if out is None:
         return ensure_store(request, grid=grid, show_progress=progress.shown)
     from dgcn.partition.build import write_store
 
-    out = Path(arguments.out).expanduser().resolve()
     ready = ready_store(request, grid)
     if ready is not None and ready.path.resolve() == out:
         return ready
-    _check_replaceable(out, request, arguments.overwrite)
+    _check_out(out, request, arguments.overwrite)
     return write_store(request, out, parts=metis_parts(request, grid), progress=progress)
 
 
-def _check_replaceable(out: Path, request: GraphRequest, overwrite: bool) -> None:
-    from dgcn.partition.store import foreign_files, is_store
+def _check_out(out: Path, request: GraphRequest, overwrite: bool) -> None:
+    from dgcn.partition.ready import ready_store
+    from dgcn.partition.store import is_store
+    from dgcn.partition.writer import check_replaceable
 
-    if not out.exists() or (out.is_dir() and not os.listdir(out) and out != Path.cwd()):
-        return
-    if not is_store(out):
-        raise UsageError(f"{out} exists and is not a store; choose a new folder for --out")
-    if not overwrite:
+    if is_store(out) and not overwrite:
         raise UsageError(
             f"{out} already holds a store; replace it with --overwrite, or report on it with --graph {out}"
         )
-    given = (Path(text).expanduser().resolve() for text in request.paths if text != request.graph)
-    if kept := [*foreign_files(out), *(path for path in given if out in path.parents)]:
-        raise UsageError(f"replacing the store {out} would delete {kept[0]}; move that first")
+    try:
+        check_replaceable(out)
+    except OSError as error:
+        raise UsageError(f"cannot write the store {out}: {error.strerror}") from None
+    if out == Path.cwd():
+        raise UsageError(f"writing a store replaces its folder, and {out} is the current one; choose another --out")
+    for source in (Path(os.path.realpath(os.path.expanduser(text))) for text in request.paths):
+        # A new order loses nothing.
+        if out in source.parents or (source == out and not ready_store(replace(request, order=None), None)):
+            raise UsageError(f"replacing the store {out} would delete its own source, {source}; choose another --out")
 
 
 def _grid(text: str) -> GridShape | int:

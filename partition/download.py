@@ -12,8 +12,8 @@ import zlib
 from pathlib import Path
 
 from dgcn.errors import DataError
+from dgcn.partition.cache_folder import cache_folder, locked, private_folder
 from dgcn.partition.catalogue import DATASETS, Dataset, Download, find_dataset
-from dgcn.partition.paths import cache_folder, locked
 from dgcn.partition.progress import Progress
 from dgcn.partition.request import GraphRequest
 
@@ -39,10 +39,11 @@ def fetch(request: GraphRequest, *, show_progress: bool = False) -> Path | None:
         raise DataError(
             f"{dataset.name} cannot be downloaded; put its saved edge tensor at {folder / dataset.files[0]}"
         )
-    target, progress = folder if _is_writable(folder) else fallback, Progress(show_progress)
+    target = folder if _is_writable(folder) else private_folder("downloads") / dataset.name
+    progress = Progress(show_progress)
     with locked(target / ".download.lock", progress):
         for download in dataset.downloads:
-            if not _is_complete(dataset, target) and (download.unpack or not (target / download.target).exists()):
+            if not _is_complete(dataset, target) and (download.unpack or not os.path.lexists(target / download.target)):
                 url = _address(dataset, download)
                 try:
                     _download(url, download, target, progress)
@@ -97,7 +98,7 @@ def _instructions(dataset: Dataset, folder: Path, url: str) -> str:
 
 
 def _download(url: str, download: Download, folder: Path, progress: Progress) -> None:
-    staging = folder / ".download"
+    staging = folder / ".download.partial"
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir()
     try:
@@ -106,7 +107,7 @@ def _download(url: str, download: Download, folder: Path, progress: Progress) ->
             _unpack(staging / "file", staging / "unpacked", folder / download.target)
         else:
             (folder / download.target).parent.mkdir(exist_ok=True)
-            os.replace(staging / "file", folder / download.target)
+            _add(staging / "file", folder / download.target)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -135,7 +136,12 @@ def _unpack(archive: Path, staging: Path, target: Path) -> None:
     for item in top[0].iterdir() if len(top) == 1 and top[0].is_dir() else top:
         if item.is_dir() and (target / item.name).is_dir():
             for child in item.iterdir():
-                if not (target / item.name / child.name).is_dir():
-                    os.replace(child, target / item.name / child.name)
+                _add(child, target / item.name / child.name)
         else:
-            os.replace(item, target / item.name)
+            _add(item, target / item.name)
+
+
+def _add(new: Path, place: Path) -> None:
+    """What is there already may be the user's own version, or a link to it."""
+    if not os.path.lexists(place):
+        new.rename(place)

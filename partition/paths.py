@@ -1,80 +1,121 @@
-"""Finding the files that a flag names, and the cache."""
+"""Finding the files that a flag names. What might be data is read or refused, never passed over."""
 
 from __future__ import annotations
 
+import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import stat
+import sys
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from dgcn.errors import DataError
-from dgcn.partition.progress import Progress
+from dgcn.partition.cache_folder import SECTIONS, cache_folder
+from dgcn.partition.clutter import is_clutter, is_doubtful
 
-_NOT_DATA = re.compile(r"[._~].*|(readme|licen[cs]e).*|.*\.crc", re.IGNORECASE)
+LISTING_EVENT = "dgcn.list_parts"
+"""The audit event by which `stamps` learns of a listing."""
 
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("DGCN_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dgcn")
+_WILDCARD = re.compile(r"[*?\[]")
 
 
-@contextmanager
-def locked(file: Path, progress: Progress) -> Iterator[None]:
-    """Waits for as long as another process holds the lock, which the system releases if that process dies."""
-    lock = FileLock(file)
-    with ExitStack() as stack:
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(lock.acquire(timeout=5))
-            except Timeout:
-                progress.say(f"waiting for the process that holds {file}")
-                stack.enter_context(lock.acquire())
-        except (OSError, NotImplementedError) as error:
-            raise DataError(f"cannot take the lock {file} ({error}); DGCN_CACHE moves the cache") from None
-        yield
+def list_parts(text: str, *, aliases: bool = False) -> list[Path]:
+    """One file, or the files under a folder or a glob's matches, without markers such as _SUCCESS.
 
-
-def list_parts(text: str) -> list[Path]:
-    """One file, a glob's matches, or the files under a folder, without markers such as _SUCCESS."""
+    Links are followed. A file that has several names is listed under one, or with `aliases` under each.
+    """
     path = Path(text).expanduser()
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        found = _files_under(path)
-    elif path.exists():
-        raise DataError(f"{text} is not a regular file; save the data first, since it is read more than once")
-    elif re.search(r"[*?\[]", text):
-        matches = map(Path, glob.glob(str(path), recursive=True))
-        found = [file for file in matches if file.is_file() and not _NOT_DATA.fullmatch(file.name)]
-    else:
-        raise DataError(f"{text} does not exist")
-    if not found:
+    is_glob = not os.path.lexists(path) and _WILDCARD.search(text)
+    sys.audit(LISTING_EVENT, Path(glob.escape(os.getcwd()), path) if is_glob and not path.is_absolute() else path)
+    search = _Search()
+    try:
+        if is_glob:
+            search.visit(Path(path.anchor), path.relative_to(path.anchor).parts)
+        elif stat.S_ISREG(_mode(path)):
+            return [path]
+        else:
+            search.visit(path, ())
+    except OSError as error:
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise DataError(f"{error.filename} does not exist") from None
+        raise DataError(f"cannot read {error.filename}: {error.strerror}") from None
+    # Of a file's names, its own says best what it holds.
+    by_target = {file.resolve(): file for file in sorted(search.files, key=_preference, reverse=True)}
+    for file, culprit in search.doubtful.items():
+        if file.resolve() not in by_target:
+            raise DataError(f"cannot tell whether {culprit} is a part of {text}; rename it if so, or else move it away")
+    if not by_target:
         raise DataError(f"there are no files in {text}")
-    return sorted(found, key=_numeric_order)
+    return sorted(search.files if aliases else by_target.values(), key=_numeric_order)
 
 
-def source_files(text: str) -> list[Path]:
-    """The files whose change makes a cached store stale. Of a dataset folder, only the parts that are read."""
-    path = Path(text).expanduser()
-    if (path / "raw").is_dir():
-        return sorted(file for part in ("raw", "split") for file in _files_under(path / part))
-    return list_parts(text)
+class _Search:
+    """Unlike `glob` and `os.walk`, it reports what it cannot read, and follows links without going round in circles."""
+
+    def __init__(self) -> None:
+        self.files: set[Path] = set()
+        self.doubtful: dict[Path, Path] = {}
+        """Each file that may or may not be data, and the file or folder whose name casts the doubt."""
+        self._seen: set[tuple[Path, tuple[str, ...], bool]] = set()
+        self._listed: set[Path] = set()
+        self._cache = {(cache_folder() / section).resolve() for section in SECTIONS}
+
+    def visit(self, path: Path, pattern: tuple[str, ...], doubt: Path | None = None) -> None:
+        """Takes what matches `pattern` under `path`; with no pattern, everything."""
+        mode = _mode(path)
+        if stat.S_ISDIR(mode):
+            self._enter(path, pattern, doubt)
+        elif not pattern:
+            self._take(path, mode, doubt)
+
+    def _take(self, file: Path, mode: int, doubt: Path | None) -> None:
+        if not stat.S_ISREG(mode):
+            raise DataError(f"{file} is not a regular file; save the data first, since it is read more than once")
+        if doubt is None:
+            self.files.add(file)
+        elif file.stat().st_size:
+            self.doubtful[file] = doubt
+
+    def _enter(self, folder: Path, pattern: tuple[str, ...], doubt: Path | None) -> None:
+        real = folder.resolve()
+        pattern = () if pattern == ("**",) else pattern
+        if (real, pattern, doubt is None) in self._seen:
+            return
+        self._seen.add((real, pattern, doubt is None))
+        head, rest = (pattern[0], pattern[1:]) if pattern else ("*", ())
+        if not _WILDCARD.search(head):
+            try:
+                (folder / head).lstat()
+            except FileNotFoundError:
+                return
+            return self.visit(folder / head, rest, doubt)
+        if head == "**":
+            self._enter(folder, rest, doubt)
+            rest = pattern
+        self._listed.add(real)
+        for name in sorted(fnmatch.filter(os.listdir(folder), head)):
+            entry = folder / name
+            if is_clutter(entry) or (target := Path(os.path.realpath(entry))) in self._cache:
+                continue
+            if target in real.parents and target not in self._listed:
+                raise DataError(f"{entry} is a link to {target}, which holds the parts and more; remove the link")
+            self.visit(entry, rest, doubt or (entry if is_doubtful(entry, head) else None))
 
 
-def _files_under(folder: Path) -> list[Path]:
-    found, cache = [], cache_folder()
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if name[0] not in "._" and Path(parent, name).absolute() != cache]
-        found += [Path(parent, name) for name in names if not _NOT_DATA.fullmatch(name)]
-    return [file for file in found if file.is_file()]
+def _mode(path: Path) -> int:
+    try:
+        return path.stat().st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        if path.is_symlink():
+            raise DataError(f"{path} is a link to {os.readlink(path)}, which does not exist") from None
+        raise
+
+
+def _preference(path: Path) -> tuple[bool, list[str]]:
+    return path.is_symlink(), _numeric_order(path)
 
 
 def _numeric_order(path: Path) -> list[str]:
     """Puts part-9 before part-10."""
-    return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", str(path))]
+    return [*(piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", str(path))), "", str(path)]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 from dgcn.cost import Workload, choose, predict, survey_graph
-from dgcn.errors import DataError
 from dgcn.partition.labels import ROLE_NAMES
+from dgcn.partition.picture_file import PictureFile
 from dgcn.partition.progress import Progress
 from dgcn.partition.spill import row_spans, spans
 from dgcn.partition.store import Store
@@ -70,7 +69,7 @@ def _count(
 
 
 def describe_grid(
-    store: Store, grid: GridShape | int, workload: Workload, picture: Path | None, progress: Progress
+    store: Store, grid: GridShape | int, workload: Workload, picture: PictureFile | None, progress: Progress
 ) -> Iterator[tuple[str, str]]:
     """For a number of ranks, describes the grid that training would choose."""
     survey = survey_graph(store, workload)
@@ -97,10 +96,10 @@ def describe_grid(
     yield "", f"{readable_memory(prediction.peak_memory_bytes)} of memory per rank, at the most"
     if picture is not None:
         draw_blocks(store, shape, blocks, picture, progress)
-        yield "picture", str(picture)
+        yield "picture", str(picture.path)
 
 
-def draw_blocks(store: Store, shape: GridShape, blocks: np.ndarray, path: Path, progress: Progress) -> None:
+def draw_blocks(store: Store, shape: GridShape, blocks: np.ndarray, file: PictureFile, progress: Progress) -> None:
     """The matrix with each rank's columns side by side, and each rank's share of the entries."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -131,8 +130,4 @@ def draw_blocks(store: Store, shape: GridShape, blocks: np.ndarray, path: Path, 
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     for (row, column), ratio in np.ndenumerate(ratios) if max(blocks.shape) <= 8 else ():
         shares.text(column, row, f"{ratio:.2f}", ha="center", va="center")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, format="png", dpi=110)
-    except OSError as error:
-        raise DataError(f"cannot write {path}: {error.strerror}; choose another place with --picture") from None
+    file.save(figure)

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+import bisect
+import errno
 import hashlib
 import json
-import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dgcn.errors import DataError
+from dgcn.partition.cache_folder import is_cached
+from dgcn.partition.chunks import ArrayFile, Damage
+from dgcn.partition.format_1 import Format1File
 from dgcn.partition.orders import even_bounds
 from dgcn.partition.progress import Progress
 from dgcn.partition.source import EdgeRows, GraphFacts, VertexRows
-from dgcn.partition.spill import read_into
 
 FORMAT = "dgcn-store"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-HEADER_BYTES = 128
-"""Every array's .npy header is padded to this size."""
 
+_READERS = {1: Format1File, 2: ArrayFile}
+"""By format version."""
+_UNDERSTOOD: frozenset[str] = frozenset()
+"""What a manifest may list under `requires`: additions that a reader must not ignore."""
+_DAMAGED = "damaged"
+"""The file that marks a cached store in which a read has found damage."""
+_LOOPS_AT_ONCE = 1 << 13
 _REQUIRED = (
     "offsets",
     "columns",
@@ -34,7 +44,6 @@ _REQUIRED = (
     "origins",
     "communities",
 )
-_OPTIONAL = ("weights", "signatures", "ids", "id_offsets", "id_bytes")
 
 
 def is_store(path: Path) -> bool:
@@ -43,12 +52,6 @@ def is_store(path: Path) -> bool:
         return json.loads((path / MANIFEST).read_bytes())["format"] == FORMAT
     except (OSError, ValueError, TypeError, KeyError):
         return False
-
-
-def foreign_files(path: Path) -> list[Path]:
-    """What someone else put in a store's folder."""
-    ours = {MANIFEST, *(f"{name}.npy" for name in (*_REQUIRED, *_OPTIONAL))}
-    return [file for file in path.iterdir() if file.name not in ours and not file.match("blocks-*.png")]
 
 
 def manifest_checksum(manifest: dict[str, Any]) -> str:
@@ -62,7 +65,7 @@ def open_store(path: str | os.PathLike[str]) -> Store:
 
 
 class Store:
-    """A graph on disk. Each read copies into a fresh array, so nothing stays mapped or open."""
+    """A graph on disk. Each read checks what it copies into a fresh array, and nothing stays mapped or open."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -73,11 +76,19 @@ class Store:
         """What was inferred, merged or dropped when the store was written."""
         self.schema: dict[str, Any] = manifest["schema"]
         """What a model trained here expects of another graph, and its `class_names`."""
-        self._arrays: dict[str, dict[str, Any]] = manifest["arrays"]
+        reader = _READERS[manifest["format_version"]]
+        self._arrays = {name: reader(self._file(name), entry) for name, entry in manifest["arrays"].items()}
+        if os.path.exists(path / _DAMAGED) and is_cached(path):
+            raise DataError(f"{path} is damaged; name the files that it was made from, and it is written again")
         self._identities = {name: self._identify(name) for name in (*_REQUIRED, *self._arrays)}
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r})"
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """By array. Two stores of one format hold the same values in the same order if these are equal."""
+        return {name: array.digest for name, array in self._arrays.items()}
 
     def slice_bounds(self, slices: int) -> list[int]:
         cuts = self.manifest["cuts"]
@@ -98,14 +109,14 @@ class Store:
         columns = self._read("columns", *span)
         if len(columns) and columns.view(np.uint32).max() >= self.facts.num_vertices:
             raise self._damaged("columns", "it names a vertex outside the graph")
-        loop_rows = self._read("loop_rows", 0, self._arrays["loop_rows"]["shape"][0])
+        skipped, loop_rows = self._loops_around(start, stop)
         first, last = map(int, np.searchsorted(loop_rows, [start, stop]))
         return EdgeRows(
             offsets - offsets[0],
             columns,
             self._read("weights", *span) if "weights" in self._arrays else None,
             loop_rows[first:last] - start,
-            self._read("loop_weights", first, last),
+            self._read("loop_weights", skipped + first, skipped + last),
         )
 
     def read_features(self, start: int, stop: int) -> np.ndarray:
@@ -133,59 +144,65 @@ class Store:
         return self._read("signatures", start, stop)
 
     def verify(self, progress: Progress | None = None) -> None:
-        """Reads every byte, and raises DataError at the first file whose checksum is wrong."""
-        total = sum(map(_data_bytes, self._arrays.values()))
+        """Reads every byte, and raises DataError at the first that is wrong."""
+        total = sum(array.data_bytes for array in self._arrays.values())
         with (progress or Progress()).bar("verifying", total, "B") as advance:
-            for name, entry in self._arrays.items():
-                digest = hashlib.sha256()
-                with open(self._file(name), "rb") as file:
-                    header = file.read(HEADER_BYTES)
-                    while block := file.read(1 << 22):
-                        digest.update(block)
-                        advance(len(block))
-                if header != array_header(entry["dtype"], entry["shape"]) or digest.hexdigest() != entry["sha256"]:
-                    raise self._damaged(name, "its checksum is wrong")
+            for name, array in self._arrays.items():
+                with self._reading(name):
+                    for count in array.verify():
+                        advance(count)
+
+    def _loops_around(self, start: int, stop: int) -> tuple[int, np.ndarray]:
+        """A stretch of `loop_rows` that has all from `start` to `stop`, and how many come before it."""
+        count = self._arrays["loop_rows"].rows
+        marks = range(_LOOPS_AT_ONCE, count, _LOOPS_AT_ONCE)
+        before = bisect.bisect_left(marks, start, key=lambda index: self._read("loop_rows", index, index + 1)[0])
+        first = before * _LOOPS_AT_ONCE
+        stretches = [self._read("loop_rows", first, min(first + _LOOPS_AT_ONCE, count))]
+        for mark in marks[before:]:
+            if stretches[-1][-1] >= stop:
+                break
+            stretches.append(self._read("loop_rows", mark, min(mark + _LOOPS_AT_ONCE, count)))
+        return first, np.concatenate(stretches)
 
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.npy"
 
     def _damaged(self, name: str, cause: str) -> DataError:
-        return DataError(f"{self._file(name)} is damaged: {cause}; write the store again")
+        advice = "write the store again"
+        with suppress(OSError):
+            if is_cached(self.path):
+                (self.path / _DAMAGED).touch()
+                advice = "the next run on its source files writes it again"
+        return DataError(f"{self._file(name)} is damaged: {cause}; {advice}")
 
     def _identify(self, name: str) -> tuple[int, int]:
         try:
-            status, expected = self._file(name).stat(), HEADER_BYTES + _data_bytes(self._arrays[name])
-        except (OSError, KeyError):
+            status, expected = self._file(name).stat(), self._arrays[name].file_bytes
+        except (FileNotFoundError, KeyError):
             raise DataError(f"{self._file(name)} is missing; write the store again") from None
+        except OSError as error:
+            raise DataError(f"cannot read {self._file(name)}: {error.strerror}") from None
         if status.st_size != expected:
             raise self._damaged(name, f"it has {status.st_size:,} bytes, not {expected:,}")
         return status.st_size, status.st_mtime_ns
 
     def _read(self, name: str, start: int, stop: int) -> np.ndarray:
-        rows, *row_shape = self._arrays[name]["shape"]
-        if not 0 <= start <= stop <= rows:
-            raise IndexError(f"{self._file(name)} has no rows {start} to {stop}")
-        values = np.empty((stop - start, *row_shape), self._arrays[name]["dtype"])
+        with self._reading(name):
+            return self._arrays[name].read(start, stop)
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
         try:
-            with open(self._file(name), "rb", buffering=0) as file:
-                status = os.fstat(file.fileno())
+            yield
+        except (Damage, EOFError, OSError) as error:
+            if isinstance(error, OSError) and error.errno != errno.EIO:
+                raise DataError(f"cannot read {self._file(name)}: {error.strerror}") from None
+            with suppress(OSError):
+                status = self._file(name).stat()
                 if (status.st_size, status.st_mtime_ns) != self._identities[name]:
-                    raise DataError(f"{self.path} was rewritten while it was being read; start again")
-                file.seek(HEADER_BYTES + start * math.prod(row_shape) * values.itemsize)
-                read_into(file, values)
-        except (OSError, EOFError) as error:
-            raise DataError(f"cannot read {self._file(name)}: {error}") from None
-        return values
-
-
-def array_header(dtype: str, shape: list[int]) -> bytes:
-    """A version 1.0 .npy header of a fixed size, so that it can be written after the data."""
-    text = repr({"descr": dtype, "fortran_order": False, "shape": tuple(shape)}).ljust(HEADER_BYTES - 11) + "\n"
-    return np.lib.format.magic(1, 0) + len(text).to_bytes(2, "little") + text.encode()
-
-
-def _data_bytes(entry: dict[str, Any]) -> int:
-    return math.prod(entry["shape"]) * np.dtype(entry["dtype"]).itemsize
+                    raise DataError(f"{self.path} was rewritten while it was being read; start again") from None
+            raise self._damaged(name, str(error)) from None
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
@@ -194,12 +211,15 @@ def _read_manifest(path: Path) -> dict[str, Any]:
         manifest = json.loads(file.read_bytes())
     except OSError as error:
         raise DataError(f"{path} is not a store: cannot read {file} ({error.strerror})") from None
-    except ValueError:
+    except (ValueError, RecursionError):
         raise DataError(f"{file} is damaged: it is not JSON; write the store again") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+    if not isinstance(manifest, dict) or (manifest.get("format") != FORMAT and "fingerprint" not in manifest):
         raise DataError(f"{path} is not a store: {MANIFEST} belongs to something else")
-    if (version := manifest.get("format_version")) != FORMAT_VERSION:
-        raise DataError(f"{path} has store format version {version}, and this dgcn reads version {FORMAT_VERSION}")
+    # Every version has this checksum, which tells a newer store from a damaged version number.
     if manifest.get("checksum") != manifest_checksum(manifest):
         raise DataError(f"{file} is damaged: its checksum is wrong; write the store again")
+    if (version := manifest["format_version"]) not in _READERS:
+        raise DataError(f"{path} has store format version {version}, and this dgcn reads up to {FORMAT_VERSION}")
+    if unknown := sorted(set(manifest.get("requires", ())) - _UNDERSTOOD):
+        raise DataError(f"{path} requires {', '.join(unknown)}, which this dgcn does not know; upgrade dgcn")
     return manifest

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,31 +15,27 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from dgcn.errors import DataError, UsageError
-from dgcn.partition.store import FORMAT, FORMAT_VERSION, HEADER_BYTES, MANIFEST, array_header, manifest_checksum
+from dgcn.files import read_json
+from dgcn.partition.chunks import ArrayWriter
+from dgcn.partition.modes import copy_access, limit_access, make_private
+from dgcn.partition.picture_file import is_our_picture
+from dgcn.partition.store import FORMAT, FORMAT_VERSION, MANIFEST, is_store, manifest_checksum
 
 
 class StoreWriter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.sources: list[Path] = []
+        """A new store is no more readable than these files."""
         self._arrays: dict[str, dict[str, Any]] = {}
 
     @contextmanager
     def array(self, name: str, dtype: str, row_shape: tuple[int, ...] = ()) -> Iterator[Any]:
         """Yields a function that appends rows."""
-        digest, shape = hashlib.sha256(), [0, *row_shape]
         with open(self.folder / f"{name}.npy", "wb") as file:
-
-            def append(rows: np.ndarray) -> None:
-                data = np.ascontiguousarray(rows, dtype).reshape(-1).view(np.uint8).data
-                digest.update(data)
-                file.write(data)
-                shape[0] += len(rows)
-
-            file.seek(HEADER_BYTES)
-            yield append
-            file.seek(0)
-            file.write(array_header(dtype, shape))
-        self._arrays[name] = {"dtype": dtype, "shape": shape, "sha256": digest.hexdigest()}
+            writer = ArrayWriter(file, dtype, row_shape)
+            yield writer.append
+            self._arrays[name] = writer.finish()
 
     def write(self, name: str, dtype: str, blocks: Iterable[np.ndarray], row_shape: tuple[int, ...] = ()) -> None:
         with self.array(name, dtype, row_shape) as append:
@@ -50,7 +46,8 @@ class StoreWriter:
         """The manifest comes last, once the arrays are on the disk."""
         for name in self._arrays:
             _sync(self.folder / f"{name}.npy")
-        manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **fields, "arrays": self._arrays}
+        manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "requires": [], **fields}
+        manifest["arrays"] = self._arrays
         manifest["checksum"] = manifest_checksum(manifest)
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=1, allow_nan=False) + "\n")
         _sync(self.folder / MANIFEST)
@@ -58,10 +55,10 @@ class StoreWriter:
 
 @contextmanager
 def writing_store(path: Path) -> Iterator[StoreWriter]:
-    """Writes in a hidden folder beside `path`, which takes the place of whatever is at `path` only on success."""
+    """Writes in a hidden, private folder beside `path`, and takes the place of a store at `path` only on success."""
     staging = path.with_name(f".{path.name}.partial")
     try:
-        staging.mkdir(parents=True, exist_ok=True)
+        make_private(staging)
         with FileLock(staging / "lock", timeout=0):
             new, old = staging / "new", staging / "old"
             try:
@@ -70,18 +67,50 @@ def writing_store(path: Path) -> Iterator[StoreWriter]:
                 for leftover in (new, old):
                     shutil.rmtree(leftover, ignore_errors=True)
                 new.mkdir()
-                yield StoreWriter(new)
+                yield (writer := StoreWriter(new))
+                check_replaceable(path)  # Files may have been put there in the meantime.
                 if path.exists():
+                    _keep_access(path, new)
                     path.rename(old)
+                else:
+                    limit_access(new, writer.sources)
                 new.rename(path)
             finally:
                 if old.exists() and not path.exists():
                     old.rename(path)
+                with suppress(OSError):
+                    new.chmod(0o700)  # It may have taken a read-only mode from the old store.
                 shutil.rmtree(staging, ignore_errors=True)
     except Timeout:
         raise UsageError(f"another process is writing {path}") from None
     except OSError as error:
         raise DataError(f"cannot write the store {path}: {error.strerror or error}") from None
+
+
+def check_replaceable(path: Path) -> None:
+    """Refuses unless all that is at `path` was written by dgcn."""
+    if not path.exists() or (path.is_dir() and not os.listdir(path)):
+        return
+    if not is_store(path):
+        raise UsageError(f"{path} exists and is not a store; choose a new folder for --out")
+    manifest = read_json(path / MANIFEST)
+    ours = {MANIFEST, *(f"{name}.npy" for name in manifest.get("arrays", ()))}
+    for file in sorted(path.iterdir()):
+        # The pictures in a store of format 1 bear no mark.
+        old_picture = manifest.get("format_version") == 1 and re.fullmatch(r"blocks-\d+(x\d+)?\.png", file.name)
+        picture = file.match("blocks-*.png") and is_our_picture(file)
+        if file.is_dir() or not (file.name in ours or picture or old_picture):
+            raise UsageError(f"replacing the store {path} would delete {file}; move that first")
+
+
+def _keep_access(old: Path, new: Path) -> None:
+    """An array that the old store lacks is treated as its most private one."""
+    files = [file for file in old.glob("*.npy") if file.exists()]
+    strictest = min(files, key=lambda file: (file.stat().st_mode & 0o044).bit_count(), default=None)
+    for file in new.iterdir():
+        if (model := old / file.name if (old / file.name).exists() else strictest) is not None:
+            copy_access(model, file)
+    copy_access(old, new)
 
 
 def _sync(path: Path) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from dgcn.comm import Communicator
 from dgcn.launch import outside_timeout, require_same
+from dgcn.partition.identity import identity_of
 from dgcn.partition.store import Store
 from dgcn.train.console import Console
 
@@ -22,7 +23,7 @@ def open_everywhere(world: Communicator, open_here: Callable[[], Store], console
     """Collective. `open_here` may take long, since it may have to write the store first."""
     store = outside_timeout(world, open_here)
     facts = store.facts
-    require_same(world, "data", {**vars(facts), "order": store.order, "slices": store.slice_bounds(world.size)})
+    require_same(world, "data", identity_of(store, world.size))
     sizes = [f"{facts.num_vertices:,} vertices", f"{facts.num_edges:,} edges", f"{facts.num_features:,} features"]
     if facts.task != "unlabelled":
         sizes.append(f"{facts.num_classes:,} {'classes' if facts.task == 'multiclass' else 'targets'}")

@@ -1,7 +1,8 @@
-"""Time, peak memory and balance of the stores of some graphs.
+"""Time, peak memory, balance and the cost of the checksums, for the stores of some graphs.
 
 python -m scripts.bench.store time data/Reddit01 data/Reddit [--memory 1G]
 python -m scripts.bench.store balance STORE...
+python -m scripts.bench.store checksums STORE... [--ranks 1 4]
 """
 
 import argparse
@@ -10,13 +11,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import pairwise, product
 from pathlib import Path
+from typing import IO, Any
+from unittest import mock
 
+import numpy as np
+
+from dgcn.cost import Workload, survey_graph
 from dgcn.partition import open_store
+from dgcn.partition.chunks import HEADER_BYTES, ArrayFile
+from dgcn.partition.spill import read_into
 from dgcn.shape import GridShape
 from dgcn.units import readable_memory
-from scripts.bench.common import print_table
+from scripts.bench.common import print_table, run_training
 
 SIDES = (2, 4, 8)
 
@@ -48,15 +57,58 @@ def balance_rows(stores: list[Path]) -> Iterator[list[str]]:
         yield [store.path.name, store.order, *(f"{share:.2%}" for share in excess)]
 
 
+def reading_seconds(path: Path, ranks: int, fill: Callable[..., None]) -> float:
+    """Processor time inside all the reads of all ranks' set-up, made here one after another."""
+    from dgcn.train.grid_choice import _SAMPLE_ENTRIES  # It loads torch, which would count in a child's peak memory.
+
+    seconds = 0.0
+
+    def timed(*arguments: Any) -> None:
+        nonlocal seconds
+        started = time.thread_time()
+        fill(*arguments)
+        seconds += time.thread_time() - started
+
+    store = open_store(path)
+    with mock.patch.object(ArrayFile, "_fill", timed):
+        if ranks > 1:
+            survey_graph(store, Workload(), sample_entries=_SAMPLE_ENTRIES)
+        for span in pairwise(store.slice_bounds(ranks)):
+            for read in (store.read_vertices, store.read_edges, store.read_features):
+                read(*span)
+    return seconds
+
+
+def unchecked_fill(_: ArrayFile, file: IO[bytes], begin: int, wanted: np.ndarray) -> None:
+    file.seek(HEADER_BYTES + begin)
+    read_into(file, wanted)
+
+
+def checksum_rows(stores: list[Path], rank_counts: list[int], repeats: int) -> Iterator[list[str]]:
+    """The checksums cost less than a job's set-up varies by, so they are timed apart from it."""
+    for path, ranks in product(stores, rank_counts):
+        flags = "--graph", path, "--nproc", ranks, "--device", "cpu", "--epochs", 1, "--eval-every", 0
+        setup = min(run_training(*flags).summary["setup_seconds"] for _ in range(repeats))
+        fills = ArrayFile._fill, unchecked_fill
+        checked, plain = np.min([[reading_seconds(path, ranks, fill) for fill in fills] for _ in range(7)], axis=0)
+        added = (checked - plain) / min(ranks, os.cpu_count() or 1)
+        yield [path.name, str(ranks), f"{setup:.2f}", f"{plain:.3f}", f"{checked:.3f}", f"{added / setup:.1%}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=["time", "balance"])
+    parser.add_argument("table", choices=["time", "balance", "checksums"])
     parser.add_argument("paths", type=Path, nargs="+")
     parser.add_argument("--memory", default="1G")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--repeats", type=int, default=3, help="of the training job; the quickest counts")
     arguments = parser.parse_args()
     if arguments.table == "time":
         header = ["Graph", "Entries", "Seconds", "ns per entry", "Peak memory"]
         print_table(header, time_rows(arguments.paths, arguments.memory))
+    elif arguments.table == "checksums":
+        header = ["Graph", "Ranks", "Set-up, s", "Plain reads, CPU s", "Checked reads, CPU s", "Share of set-up"]
+        print_table(header, checksum_rows(arguments.paths, arguments.ranks, arguments.repeats))
     else:
         print_table(["Graph", "Order", *(f"{side}×{side}" for side in SIDES)], balance_rows(arguments.paths))
 

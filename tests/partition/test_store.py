@@ -18,13 +18,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import scipy.sparse
+from xxhash import xxh3_64_intdigest
 
 from dgcn.errors import DataError
 from dgcn.partition import GraphRequest, ensure_store, fetch, open_store
+from dgcn.partition.chunks import CHUNK_BYTES, HEADER_BYTES
 from dgcn.partition.cli import main
 from dgcn.partition.entries import Entries, offsets_of
 from dgcn.partition.spill import Spool, row_spans
-from dgcn.partition.store import HEADER_BYTES, array_header, manifest_checksum
+from dgcn.partition.store import manifest_checksum
 from dgcn.partition.writer import StoreWriter
 from tests.partition.helpers import Dense
 
@@ -42,7 +44,7 @@ def test_the_files_are_plain_npy(folder):
     assert np.load(store.path / "columns.npy").tolist() == [1, 0, 2, 1, 3, 2]
     np.testing.assert_array_equal(np.load(store.path / "features.npy")[1:3], store.read_features(1, 3))
     manifest = json.loads((store.path / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["num_vertices"], manifest["num_edges"]) == (1, 4, 6)
+    assert (manifest["format_version"], manifest["num_vertices"], manifest["num_edges"]) == (2, 4, 6)
 
 
 def test_damage_is_found(folder):
@@ -59,16 +61,34 @@ def test_damage_is_found(folder):
     with pytest.raises(DataError, match=r"features\.npy is damaged: it has"):
         open_store(store.path)
     features.write_bytes(whole)
-    columns = store.path / "columns.npy"
-    columns.write_bytes(columns.read_bytes()[:-4] + b"\xff" * 4)
+    writer = StoreWriter(store.path)
+    writer.write("columns", "<i4", [np.full(6, -1)])
+    rewrite_manifest(store, arrays=store.manifest["arrays"] | writer._arrays)
     with pytest.raises(DataError, match="outside the graph"):
         open_store(store.path).read_edges(0, 4)
     manifest = store.path / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"num_edges": 6', '"num_edges": 7'))
     with pytest.raises(DataError, match=r"manifest\.json is damaged"):
         open_store(store.path)
-    rewrite_manifest(store, format_version=2)
-    with pytest.raises(DataError, match="version 2"):
+    rewrite_manifest(store, format_version=3)
+    with pytest.raises(DataError, match="version 3"):
+        open_store(store.path)
+    manifest.write_text(json.dumps({**store.manifest, "format_version": 3}))
+    with pytest.raises(DataError, match=r"manifest\.json is damaged"):
+        open_store(store.path)
+
+
+def test_additions_are_ignored_unless_the_store_requires_them(folder):
+    store = folder.store(edges=EDGES)
+    writer = StoreWriter(store.path)
+    writer.write("signatures", "<u8", [np.arange(4)])
+    writer.write("edge_times", "<f8", [np.ones(6)])
+    additions = {"arrays": store.manifest["arrays"] | writer._arrays, "sides": [2, 2]}
+    rewrite_manifest(store, **additions)
+    open_store(store.path).verify()
+    assert open_store(store.path).read_signatures(1, 3).tolist() == [1, 2]
+    rewrite_manifest(store, **additions, requires=["sides"])
+    with pytest.raises(DataError, match="requires sides"):
         open_store(store.path)
 
 
@@ -77,14 +97,14 @@ def test_offsets_past_two_to_the_31(folder):
     store, hole = folder.store(edges=EDGES, order="natural"), 2**32 + 5
     offsets = offsets_of(np.array([2**31 - 1, 2**31 - 1, 7, 2], np.int32))
     assert offsets[3] == hole and list(row_spans(offsets, 100)) == [(0, 1), (1, 2), (2, 4)]
-    (store.path / "offsets.npy").write_bytes(array_header("<i8", [5]) + offsets.tobytes())
-    with open(store.path / "columns.npy", "r+b") as file:
-        file.seek(HEADER_BYTES + 4 * hole)
-        file.write(np.array([1, 2], "<i4").tobytes())
-    arrays = store.manifest["arrays"]
-    rewrite_manifest(
-        store, num_edges=hole + 2, arrays={**arrays, "columns": {**arrays["columns"], "shape": [hole + 2]}}
-    )
+    writer = StoreWriter(store.path)
+    writer.write("offsets", "<i8", [offsets])
+    number, tail = 4 * hole // CHUNK_BYTES, np.array([0, 0, 0, 0, 0, 1, 2], "<i4").tobytes()
+    with open(store.path / "columns.npy", "wb") as file:
+        file.seek(HEADER_BYTES + number * CHUNK_BYTES)
+        file.write(tail + bytes(8 * number) + xxh3_64_intdigest(tail, number).to_bytes(8, "little"))
+    columns = {**store.manifest["arrays"]["columns"], "shape": [hole + 2], "digest": "0" * 32}
+    rewrite_manifest(store, num_edges=hole + 2, arrays=store.manifest["arrays"] | writer._arrays | {"columns": columns})
     rows = open_store(store.path).read_edges(3, 4)
     assert (rows.offsets.tolist(), rows.columns.tolist()) == ([0, 2], [1, 2])
 
@@ -210,6 +230,15 @@ def test_only_missing_files_are_downloaded(folder, server):
     assert server.requests == [f"/Flickr/{name}" for name in ("adj_full.npz", "class_map.json", "role.json")]
 
 
+def test_an_archive_replaces_none_of_the_users_files(folder, server):
+    mine = folder.file(
+        {"feature": np.ones((3, 5)), "label": [0, 1, 0], "node_types": [1, 2, 3]}, "Reddit/raw/reddit_data.npz"
+    )
+    before = mine.read_bytes()
+    assert folder.store(graph="Reddit", root=folder.path).facts.num_features == 5
+    assert mine.read_bytes() == before
+
+
 def test_an_ogb_archive_unpacks_without_its_top_folder(folder, server):
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as opened:
@@ -264,6 +293,54 @@ def test_the_command_replaces_only_a_store_and_only_when_told(folder, capsys):
     assert open_store(store.path).facts == store.facts
     assert main(["--graph", "Redit"]) == 1
     assert "did you mean Reddit?" in capsys.readouterr().err
+
+
+def test_a_store_is_not_replaced_if_that_loses_anything(folder, capsys, monkeypatch):
+    store = folder.store(edges=EDGES)
+    out, edges = ["--out", str(store.path), "--overwrite"], ["--edges", str(folder.file(EDGES))]
+    for name in ("weights.npy", "blocks-mine.png", "blocks-2x2.png"):
+        mine = folder.file("mine", f"{store.path.name}/{name}")
+        assert main([*edges, *out]) == 2 and f"would delete {mine}" in capsys.readouterr().err
+        mine.unlink()
+    for flags in (["--graph", store.path, "--normalize-features"], ["--graph", store.path / "columns.npy"]):
+        assert main([*map(str, flags), *out]) == 2 and "its own source" in capsys.readouterr().err
+    assert main(["--graph", str(store.path), "--order", "natural", *out]) == 0
+
+    late = store.path / "arrived while writing"
+    monkeypatch.setattr(StoreWriter, "finish", lambda *_: late.touch())
+    assert main([*edges, *out]) == 2 and late.exists() and open_store(store.path).order == "natural"
+
+
+def test_a_picture_replaces_only_a_picture_of_ours(folder, capsys, monkeypatch):
+    monkeypatch.chdir(folder.path)
+    edges = folder.file(EDGES, "edges.csv")
+    command = ["--edges", "edges.csv", "--grid", "2x2"]
+    photo = b"\x89PNG\r\n\x1a\n and so on"
+    mine, default = folder.file(photo, "mine.png"), folder.file(photo, "edges.csv-blocks-2x2.png")
+    for flags, message in (
+        ([], "no picture that dgcn drew"),
+        (["--picture", "mine.png", "--out", "store"], "no picture that dgcn drew"),
+        (["--picture", "edges.csv", "--overwrite"], "one of the graph's files"),
+        (["--picture", "store/manifest.json", "--out", "store", "--overwrite"], "a store's place"),
+        (["--picture", ".", "--overwrite"], "not a regular file"),
+    ):
+        assert main([*command, *flags]) == 2
+        error = capsys.readouterr().err
+        assert message in error and "writing" not in error
+    assert (mine.read_bytes(), default.read_bytes(), edges.read_text()) == (photo, photo, EDGES)
+    assert not (folder.path / "store").exists()
+    assert main([*command, "--out", "store", "--picture", "store/blocks-2x2.png"]) == 0
+    assert main([*command, "--out", "store", "--picture", "mine.png", "--overwrite"]) == 0
+    assert main(["--graph", "store", "--grid", "1x2", "--picture", "mine.png"]) == 0
+    assert len(mine.read_bytes()) > 1000
+
+
+@pytest.mark.parametrize(
+    "flags", ["--layers 2", "--hidden 8", "--picture p.png", "--overwrite", "--out=", "--hidden 8 --grid 2x2 --quiet"]
+)
+def test_a_flag_that_would_do_nothing_is_refused(flags, capsys):
+    assert main(["--graph", "synthetic", *flags.split()]) == 2
+    assert capsys.readouterr().err.startswith(f"error: {flags.split()[0].rstrip('=')} ")
 
 
 def test_help_loads_no_heavy_library():
