@@ -27,7 +27,7 @@ from dgcn.partition.progress import Progress
 from dgcn.partition.ready import ready_store
 from dgcn.partition.request import GraphRequest
 from dgcn.partition.stamps import Stamps
-from dgcn.partition.store import FORMAT_VERSION, Store, manifest_checksum, open_store
+from dgcn.partition.store import FORMAT_VERSION, MANIFEST, Store, manifest_checksum, open_store
 from dgcn.shape import GridShape
 
 _CHILD = "import sys; sys.path[:] = sys.argv[1:]; from dgcn.partition.cache import serve; serve()"
@@ -104,9 +104,12 @@ def _write_entry(index: Path, order: dict[str, Any]) -> Store:
     fresh = index.with_suffix(".new")
     shutil.rmtree(fresh, ignore_errors=True)
     stamps = _write_in_child({**order, "path": str(fresh)})
-    path = index.with_name(f"{index.stem}-{open_store(fresh).manifest['checksum'][:16]}")
+    # The notes spell paths as the flags did, which makes no other graph.
+    contents = manifest_checksum({**open_store(fresh).manifest, "notes": None})
+    path = index.with_name(f"{index.stem}-{contents[:16]}")
     try:
         if _is_sound(path):
+            (fresh / MANIFEST).replace(path / MANIFEST)
             shutil.rmtree(fresh)
         else:
             shutil.rmtree(path, ignore_errors=True)

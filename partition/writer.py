@@ -69,11 +69,10 @@ def writing_store(path: Path) -> Iterator[StoreWriter]:
                 new.mkdir()
                 yield (writer := StoreWriter(new))
                 check_replaceable(path)  # Files may have been put there in the meantime.
+                limit_access(new, writer.sources)
                 if path.exists():
                     _keep_access(path, new)
                     path.rename(old)
-                else:
-                    limit_access(new, writer.sources)
                 new.rename(path)
             finally:
                 if old.exists() and not path.exists():
@@ -92,7 +91,7 @@ def check_replaceable(path: Path) -> None:
     if not path.exists() or (path.is_dir() and not os.listdir(path)):
         return
     if not is_store(path):
-        raise UsageError(f"{path} exists and is not a store; choose a new folder for --out")
+        raise UsageError(f"{path} exists and is not a store with a sound manifest; choose a new folder for --out")
     manifest = read_json(path / MANIFEST)
     ours = {MANIFEST, *(f"{name}.npy" for name in manifest.get("arrays", ()))}
     for file in sorted(path.iterdir()):

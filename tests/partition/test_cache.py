@@ -112,7 +112,7 @@ def test_a_file_that_changes_while_it_is_read_gives_no_store(folder, monkeypatch
     assert os.listdir(folder.path) == [edges.name]
 
 
-def test_changed_sources_keep_the_earlier_store_and_touched_ones_add_none(folder, capsys):
+def test_changed_sources_keep_the_earlier_store_and_touched_ones_add_none(folder, capsys, monkeypatch):
     edges = folder.file(EDGES)
     request = GraphRequest(edges=str(edges))
     first = ensure_store(request)
@@ -120,7 +120,9 @@ def test_changed_sources_keep_the_earlier_store_and_touched_ones_add_none(folder
     edges.write_text("0,1\n")
     assert ensure_store(request).facts.num_vertices == 2
     edges.write_text(EDGES)
-    assert ensure_store(request).path == first.path
+    monkeypatch.chdir(folder.path)
+    again = ensure_store(GraphRequest(edges=edges.name))
+    assert again.path == first.path and again.notes[0].startswith(edges.name)
     assert Dense.of(first).ids == Dense.of(open_store(first.path)).ids == [0, 1, 2, 3]
     assert sum(path.is_dir() for path in first.path.parent.iterdir()) == 2
 
@@ -172,6 +174,13 @@ def test_a_new_store_is_no_more_readable_than_its_sources(folder, source, expect
     store = folder.store(edges=edges)
     for path in (store.path, folder.store(graph=store.path, order="natural").path):
         assert (mode(path), {mode(file) for file in path.iterdir()}) == (expected, {source})
+
+
+def test_an_empty_folder_keeps_its_mode_but_does_not_open_private_data(folder):
+    (edges := folder.file(EDGES)).chmod(0o600)
+    (path := folder.path / "out").mkdir(0o751)
+    write_store(GraphRequest(edges=str(edges)), path)
+    assert (mode(path), {mode(file) for file in path.iterdir()}) == (0o751, {0o600})
 
 
 def test_a_replaced_store_keeps_its_modes_and_is_private_on_the_way(folder, monkeypatch):
