@@ -30,7 +30,7 @@ class Access:
         if sys.platform == "linux":
             with suppress(OSError):
                 acl = os.getxattr(path if folder is None else f"/proc/self/fd/{folder}/{path}", _ACL)
-        return cls(stat.S_IMODE(status.st_mode) & 0o777, status.st_uid, status.st_gid, acl)
+        return cls(stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid, acl)
 
     def give_to(self, file: int) -> None:
         """`file` must be private so far. Where the system refuses a step, it ends up more private, never less."""

@@ -14,8 +14,10 @@ from dgcn.graph import Graph
 from dgcn.grid import Grid
 from dgcn.launch import LaunchOptions, connect, require_same
 from dgcn.nn.convert import convert
-from dgcn.nn.objective import ClassWeights, Objective, with_total
+from dgcn.nn.objective import ClassWeights, Objective, rarer_class, with_total
+from dgcn.partition.identity import identity_of
 from dgcn.partition.source import Task
+from dgcn.partition.store import Store
 from dgcn.shape import GridShape
 from dgcn.vertices import check_kind
 
@@ -83,8 +85,13 @@ def distribute(
             from dgcn.partition import open_store
 
             data = open_store(os.fspath(data))
-    require_same(grid.world, "graphs", {**vars(data.facts), "slices": data.slice_bounds(grid.size)})
-    return Graph(grid, data, split=split, **options)
+        identity = identity_of(data, grid.size)
+    require_same(grid.world, "graphs", identity)
+    graph = Graph(grid, data, split=split, **options)
+    names = data.schema["class_names"] if isinstance(data, Store) and data.facts.task == "multiclass" else []
+    if len(names) == 2 and not all(name.lstrip("-").isdecimal() for name in names):
+        graph.positive_class = rarer_class(graph)  # The alphabet says nothing about which one matters.
+    return graph
 
 
 def wrap(

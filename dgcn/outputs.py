@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dgcn.errors import UsageError
-from dgcn.files import replacing
+from dgcn.files import replacing, write_error
 
 _ATTRIBUTE = "user.dgcn.output"
 
@@ -27,9 +27,9 @@ def refuse_to_replace(outputs: Outputs, overwrite: bool) -> None:
         if not path.exists():
             continue
         if not path.is_file():
-            raise UsageError(f"{path} is not a plain file; choose another --out")
-        if not overwrite and path.stat().st_size and (doubt := _doubt(path, kind)):
-            raise UsageError(f"{path} exists and {doubt}; add --overwrite to replace it, or choose another --out")
+            raise UsageError(f"{path} is not a plain file; name another")
+        if not overwrite and path.stat().st_size and (doubt := doubt_about(path, kind)):
+            raise UsageError(f"{path} exists and {doubt}; add --overwrite to replace it, or name another file")
 
 
 @contextmanager
@@ -37,7 +37,10 @@ def writing(outputs: Outputs, overwrite: bool) -> Iterator[list[BinaryIO]]:
     """Files that take their places once the block has ended well. Call `refuse_to_replace` before the work."""
     with ExitStack() as stack:
         for path in outputs:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise write_error(path, error) from None
         # Opened last, the first file is the one that an error names.
         files = [stack.enter_context(replacing(path)) for path in reversed(list(outputs))][::-1]
         yield files
@@ -49,7 +52,8 @@ def writing(outputs: Outputs, overwrite: bool) -> Iterator[list[BinaryIO]]:
         refuse_to_replace(outputs, overwrite)  # a file may have appeared or changed during the work
 
 
-def _doubt(path: Path, kind: str) -> str | None:
+def doubt_about(path: Path, kind: str) -> str | None:
+    """Why the file may not be dgcn's own unchanged output of this kind, if anything says so."""
     mark = b""
     if sys.platform == "linux":
         with suppress(OSError):

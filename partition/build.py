@@ -29,6 +29,7 @@ from dgcn.partition.request import USUAL_FRACTIONS, GraphRequest
 from dgcn.partition.source import TRAIN, GraphFacts
 from dgcn.partition.spill import Workspace, spans
 from dgcn.partition.splits import drawn_split, given_splits
+from dgcn.partition.stamps import Stamps
 from dgcn.partition.store import Store, open_store
 from dgcn.partition.transforms import describe, transformed
 from dgcn.partition.writer import StoreWriter, writing_store
@@ -43,19 +44,23 @@ def write_store(
     *,
     parts: int | None = None,
     schema: dict[str, Any] | None = None,
-    stamp: str | None = None,
+    stamps: Stamps | None = None,
     progress: Progress | None = None,
 ) -> Store:
-    """Replaces whatever is at `path`. `parts` is for the METIS order; `stamp` identifies a cached store's sources."""
+    """Replaces a store at `path`. `parts` is for the METIS order; `stamps` is filled with what was read."""
+    stamps, progress = stamps or Stamps(), progress or Progress()
     with writing_store(path) as writer, Workspace(writer.folder, request.memory_bytes) as workspace:
-        context = Context(request, workspace, progress or Progress(), schema)
+        context = Context(request, workspace, progress, schema, stamps)
         try:
             fields = _write_arrays(context, writer, parts)
         except MemoryError:
             raise DataError(
                 f"ran out of memory while writing {path}; lower --memory, or use a larger machine"
             ) from None
-        writer.finish({**fields, "notes": context.notes, "stamp": stamp})
+        if (changed := stamps.first_change()) is not None:
+            raise DataError(f"{changed} changed while it was being read; start again once nothing writes to it")
+        writer.sources = stamps.files
+        writer.finish({**fields, "notes": context.notes})
     return open_store(path)
 
 

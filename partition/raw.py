@@ -14,6 +14,7 @@ from dgcn.partition.progress import Progress
 from dgcn.partition.request import GraphRequest
 from dgcn.partition.source import Task
 from dgcn.partition.spill import Workspace
+from dgcn.partition.stamps import Stamps
 
 MAX_WIDTH = 1 << 20
 """Of features, and of classes."""
@@ -31,6 +32,7 @@ class Context:
     progress: Progress = field(default_factory=Progress)
     schema: dict[str, Any] | None = None
     """A trained run's, which this graph must follow."""
+    stamps: Stamps = field(default_factory=Stamps)
     notes: list[str] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
     """The flags that found something to act on, of those that `idle_flags` watches."""

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from dgcn.cost import Workload, choose, predict, survey_graph
-from dgcn.errors import DataError
+from dgcn.outputs import writing
 from dgcn.partition.labels import ROLE_NAMES
 from dgcn.partition.progress import Progress
 from dgcn.partition.spill import row_spans, spans
 from dgcn.partition.store import Store
+from dgcn.partition.writer import PICTURE
 from dgcn.shape import GridShape
 from dgcn.units import readable_bytes, readable_memory
 
@@ -70,7 +72,7 @@ def _count(
 
 
 def describe_grid(
-    store: Store, grid: GridShape | int, workload: Workload, picture: Path | None, progress: Progress
+    store: Store, grid: GridShape | int, workload: Workload, picture: Path | None, overwrite: bool, progress: Progress
 ) -> Iterator[tuple[str, str]]:
     """For a number of ranks, describes the grid that training would choose."""
     survey = survey_graph(store, workload)
@@ -96,11 +98,12 @@ def describe_grid(
     yield "", f"{readable_bytes(prediction.epoch_bytes)} per epoch ({activations} activations, {gradients} gradients)"
     yield "", f"{readable_memory(prediction.peak_memory_bytes)} of memory per rank, at the most"
     if picture is not None:
-        draw_blocks(store, shape, blocks, picture, progress)
+        with writing({picture: PICTURE}, overwrite) as (file,):
+            draw_blocks(store, shape, blocks, file, progress)
         yield "picture", str(picture)
 
 
-def draw_blocks(store: Store, shape: GridShape, blocks: np.ndarray, path: Path, progress: Progress) -> None:
+def draw_blocks(store: Store, shape: GridShape, blocks: np.ndarray, file: BinaryIO, progress: Progress) -> None:
     """The matrix with each rank's columns side by side, and each rank's share of the entries."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -131,8 +134,4 @@ def draw_blocks(store: Store, shape: GridShape, blocks: np.ndarray, path: Path, 
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     for (row, column), ratio in np.ndenumerate(ratios) if max(blocks.shape) <= 8 else ():
         shares.text(column, row, f"{ratio:.2f}", ha="center", va="center")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, format="png", dpi=110)
-    except OSError as error:
-        raise DataError(f"cannot write {path}: {error.strerror}; choose another place with --picture") from None
+    figure.savefig(file, format="png", dpi=110)

@@ -71,7 +71,7 @@ def make_parser() -> argparse.ArgumentParser:
         default="safe",
         help="safe puts ' before text that looks like a formula; spreadsheet also protects 007 and MAR1 (%(default)s)",
     )
-    add("--overwrite", action="store_true", help="replace FILE even if it does not hold earlier predictions")
+    add("--overwrite", action="store_true", help="replace FILE even if it is not dgcn's own unchanged output")
     add("--quiet", action="store_true", help="print only warnings and errors")
 
     add = parser.add_argument_group("products").add_argument

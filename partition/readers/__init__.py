@@ -8,10 +8,9 @@ from pathlib import Path
 
 from dgcn.errors import DataError, UsageError
 from dgcn.partition.catalogue import find_dataset
-from dgcn.partition.download import edge_tensor, fetch
+from dgcn.partition.download import edge_tensors, fetch
 from dgcn.partition.files import kind_of
 from dgcn.partition.generated import synthetic_graph
-from dgcn.partition.paths import list_parts
 from dgcn.partition.raw import Context, RawGraph
 from dgcn.partition.readers.arrays import Archive, Array
 from dgcn.partition.readers.assembly import join_edge_list, join_graph
@@ -22,7 +21,7 @@ from dgcn.partition.readers.loose import open_arrays, open_loose_files
 from dgcn.partition.readers.matrices import read_matrix_market, read_metis
 from dgcn.partition.readers.stored import read_store
 from dgcn.partition.readers.tensors import load_tensors
-from dgcn.partition.store import is_store, open_store
+from dgcn.partition.store import MANIFEST, is_store, open_store
 from dgcn.partition.tables import open_table
 
 _EDGE_COLUMN_FLAGS = ("source_column", "target_column", "weight_column")
@@ -77,7 +76,7 @@ def _open_several(context: Context) -> EdgeList:
     """Each has its own format, header and columns."""
     lists, sources = [], dict[Path, str]()
     for text in context.request.edge_lists:
-        for part in list_parts(text):
+        for part in context.stamps.parts(text):
             if part.resolve() in sources:
                 raise UsageError(f"--edges names {part} twice: in {sources[part.resolve()]} and in {text}")
             sources[part.resolve()] = text
@@ -88,7 +87,7 @@ def _open_several(context: Context) -> EdgeList:
 
 
 def _open_edges(text: str, context: Context) -> RawGraph | EdgeList:
-    request = context.request
+    request, stamps = context.request, context.stamps
     dataset = find_dataset(request.graph or "")
     if dataset is not None and not dataset.files:
         return synthetic_graph(context)
@@ -96,14 +95,17 @@ def _open_edges(text: str, context: Context) -> RawGraph | EdgeList:
     if dataset is not None:
         context.note(f"the files of {dataset.name} are in {path}")
         if dataset.random_data:
-            return _benchmark_edges(Path(str(edge_tensor(dataset, path))), context)
+            return _benchmark_edges(next(filter(Path.is_file, map(stamps.path, edge_tensors(dataset, path)))), context)
     if path.is_dir():
-        if is_store(path):
+        if is_store(stamps.path(path / MANIFEST).parent):
+            stamps.matches(path, "*.npy")
             return read_store(open_store(path), context)
         if (graph := read_folder(path, context)) is not None:
             return graph
-        text = str(next((path / name for name in ("raw", "processed/data.pt") if (path / name).exists()), path))
-    parts = list_parts(text)
+        # Under --edges, a folder is all its parts.
+        inner = filter(Path.exists, (stamps.path(path / name) for name in ("raw", "processed/data.pt")))
+        text = str(next(inner, path) if request.graph else path)
+    parts = stamps.parts(text)
     if request.graph and path.is_dir() and len({re.sub(r"\d+", "", part.name[:12]) for part in parts}) > 1:
         raise DataError(
             f"{text} is no store or known dataset layout; name its files with --edges, --features and --labels"

@@ -36,22 +36,24 @@ from dgcn.partition.tables.typed import load_json
 
 def read_folder(folder: Path, context: Context) -> RawGraph | None:
     """None if the layout is not one of the known ones. The files may lie in the folder or in its raw/."""
-    raw = folder / "raw" if (folder / "raw").is_dir() else folder
-    if (raw / "reddit_graph.npz").exists() or (raw / "reddit_data.npz").exists():
+    raw = folder / "raw" if context.stamps.path(folder / "raw").is_dir() else folder
+    if _has(raw, "reddit_graph.npz", context) or _has(raw, "reddit_data.npz", context):
         return _read_reddit(raw, context)
-    if (raw / "adj_full.npz").exists():
+    if _has(raw, "adj_full.npz", context):
         return _read_saint(raw, context)
-    if _ogb_file(raw, "num-node-list").exists() or ((raw / "data.npz").exists() and (raw / "node-label.npz").exists()):
+    if _ogb_file(raw, "num-node-list", context).exists() or (
+        _has(raw, "data.npz", context) and _has(raw, "node-label.npz", context)
+    ):
         return _read_ogb(raw, context)
-    stems = sorted({".".join(file.name.split(".")[:2]) for file in raw.glob("ind.*.*")})
+    stems = sorted({".".join(file.name.split(".")[:2]) for file in context.stamps.matches(raw, "ind.*.*")})
     if len(stems) > 1:
         raise DataError(f"{raw} holds several Planetoid graphs ({', '.join(stems)}); give each its own folder")
     return read_planetoid(raw / stems[0], context) if stems else None
 
 
 def _read_reddit(raw: Path, context: Context) -> RawGraph:
-    data = Archive(raw / "reddit_data.npz", context.workspace)
-    matrix = SparseMatrix.from_archive(Archive(raw / "reddit_graph.npz", context.workspace))
+    data = _archive(raw, "reddit_data.npz", context)
+    matrix = SparseMatrix.from_archive(_archive(raw, "reddit_graph.npz", context))
     ids = adjacency_ids(matrix)
     return RawGraph(
         ids,
@@ -63,8 +65,9 @@ def _read_reddit(raw: Path, context: Context) -> RawGraph:
 
 
 def _read_saint(raw: Path, context: Context) -> RawGraph:
-    matrix = SparseMatrix.from_archive(Archive(raw / "adj_full.npz", context.workspace))
-    ids, class_file, role_file = adjacency_ids(matrix), raw / "class_map.json", raw / "role.json"
+    matrix = SparseMatrix.from_archive(_archive(raw, "adj_full.npz", context))
+    ids = adjacency_ids(matrix)
+    class_file, role_file = (context.stamps.path(raw / name) for name in ("class_map.json", "role.json"))
     classes, roles = load_json(class_file), load_json(role_file)
     try:
         values = np.array([classes[str(vertex)] for vertex in range(len(ids))], np.float32)
@@ -77,23 +80,25 @@ def _read_saint(raw: Path, context: Context) -> RawGraph:
     return RawGraph(
         ids,
         matrix_edges(matrix, context, pattern=True),
-        array_features(open_npy(raw / "feats.npy", context.workspace), len(ids), context),
+        array_features(open_npy(context.stamps.path(raw / "feats.npy"), context.workspace), len(ids), context),
         array_labels(Array(str(class_file), values), len(ids), standard=True),
         None if context.request.split_fractions else splits_from_sets(sets, ids, str(role_file)),
     )
 
 
 def _read_ogb(raw: Path, context: Context) -> RawGraph:
-    if (raw / "data.npz").exists():
-        graph = read_bundle(Archive(raw / "data.npz", context.workspace), str(raw / "data.npz"), context)
-        labels = Archive(raw / "node-label.npz", context.workspace)["node_label"]
+    if _has(raw, "data.npz", context):
+        graph = read_bundle(_archive(raw, "data.npz", context), str(raw / "data.npz"), context)
+        labels = _archive(raw, "node-label.npz", context)["node_label"]
     else:
-        graph, file = _read_ogb_text(raw, context), _ogb_file(raw, "node-label")
+        graph, file = _read_ogb_text(raw, context), _ogb_file(raw, "node-label", context)
         labels = Array(str(file), _all_numbers(file, context))
     columns: list[np.ndarray] = []
-    for split in sorted(path for path in (raw.parent / "split").glob("[!.]*") if path.is_dir()):
+    for split in filter(Path.is_dir, context.stamps.matches(raw.parent / "split", "*")):
         files = {TRAIN: "train", VALIDATION: "valid", TEST: "test"}
-        sets = {role: _all_numbers(_ogb_file(split, name), context).reshape(-1) for role, name in files.items()}
+        sets = {
+            role: _all_numbers(_ogb_file(split, name, context), context).reshape(-1) for role, name in files.items()
+        }
         context.note(f"split {len(columns)} is {split}")
         columns.append(splits_from_sets(sets, graph.ids, str(split)))
     splits = np.hstack(columns) if columns else None
@@ -101,14 +106,14 @@ def _read_ogb(raw: Path, context: Context) -> RawGraph:
 
 
 def _read_ogb_text(raw: Path, context: Context) -> RawGraph:
-    sizes, edge_file, feature_file = (_ogb_file(raw, name) for name in ("num-node-list", "edge", "node-feat"))
+    sizes, edge_file, feature_file = (_ogb_file(raw, name, context) for name in ("num-node-list", "edge", "node-feat"))
     counts = whole_numbers(_all_numbers(sizes, context), str(sizes))
     if counts.size != 1:
         raise DataError(f"{sizes} lists {counts.size:,} graphs, but a node-property dataset has one")
     ids, edge_table = VertexIds.numbered(counts.item(), sizes), _numeric_table(edge_file, context)
     if len(edge_table.names) != 2:
         raise DataError(f"{edge_file} has {len(edge_table.names)} columns, not 2")
-    totals = _ogb_file(raw, "num-edge-list")
+    totals = _ogb_file(raw, "num-edge-list", context)
     declared = int(_all_numbers(totals, context).sum()) if totals.exists() else None
 
     def chunks() -> Iterator[Entries]:
@@ -134,8 +139,16 @@ def _read_ogb_text(raw: Path, context: Context) -> RawGraph:
     return RawGraph(ids, edges, Features(table.name, len(table.names), lambda: numbered_blocks(rows())))
 
 
-def _ogb_file(folder: Path, name: str) -> Path:
-    return plain if (plain := folder / f"{name}.csv").exists() else folder / f"{name}.csv.gz"
+def _has(folder: Path, name: str, context: Context) -> bool:
+    return context.stamps.path(folder / name).exists()
+
+
+def _archive(folder: Path, name: str, context: Context) -> Archive:
+    return Archive(context.stamps.path(folder / name), context.workspace)
+
+
+def _ogb_file(folder: Path, name: str, context: Context) -> Path:
+    return context.stamps.path(folder / (f"{name}.csv" if _has(folder, f"{name}.csv", context) else f"{name}.csv.gz"))
 
 
 def _numeric_table(path: Path, context: Context) -> TextTable:

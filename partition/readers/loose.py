@@ -12,7 +12,6 @@ import pyarrow as pa
 from dgcn.errors import DataError, UsageError
 from dgcn.partition.files import kind_of
 from dgcn.partition.ids import Ids, VertexIds, joined
-from dgcn.partition.paths import list_parts
 from dgcn.partition.raw import Context, Labels
 from dgcn.partition.readers.arrays import Archive, Array, open_npy
 from dgcn.partition.readers.bundles import FEATURE_KEYS, LABEL_KEYS, Bundle, bundle_splits, find_array
@@ -136,7 +135,7 @@ def _split_columns(keyed: KeyedTable, context: Context, *, required: bool, alone
 def _open(text: str | None, role: str, context: Context) -> KeyedTable | Array | Bundle | SparseMatrix | None:
     if not text:
         return None
-    parts = list_parts(text)
+    parts = context.stamps.parts(text)
     if len(parts) == 1 and kind_of(parts[0]) == "mtx" and role == "features":
         return load_matrix_market(parts[0])
     if len(parts) == 1 and (arrays := open_arrays(parts[0], context)) is not None:
@@ -208,7 +207,7 @@ def _array_ids(values: np.ndarray, name: str) -> Ids:
 
 def _listed_splits(text: str, context: Context) -> VertexFile[np.ndarray] | None:
     """Lists of ids by role: files named after the roles, or one JSON object."""
-    parts, sets = list_parts(text), dict[int, Ids]()
+    parts, sets = context.stamps.parts(text, aliases=True), dict[int, Ids]()
     roles = [words.role_of(part.name.partition(".")[0]) for part in parts]
     if all(roles):
         if len(set(roles)) < len(roles):

@@ -55,7 +55,7 @@ class _Unpickler(pickle.Unpickler):
 def read_planetoid(prefix: Path, context: Context) -> RawGraph:
     """`prefix` is such as raw/ind.cora."""
     stem = f"{prefix}."
-    parts = {part: _load(Path(stem + part)) for part in PLANETOID_PARTS}
+    parts = {part: _load(context.stamps.path(Path(stem + part))) for part in PLANETOID_PARTS}
     try:
         return _assemble(parts, f"{stem}*", context)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:

@@ -1,13 +1,30 @@
 """Stores written in this process, and read back as dense arrays in the natural order."""
 
+import contextlib
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from dgcn.partition import GraphRequest
 from dgcn.partition.build import write_store
+from dgcn.partition.stamps import Stamps
+
+
+@contextlib.contextmanager
+def watching_files(opened):
+    def watched(function):
+        def call(file, *args, **options):
+            if isinstance(file, str | Path):
+                opened.add(Path(file).absolute())
+            return function(file, *args, **options)
+
+        return call
+
+    with mock.patch("builtins.open", watched(open)), mock.patch("io.open", watched(open)):
+        yield
 
 
 class Folder:
@@ -34,7 +51,12 @@ class Folder:
                 flags[name] = self.file(flags[name])
         request = GraphRequest(**{name: str(v) if isinstance(v, Path) else v for name, v in flags.items()})
         request.check()
-        return write_store(request, self.path / f"store{next(self._numbers)}", parts=parts, schema=schema)
+        path, stamps, opened = self.path / f"store{next(self._numbers)}", Stamps(), set()
+        with watching_files(opened):
+            store = write_store(request, path, parts=parts, schema=schema, stamps=stamps)
+        sources = {file for file in opened if self.path in file.parents and file.parent != path and file.is_file()}
+        assert sources <= set(stamps.files), "a reader opened a file that the cache would not watch"
+        return store
 
     def graph(self, **flags):
         return Dense.of(self.store(**flags))

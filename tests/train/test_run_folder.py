@@ -29,7 +29,7 @@ def attempt_alone(*argv, after=None):
 def test_a_finished_run_holds_the_documented_files(usual, tmp_path):
     attempt_alone(*usual, "--out", tmp_path)
     names = {"checkpoints/epoch-000000004.safetensors", "metrics.jsonl", "model.safetensors"}
-    assert set(snapshot(tmp_path)) - {SEEN} == {*names, "config.json", "run.json", "summary.json"}
+    assert set(snapshot(tmp_path)) == {*names, SEEN, "config.json", "run.json", "summary.json"}
     summary, record = (json.loads((tmp_path / name).read_text()) for name in ("summary.json", "run.json"))
     assert summary["format_version"] == record["format_version"] == FORMAT_VERSION
     assert summary["model_sha256"] == snapshot(tmp_path)["model.safetensors"]
