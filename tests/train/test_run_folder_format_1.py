@@ -6,7 +6,12 @@ They come from a seeded random graph, with text ids and class names:
     dgcn train --graph store --hidden 4 --epochs 4 --reducer topk --pack-kib 0 --nproc 2 --timing --out run
     dgcn predict --run run --out predictions.csv --output probabilities
 
-later.jsonl has the metrics of the same run with --epochs 8.
+Two more runs read the files themselves, with --edges edges.csv --hidden 4 --epochs 4, and had their splits drawn:
+
+    table-run         --features features.csv --labels fraud.csv --metric average_precision --reverse
+    featureless-run   --labels labels.csv --random-features 6 --data-seed 2
+
+Each later.jsonl has the metrics of the same run with --epochs 8.
 """
 
 import json
@@ -17,7 +22,7 @@ import pytest
 
 from dgcn.partition import open_store
 from dgcn.report.cli import main as report
-from tests.support.commands import read_losses, train_on
+from tests.support.commands import read_losses, read_metrics, train_on
 from tests.support.runs import attempt, predict_on, read_rows, read_summary
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -25,7 +30,12 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 @pytest.fixture
 def stored(tmp_path):
-    return shutil.copytree(FIXTURE, tmp_path / "format-1")
+    copy = shutil.copytree(FIXTURE, tmp_path / "format-1")
+    for config in copy.glob("*-run/config.json"):
+        config.write_text(config.read_text().replace("/tmp/format-1", str(copy)))
+    for record in copy.glob("*-run/run.json"):  # Their cache has gone.
+        record.write_text(record.read_text().replace("/tmp/format-1", str(copy)))
+    return copy
 
 
 def test_the_store_opens_whole():
@@ -65,3 +75,45 @@ def test_the_report_reads_it(stored):
     (row,) = read_rows(stored / "report.csv")
     assert (row["status"], row["ranks"], row["epochs"]) == ("finished", "2", "4")
     assert float(row["test_accuracy"]) == read_summary(stored / "run")["test_accuracy"]
+
+
+def assert_same_metrics(lines, file):
+    for now, then in zip(lines, map(json.loads, file.read_text().splitlines()), strict=True):
+        names = [name for name in then if name not in ("seconds", "bytes")]
+        assert [now[name] for name in names] == pytest.approx([then[name] for name in names], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["table-run", "featureless-run"])
+def test_a_run_keeps_its_draws_units_and_positive_class(ranks, stored, name):
+    run = stored / name
+    train_on(ranks, 2, stored / "again", "--config", run, "--epochs", 8)
+    assert_same_metrics(read_metrics(stored / "again"), run / "later.jsonl")
+
+    assert predict_on(ranks, 2, run, stored / "now.csv", "--output", "probabilities", "--with-labels").error is None
+    for now, then in zip(read_rows(stored / "now.csv"), read_rows(run / "predictions.csv"), strict=True):
+        assert list(now.values())[:4] == list(then.values())[:4]
+        assert float(list(now.values())[4]) == pytest.approx(float(list(then.values())[4]), abs=1e-5)
+
+    for epochs in (6, 8):  # The second job finds the folder in format 2.
+        train_on(ranks, 2, run, "--resume", "--epochs", epochs)
+    assert_same_metrics(read_metrics(run), run / "later.jsonl")
+
+
+def test_its_training_vertices_never_score_a_run_that_starts_from_it(ranks, stored):
+    files = ["--edges", stored / "edges.csv", "--features", stored / "features.csv", "--labels", stored / "fraud.csv"]
+    flags = [*files, "--hidden", 4, "--epochs", 1, "--init-from", stored / "table-run"]
+    assert sum(train_on(ranks, 2, stored / "new", *flags, "--split-fractions", "0.3,0.2,0.5")["withheld"].values())
+    predict_on(ranks, 1, stored / "new", stored / "new.csv", "--with-labels")
+    pairs = zip(read_rows(stored / "table-run/predictions.csv"), read_rows(stored / "new.csv"), strict=True)
+    assert {then["split"] for then, now in pairs if now["split"] == "test"} == {"test"}
+    with open(stored / "edges.csv", "a") as edges:
+        edges.write("v00,v23\n")
+    assert "cannot tell which vertices trained" in attempt(ranks, 2, stored / "newer", *flags).error
+
+
+def test_its_random_features_serve_only_vertices_that_keep_their_rows(ranks, stored):
+    for added, refused in (("v00,v99", False), ("v00,a", True)):
+        (stored / "more.csv").write_text(f"{(stored / 'edges.csv').read_text()}{added}\n")
+        flags = ["--edges", stored / "more.csv", "--labels", stored / "labels.csv"]
+        error = predict_on(ranks, 2, stored / "featureless-run", stored / "now.csv", *flags).error
+        assert "24 of its vertices now have another row" in error if refused else error is None

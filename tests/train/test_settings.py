@@ -224,7 +224,7 @@ def test_every_flag_changes_the_run_or_is_refused(ranks, tmp_path, stored):
     if stored:
         data = {"graph": str(TABLES.store(tmp_path, reading, **columns)[1])}
     with open(tmp_path / "edges.csv", "a") as edges:
-        edges.write("{0},{1},{2}\n".format(*TABLES.edges[1], 1 + sum(TABLES.edges[1]) % 5))
+        edges.write("{},{},{}\n".format(*TABLES.edges[1], 1 + sum(TABLES.edges[1]) % 5))
     (tmp_path / "other.csv").write_text("source,target,weight\n0,1,2\n")
     for name, values in (("other", rng.normal(size=(240, 3))), ("labels", TABLES.group[::-1])):
         np.save(tmp_path / f"{name}.npy", values)

@@ -157,13 +157,13 @@ def test_classes_that_cannot_be_learned_or_named_are_refused(ranks, fraud, tmp_p
 
 
 def test_cagnets_preset_learns_on_signed_features(ranks, tmp_path):
-    rng, tables, raw = np.random.default_rng(0), Tables.draw(600, shares=[0.1] * 10), tmp_path / "Reddit/raw"
-    features = rng.normal(size=(10, 200))[tables.group] * 0.5 + rng.normal(size=(600, 200))
+    rng, tables, raw = np.random.default_rng(0), Tables.draw(3000, shares=[1 / 41] * 41), tmp_path / "Reddit/raw"
+    features = rng.normal(size=(41, 602))[tables.group] * 0.5 + rng.normal(size=(3000, 602))
     features = (features - features.mean(0)) / features.std(0)
     raw.mkdir(parents=True)
-    np.savez(raw / "reddit_data.npz", feature=features, label=tables.group, node_types=np.repeat([1, 2, 3], 200))
-    ends = np.array(tables.edges).T
-    scipy.sparse.save_npz(raw / "reddit_graph.npz", scipy.sparse.coo_matrix((np.ones(len(ends.T)), ends), (600, 600)))
+    roles, ends = np.repeat([1, 2, 3], [2000, 300, 700]), np.array(tables.edges).T
+    np.savez(raw / "reddit_data.npz", feature=features, label=tables.group, node_types=roles)
+    scipy.sparse.save_npz(raw / "reddit_graph.npz", scipy.sparse.coo_matrix((np.ones(len(ends.T)), ends), (3000, 3000)))
     flags = ["--preset", "cagnet", "--graphname=Reddit", "--root", tmp_path, "--epochs=100", "--midlayer=16"]
     assert train_on(ranks, 4, tmp_path / "run", *flags)["test_accuracy"] > 0.95
     stored = Dense.of(open_store(read_record(tmp_path / "run")["store"])).features
