@@ -35,7 +35,8 @@ def refuse_idle_flags(asked: GraphRequest, graph: RawGraph, context: Context) ->
     if asked.reverse and not (directed if context.request.directed is None else context.request.directed):
         raise _idle("reverse", "the edges are undirected unless you say --directed")
     if stored is None:
-        if asked.data_seed and "data_seed" not in context.used and asked.order in ("natural", "community"):
+        unseeded = "data_seed" not in context.used and asked.order in ("natural", "community")
+        if asked.data_seed and unseeded and context.schema is None:  # A trained run may have brought its seed along.
             raise _idle("data_seed", "nothing is drawn")
         return
     name = graph.edges.name

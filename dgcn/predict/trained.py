@@ -10,7 +10,7 @@ from dgcn.comm import Communicator, gather_json, together
 from dgcn.errors import DataError, UsageError
 from dgcn.partition import ensure_store
 from dgcn.partition.request import RIVALS, SAME_GRAPH, GraphRequest
-from dgcn.partition.store import Store
+from dgcn.partition.store import Store, is_store
 from dgcn.train.record import CONFIG
 from dgcn.train.run_graph import own_request, own_store
 from dgcn.train.stored_run import StoredRun
@@ -56,7 +56,8 @@ def open_graph(run: StoredRun, request: GraphRequest, with_labels: bool, show_pr
 
 def _drawing_as(own: GraphRequest, request: GraphRequest) -> GraphRequest:
     """The files may be the run's own in a new place, which only the same draw can show."""
-    if request.splits or request.split_column or (request.edges is None and own.edges is not None):
+    stored = request.graph is not None and is_store(Path(request.graph).expanduser())
+    if request.splits or request.split_column or (stored and not own.split_fractions):
         return request
     seed = request.data_seed or own.data_seed
     return replace(request, split_fractions=own.split_fractions, data_seed=seed, legacy=own.legacy)

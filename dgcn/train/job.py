@@ -65,6 +65,8 @@ class _Job:
         self.config, self.folder = start.config, start.folder
         graph, self.record = start.prepare_graph()
         seen, self.withheld = graph.account(world, self.config.model.split)
+        seen = seen if self.config.loop.epochs else graph.seen
+        self.seen_checksum = seen.checksum if start.lists_seen else None
         self.files = {
             RECORD: json_file({"format_version": FORMAT_VERSION, **asdict(self.record)}),
             CONFIG: json_file(self.config.reproducible_flags()),
@@ -204,7 +206,7 @@ class _Job:
         with together(self.world):
             if self.folder is not None:
                 self.folder.sync_metrics()
-                weights = weights_file(self.learner.model, self.record.scaling)
+                weights = weights_file(self.learner.model, self.record.scaling, self.seen_checksum)
                 summary["model_sha256"] = hashlib.sha256(weights).hexdigest()
                 self.folder.write(MODEL, weights)
                 self.folder.write(SUMMARY, json_file(summary))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from dgcn.train.record import MODEL, RECORD, SEEN
 from dgcn.train.run_graph import is_own, own_request, own_store, require_same_random_features
 from dgcn.train.seen import Seen
 from dgcn.train.stored_run import StoredRun
-from dgcn.train.weights import Weights
+from dgcn.train.weights import Weights, seen_checksum_in
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,19 @@ class Origin:
                 raise DataError(f"{source} is for another model: {name} has {len(values)} values there, not {wanted}")
         if self.run is not None and self.whole:
             require_same_random_features(self.run, store)
+
+    def seen(self, store: Store) -> Seen | None:
+        """None if the weights do not tell. `store` is the graph that they are about to be used on."""
+        file = self.weights.source
+        checksum = None if self.whole else seen_checksum_in(file)
+        if checksum is None:
+            return None if self.run is None else seen_by(self.run, store)
+        beside = (Seen.read(path) for path in [file.resolve().with_name(SEEN)] if path.exists())
+        in_this_graph = (Seen.in_split(store, split) for split in range(store.facts.num_splits))
+        for candidate in itertools.chain([Seen()], beside, in_this_graph):
+            if candidate.checksum == checksum:
+                return candidate
+        raise DataError(f"cannot tell which vertices trained {file}; put the {SEEN} of its run beside it")
 
 
 def is_bare_file(path: Path) -> bool:
@@ -68,6 +82,5 @@ def seen_by(run: StoredRun, at_hand: Store, later: tuple[Path, ...] = ()) -> See
         earlier = run_at(Path(origin)) if (origin := run.flags.get("init_from")) else None
     except DgcnError as error:
         raise DataError(f"cannot tell which vertices trained {run.path}: {error}") from None
-    count = store.facts.num_vertices
-    own = Seen.among(store, 0, count, store.read_vertices(0, count).splits[:, run.flags.get("split", 0)])
+    own = Seen.in_split(store, run.flags.get("split", 0))
     return own if earlier is None else Seen.union(own, seen_by(earlier, at_hand, (*later, run.path.resolve())))

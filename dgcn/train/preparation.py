@@ -15,7 +15,7 @@ from dgcn.partition.store import Store
 from dgcn.train import schedules
 from dgcn.train.config import TrainConfig
 from dgcn.train.console import Console
-from dgcn.train.origin import Origin, is_bare_file, seen_by
+from dgcn.train.origin import Origin, is_bare_file
 from dgcn.train.prepared import PreparedGraph
 from dgcn.train.record import RECORD, SEEN, RunRecord, scaling_digest
 from dgcn.train.run_folder import RunFolder
@@ -151,7 +151,6 @@ class Preparation:
             return (None, None), Seen()
         self.origin = origin = self.origin or Origin.read(text, self._console.warn)
         origin.check(self.store, self.config.model)
-        if origin.run is None:
+        if (inherited := origin.seen(self.store)) is None:
             self._console.say("note", f"which vertices trained {text} is unknown, so they may be among those scored")
-        seen = Seen() if origin.run is None else seen_by(origin.run, self.store)
-        return (origin.weights.scaling, origin.weights.sha256), seen
+        return (origin.weights.scaling, origin.weights.sha256), inherited or Seen()

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import safetensors
 import safetensors.numpy
+from xxhash import xxh3_128_hexdigest
 
 from dgcn.errors import DataError
 from dgcn.partition.hashing import mix
@@ -34,6 +35,11 @@ class Seen:
         return cls(*(np.setdiff1d(marks[roles == role], np.zeros(1, np.uint64)) for role in (TRAIN, VALIDATION)))
 
     @classmethod
+    def in_split(cls, store: Store, split: int) -> Seen:
+        count = store.facts.num_vertices
+        return cls.among(store, 0, count, store.read_vertices(0, count).splits[:, split])
+
+    @classmethod
     def union(cls, *parts: Seen) -> Seen:
         trained, validated = zip(*((part.trained, part.validated) for part in parts), strict=True)
         return cls(np.unique(np.concatenate(trained)), np.unique(np.concatenate(validated)))
@@ -46,14 +52,20 @@ class Seen:
         trained, validated = (np.isin(marks, seen).any(1, keepdims=True) for seen in (self.trained, self.validated))
         return ((splits == VALIDATION) & trained) | ((splits == TEST) & (trained | validated))
 
+    @property
+    def checksum(self) -> str:
+        """The model's file holds it too, which ties a copy of the weights to their list."""
+        return xxh3_128_hexdigest(b"%d:%b%b" % (len(self.trained), self.trained.tobytes(), self.validated.tobytes()))
+
     def encode(self) -> bytes:
-        return safetensors.numpy.save({"trained": self.trained, "validated": self.validated, "sum": self._checksum()})
+        checksum = np.frombuffer(bytes.fromhex(self.checksum), np.uint8)
+        return safetensors.numpy.save({"trained": self.trained, "validated": self.validated, "checksum": checksum})
 
     @classmethod
     def decode(cls, content: bytes) -> Seen:
         arrays = safetensors.numpy.load(content)
         seen = cls(arrays["trained"], arrays["validated"])
-        if not np.array_equal(arrays["sum"], seen._checksum()):
+        if arrays["checksum"].tobytes().hex() != seen.checksum:
             raise ValueError("its checksum does not match")
         return seen
 
@@ -65,9 +77,6 @@ class Seen:
             raise DataError(f"cannot read {path}, which lists the vertices that trained: {error.strerror}") from None
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise DataError(f"{path} is damaged: {error}") from None
-
-    def _checksum(self) -> np.ndarray:
-        return np.array([mix(self.trained).sum(), mix(self.validated).sum()], np.uint64)
 
 
 def _marks(store: Store, start: int, stop: int) -> np.ndarray:

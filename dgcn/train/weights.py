@@ -19,6 +19,7 @@ from dgcn.train.scaling import Scaling
 from dgcn.train.transfer import broadcast_bytes
 
 _SCALING = "scaling."
+_SEEN = "dgcn_seen"
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,17 @@ class Weights:
         return hashlib.sha256(encode(dict(sorted(self.tensors.items())))).hexdigest()
 
 
-def weights_file(model: nn.Module, scaling: Scaling) -> bytes:
+def weights_file(model: nn.Module, scaling: Scaling, seen_checksum: str | None) -> bytes:
     """The scaling goes with the weights, so that a strict `load_state_dict` cannot take them without it."""
     units = {_SCALING + name: torch.tensor(values) for name, values in scaling.items()}
-    return encode({**model.state_dict(), **units}, {"format": "pt"})
+    # One key only: safetensors writes several in no fixed order, and equal runs must have equal bytes.
+    return encode({**model.state_dict(), **units}, {_SEEN: seen_checksum} if seen_checksum else None)
+
+
+def seen_checksum_in(file: Path) -> str | None:
+    """None for a file that another program or format 1 wrote."""
+    with safetensors.safe_open(file, "pt") as opened:
+        return (opened.metadata() or {}).get(_SEEN)
 
 
 def load_weights(world: Communicator, model: nn.Module, weights: Weights | None) -> None:

@@ -144,9 +144,12 @@ def _check_alignment(unkeyed: VertexFile[Any], features: VertexFile[Any], ids: V
             f"{unkeyed.name} has no ids, and the rows of {features.name} are not in the order of theirs, so the two"
             " cannot be matched; give it an id column"
         )
-    context.note(
-        f"the rows of {unkeyed.name} were matched to the ids in ascending order, not to {features.name}'s rows"
-    )
+    context.used.add("id_base")
+    if context.request.id_base != ids.values.start and not context.request.legacy:
+        raise DataError(
+            f"{unkeyed.name} has no ids, so its rows may follow the ids or the rows of {features.name}; give it an id"
+            f" column, or say --id-base {ids.values.start} if it is in the order of the ids"
+        )
 
 
 def _with_files(graph: RawGraph, files: LooseFiles, unknown: str, context: Context) -> RawGraph:

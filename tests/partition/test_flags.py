@@ -101,6 +101,13 @@ def test_a_seed_beside_a_store_draws_its_new_splits(folder):
     assert np.array_equal(again.splits, folder.graph(**files, data_seed=1).splits)
 
 
+def test_rows_without_ids_beside_a_shuffled_table_need_their_order_stated(folder):
+    files = {"edges": EDGES, "features": "id,a\n2,1\n0,2\n3,3\n1,4\n", "labels": np.array([0, 1, 1, 1])}
+    with pytest.raises(DgcnError, match="may follow the ids or the rows"):
+        folder.store(**files)
+    assert folder.graph(**files, id_base=0).labels.tolist() == [0, 1, 1, 1]
+
+
 def test_dividing_features_keeps_their_signs(folder):
     features = np.array([[3, -1], [-2, 1], [0.25, 0.25], [6, 2]], np.float32)
     divided = folder.graph(edges=ENDS, features=features, divide_features=True).features

@@ -81,6 +81,17 @@ def test_weights_without_a_sound_list_are_refused(ranks, split, tmp_path, damage
     assert cause in attempt(ranks, 2, tmp_path / "second", *split[0], "--init-from", file.parent).error
 
 
+def test_a_copy_of_the_weights_brings_its_past_along(ranks, split, tmp_path):
+    (flags, first), copy = split, shutil.copy(split[1] / "model.safetensors", tmp_path / "copy.safetensors")
+    withheld = len(members(1, "val") & members(0, "train"))
+    assert train_on(ranks, 2, tmp_path / "a", *flags, "--split", 1, "--init-from", copy)["withheld"]["val"] == withheld
+    other = [*TABLES.store(tmp_path, rows=range(200)), *SMALL, "--init-from", copy]
+    assert "put the seen.safetensors of its run beside it" in attempt(ranks, 2, tmp_path / "b", *other).error
+    shutil.copy(first / "seen.safetensors", tmp_path)
+    train_on(ranks, 2, tmp_path / "b", *other)
+    assert roles(ranks, tmp_path / "b")["test"] <= members(0, "test")
+
+
 def test_renumbered_vertices_are_known_by_their_features(ranks, tmp_path):
     train_on(ranks, 1, tmp_path / "first", *TABLES.store(tmp_path / "all", name=int), *SMALL)
     shifted = TABLES.files(tmp_path / "shifted", rows=range(1, 240), name=lambda row: row - 1)

@@ -1,6 +1,7 @@
 """Everyday units, signed features and class names do not decide what is learned or reported."""
 
 import importlib.util
+import shutil
 
 import numpy as np
 import pytest
@@ -108,7 +109,8 @@ def test_other_graphs_and_later_jobs_use_the_runs_scaling(ranks, prices, tmp_pat
     flags, run, _ = prices
     other = TABLES.files(tmp_path / "other", rows=range(150), income=INCOME + 9000, label=PRICE)
     apart = tmp_path / "weights.safetensors"
-    apart.write_bytes((run / "model.safetensors").read_bytes())
+    shutil.copy(run / "model.safetensors", apart)
+    shutil.copy(run / "seen.safetensors", tmp_path)
     for name, origin in (("run", run), ("file", apart)):
         start = [*other, "--task", "regression", "--hidden", 32, "--epochs", 0, "--init-from", origin]
         train_on(ranks, 2, tmp_path / name, *start)
@@ -157,13 +159,16 @@ def test_classes_that_cannot_be_learned_or_named_are_refused(ranks, fraud, tmp_p
 
 
 def test_cagnets_preset_learns_on_signed_features(ranks, tmp_path):
-    rng, tables, raw = np.random.default_rng(0), Tables.draw(3000, shares=[1 / 41] * 41), tmp_path / "Reddit/raw"
-    features = rng.normal(size=(41, 602))[tables.group] * 0.5 + rng.normal(size=(3000, 602))
+    rng, count, raw = np.random.default_rng(0), 3000, tmp_path / "Reddit/raw"
+    labels = rng.integers(0, 41, count)
+    features = rng.normal(size=(41, 602))[labels] * 0.5 + rng.normal(size=(count, 602))
     features = (features - features.mean(0)) / features.std(0)
+    sources, members = rng.integers(0, count, 30_000), [np.flatnonzero(labels == label) for label in range(41)]
+    targets = [rng.choice(members[labels[u]]) if rng.random() < 0.75 else rng.integers(count) for u in sources]
     raw.mkdir(parents=True)
-    roles, ends = np.repeat([1, 2, 3], [2000, 300, 700]), np.array(tables.edges).T
-    np.savez(raw / "reddit_data.npz", feature=features, label=tables.group, node_types=roles)
-    scipy.sparse.save_npz(raw / "reddit_graph.npz", scipy.sparse.coo_matrix((np.ones(len(ends.T)), ends), (3000, 3000)))
+    np.savez(raw / "reddit_data.npz", feature=features, label=labels, node_types=np.repeat([1, 2, 3], [2000, 300, 700]))
+    adjacency = scipy.sparse.coo_matrix((np.ones(len(sources)), (sources, targets)), (count, count))
+    scipy.sparse.save_npz(raw / "reddit_graph.npz", adjacency)
     flags = ["--preset", "cagnet", "--graphname=Reddit", "--root", tmp_path, "--epochs=100", "--midlayer=16"]
     assert train_on(ranks, 4, tmp_path / "run", *flags)["test_accuracy"] > 0.95
     stored = Dense.of(open_store(read_record(tmp_path / "run")["store"])).features
