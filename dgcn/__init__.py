@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from dgcn.grid import Grid
     from dgcn.nn.convert import convert
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CommunicationError",

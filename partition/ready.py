@@ -52,11 +52,11 @@ def settled_flags(store: Store) -> dict[str, Any]:
 
 
 def _drawn_in_format_1(store: Store) -> dict[str, Any]:
-    """Only its notes tell, and they give counts in place of the fractions."""
+    """Only its notes tell, and they do not give the fractions."""
     notes = "\n".join(store.notes)
-    draw = re.search(r"^drew (?:stratified )?splits with seed (\d+): (.*)$", notes, re.MULTILINE)
+    draw = re.search(r"^drew (?:stratified )?splits with seed (\d+): ", notes, re.MULTILINE)
     return {
         "data_seed": int(draw[1]) if draw else store.schema["features"]["random_seed"] or 0,
         "random_labels": store.facts.num_classes if "the labels are random (" in notes else None,
-        "split_fractions": draw and draw[2],
+        "split_fractions": draw and "unknown",
     }

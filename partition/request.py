@@ -79,6 +79,11 @@ class GraphRequest:
     legacy: bool = False
     """For a stored run of format 1: draw by row, as it did, and let pass the flags that it ignored."""
 
+    def __post_init__(self) -> None:
+        """One list is kept as text and several as a list, so that equal requests are equal in JSON too."""
+        lists = self.edge_lists
+        object.__setattr__(self, "edges", lists[0] if len(lists) == 1 else lists or None)
+
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace | Mapping[str, Any]) -> GraphRequest:
         request = options_from(cls, arguments)
@@ -113,8 +118,7 @@ class GraphRequest:
         }
         if self.graph and self.is_path(self.graph):
             moved["graph"] = paths[self.graph]
-        edges = [paths[text] for text in self.edge_lists]
-        return replace(self, **moved, edges=edges[0] if len(edges) == 1 else edges or None)
+        return replace(self, **moved, edges=[paths[text] for text in self.edge_lists])
 
     @property
     def memory_bytes(self) -> int:
