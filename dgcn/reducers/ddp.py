@@ -2,6 +2,7 @@
 
 # No `from __future__ import annotations`: DDP compares the hook's annotations as objects.
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dgcn.reducers.compressor import Compressor, require
 from dgcn.reducers.reducer import Reducer
-from dgcn.reducers.step import check_gradient
+from dgcn.reducers.step import Step, check_gradient
 
 
 class _Steps:
@@ -21,32 +22,40 @@ class _Steps:
     def __init__(self, reducer: Reducer, model: torch.nn.Module) -> None:
         self._reducer = reducer
         self._names: dict[Tensor, str] = {tensor: name for name, tensor in model.named_parameters()}
+        self._step: Step | None = None
         self._launched: list[tuple[Future[Tensor], Tensor, dict[str, Tensor]]] = []
 
     def launch(self, bucket: dist.GradBucket) -> Future[Tensor]:
         reducer, buffer, parameters = self._reducer, bucket.buffer(), bucket.parameters()
         check_gradient(self._names[parameters[0]], buffer)
-        if bucket.index() == 0:
+        if self._step is None or bucket.index() == 0:
             self._step, self._launched = reducer.begin(*reducer.step_mode(None, None)), []
             self._step.may_overwrite = True
+            # DDP may skip buckets of unused parameters, even the last. Its own callback, which waits, runs after ours.
+            if torch._C._current_graph_task_id() != -1:
+                torch.autograd.Variable._execution_engine.queue_callback(partial(self._end_of_backward, self._step))
         pairs = zip(parameters, bucket.gradients(), strict=True)
         gradients = {self._names[parameter]: _laid_out_like(parameter, view) for parameter, view in pairs}
         self._step.launch(gradients, bucket.is_last())
         future: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
         self._launched.append((future, buffer, gradients))
         if bucket.is_last():  # DDP waits for no future before this
-            self._finish()
+            self._finish(self._step)
         return future
 
-    def _finish(self) -> None:
-        sums = self._step.finish()
+    def _end_of_backward(self, step: Step) -> None:
+        if step is self._step:
+            step.launch({}, last=True)
+            self._finish(step)
+
+    def _finish(self, step: Step) -> None:
+        sums = step.finish()
         for future, buffer, gradients in self._launched:
             for name, view in gradients.items():
                 if sums[name].data_ptr() != view.data_ptr():
                     view.copy_(sums[name])
             future.set_result(buffer)
-        self._launched = []
-        del self._step
+        self._step, self._launched = None, []
 
 
 def _laid_out_like(parameter: Tensor, view: Tensor) -> Tensor:
