@@ -68,7 +68,8 @@ class Aggregator:
         require(bool(self._parameters), "the model has no trainable parameters")
         self._overlap = overlap
         self._double_buffer = double_buffer
-        self._alone = reducer.group.size == 1 and isinstance(reducer.compressor, Dense) and not double_buffer
+        plain = isinstance(reducer.compressor, Dense) and not (double_buffer or time_every)
+        self._alone = plain and reducer.group.size == 1
         """The local gradients are the sums, and need not even be copied."""
         self._report_unused = report_unused
         self._time_every = time_every
@@ -89,6 +90,8 @@ class Aggregator:
     def begin(self, header: Header | None = None, *, flush: bool | None = None, aggregate: bool | None = None) -> None:
         """Call it before backward. `flush` and `aggregate` are as in `Reducer.reduce`."""
         require(self._backward is None, "begin() was called twice without finish()")
+        if not self._double_buffer:
+            self._require_drained("start a step")  # a loaded state may have brought sums with it
         if self._cap != self.reducer.bucket_bytes:
             self._plan()
         header = header or Header()
@@ -147,6 +150,18 @@ class Aggregator:
         ready, self._ready = self._ready, None
         return ready
 
+    def send_deferred(self) -> Aggregate | None:
+        """After `drain`: if the last step was deferred, the sums that it would have given, and otherwise None."""
+        self._require_drained("send the deferred gradients")
+        if not self.reducer.deferred:
+            return None
+        step = self.reducer.begin(*self.reducer.step_mode(None, True))
+        step.memory_only = True
+        for bucket in self._buckets:
+            zeros = {name: torch.zeros_like(self._parameters[name]) for name in bucket}
+            step.launch(zeros, last=bucket is self._buckets[-1])
+        return Aggregate(step.finish(), Header())
+
     def apply(self, aggregate: Aggregate | None) -> bool:
         """Make the sums the parameters' `.grad`; return whether the optimiser should step."""
         if aggregate is None or not aggregate.gradients:
@@ -156,9 +171,12 @@ class Aggregator:
             parameter.grad = total if parameter.is_contiguous() else torch.empty_like(parameter).copy_(total)
         return True
 
-    def check_replicas(self) -> None:
-        """Compare checksums of all parameters, and raise on every rank with the names of those that differ."""
-        compare_replicas(self.reducer.group, self._model.named_parameters())
+    def check_replicas(self, tolerance: float = 0.0) -> None:
+        """Compare checksums of all parameters, and raise on every rank with the names of those that differ.
+
+        A parameter may be as far from rank 0's as `tolerance` times its norm.
+        """
+        compare_replicas(self.reducer.group, dict(self._model.named_parameters()), tolerance)
 
     def reset(self) -> None:
         """Forget residuals, momentum and warm starts."""
@@ -198,7 +216,7 @@ class Aggregator:
         return state
 
     def load_state_dict(self, state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> None:
-        """As `Reducer.load_state_dict`."""
+        """As `Reducer.load_state_dict`. Without double buffering, `drain` and apply the saved sums before going on."""
         self._require_drained("load a state")
         own = own_state(state, self.reducer.group.rank)
         ready = self._read_pending(own) if "header" in own else None
@@ -206,8 +224,6 @@ class Aggregator:
         self._ready = ready
 
     def _read_pending(self, state: Mapping[str, Tensor]) -> Aggregate:
-        if not self._double_buffer:
-            raise DataError("the saved state holds a double-buffered step, so it needs double buffering to go on")
         saved = {key.removeprefix("pending/"): state[key] for key in state if key.startswith("pending/")}
         if saved and _shapes(saved.items()) != _shapes(self._parameters.items()):
             raise DataError("the saved state's pending gradients belong to another model")

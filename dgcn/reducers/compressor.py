@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -85,6 +85,19 @@ class Compressor(ABC):
     @abstractmethod
     def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
         """Yield the same requests on every rank, and return the result. x is a contiguous float32 copy."""
+
+
+@dataclass
+class Sparing(Compressor):
+    """Leaves tensors of fewer than `min_numel` elements to the exact sum."""
+
+    min_numel: int = field(default=0, kw_only=True)
+
+    def accepts(self, shape: torch.Size) -> bool:
+        return shape.numel() >= self.min_numel
+
+    def check(self, size: int) -> None:
+        require(self.min_numel >= 0, f"min_numel must not be negative, but is {self.min_numel}")
 
 
 def require(condition: bool, message: str) -> None:

@@ -22,6 +22,7 @@ _COLUMNS_PER_K = 4
 @dataclass
 class _Sparse(MomentumCorrected):
     k: int | None = None
+    min_k: int = 1
     half: bool = False
 
     @property
@@ -30,7 +31,10 @@ class _Sparse(MomentumCorrected):
 
     def check(self, size: int) -> None:
         super().check(size)
-        check_k(self.k)
+        check_k(self.k, self.min_k)
+
+    def _count(self, v: Tensor) -> int:
+        return how_many(len(v), self.k, self.min_k)
 
     def _fetch(self, v: Tensor, indices: Tensor, context: Context, keep: int | None = None) -> Exchange[Result]:
         """The exact sum at indices that all ranks agree on, or the `keep` largest of it."""
@@ -51,7 +55,7 @@ class Sketched(_Sparse):
     rows: int = 5
     columns: int | None = None
     p1: int = 0
-    p2: int = 0
+    p2: int = 4
     blocks: int = 1
 
     def check(self, size: int) -> None:
@@ -61,9 +65,13 @@ class Sketched(_Sparse):
             require(value is None or least <= value < PRIME, f"{name} must be from {least} to {PRIME - 1}, not {value}")
 
     def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
-        k = how_many(len(x), self.k)
+        k = self._count(x)
+        columns, floored = self.columns or _COLUMNS_PER_K * k, k > how_many(len(x), self.k)
+        if floored and not self.columns and self.rows * columns + self.p2 * k >= len(x):
+            # The floor on k has made the sketch of a small model dearer than its exact sum.
+            return _largest((yield from sum_in(self._dtype, x, context.size)), k)
         if context.cache.get("count") != len(x):
-            shape = (len(x), self.rows, self.columns or _COLUMNS_PER_K * k, self.blocks)
+            shape = (len(x), self.rows, columns, self.blocks)
             context.cache.update(count=len(x), sketch=CountSketch(*shape, context.shared_generator("hashes"), x.device))
         sketch: CountSketch = context.cache["sketch"]
         # A new rotation in every step. Without it, the same collisions would mislead the same coordinates for ever.
@@ -78,7 +86,7 @@ class Sketched(_Sparse):
 @dataclass
 class TrueTopK(_Sparse):
     def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
-        return _largest((yield from sum_in(self._dtype, x, context.size)), how_many(len(x), self.k))
+        return _largest((yield from sum_in(self._dtype, x, context.size)), self._count(x))
 
 
 @dataclass
@@ -90,7 +98,7 @@ class LocalTopK(_Sparse):
         require(0 <= self.p2 <= size, f"p2 must be from 0 to the number of ranks, {size}, not {self.p2}")
 
     def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
-        k = how_many(len(x), self.k)
+        k = self._count(x)
         own = top_indices(x, k)
         total = yield from sum_sparse(x, own, self._dtype)
         if not self.p2:
@@ -107,7 +115,7 @@ class CandidateTopK(_Sparse):
         require(self.p2 >= 1, f"p2 must be at least 1, not {self.p2}")
 
     def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
-        k = how_many(len(x), self.k)
+        k = self._count(x)
         candidates = yield from sum_sparse(x, top_indices(x, self.p2 * k), self._dtype)
         return (yield from self._fetch(x, top_indices(candidates, k), context))
 
@@ -115,7 +123,7 @@ class CandidateTopK(_Sparse):
 @dataclass
 class RandomK(_Sparse):
     def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
-        return (yield from self._fetch(x, random_indices(len(x), how_many(len(x), self.k), context), context))
+        return (yield from self._fetch(x, random_indices(len(x), self._count(x), context), context))
 
 
 @dataclass

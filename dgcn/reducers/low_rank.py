@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dgcn.reducers.compressor import Compressor, Context, Result, require
+from dgcn.reducers.compressor import Context, Result, Sparing, require
 from dgcn.reducers.wire import Exchange, Sum, sum_in_two_hops
 
 
@@ -19,8 +19,8 @@ def _sum_factor(factor: Tensor, context: Context, preliminary: bool) -> Exchange
 
 
 @dataclass
-class LowRank(Compressor):
-    rank: int = 1
+class LowRank(Sparing):
+    rank: int = 4
     """Of the approximation, not of the process."""
     warm_start: bool = True
 
@@ -28,9 +28,10 @@ class LowRank(Compressor):
     spreads_non_finite = True
 
     def accepts(self, shape: torch.Size) -> bool:
-        return len(shape) > 1
+        return len(shape) > 1 and super().accepts(shape)
 
     def check(self, size: int) -> None:
+        super().check(size)
         require(self.rank >= 1, f"rank must be at least 1, not {self.rank}")
 
     def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:

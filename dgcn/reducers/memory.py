@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from dgcn.reducers.compressor import Compressor, Result, require
+from dgcn.reducers.compressor import Compressor, Result, Sparing, require
 
 State = dict[str, Tensor]
 """One parameter's entries. A step edits a shallow copy, so that a discarded step leaves no trace."""
@@ -35,6 +35,11 @@ class Memory:
     decays: dict[str, tuple[Tensor, float]] = field(default_factory=dict)
     """θ and λ by name, as taken over from an optimiser."""
 
+    @property
+    def does_optimisers_work(self) -> bool:
+        """Whether each step must be exactly one update."""
+        return any(decay for _, decay in self.decays.values())
+
     def compensate(self, name: str, gradient: Tensor, state: State) -> Tensor:
         """What to send, which may be `gradient` itself. The old residual leaves `state`."""
         return self._decayed(name, gradient)
@@ -47,13 +52,13 @@ class Memory:
         """Store what the compressor left of x, the concatenation of `gradients` after compensation."""
 
 
-def _with_residual(tensor: Tensor, state: State) -> Tensor:
+def with_residual(tensor: Tensor, state: State) -> Tensor:
     return tensor + state.pop(RESIDUAL) if RESIDUAL in state else tensor
 
 
 class ErrorFeedback(Memory):
     def compensate(self, name: str, gradient: Tensor, state: State) -> Tensor:
-        return _with_residual(self._decayed(name, gradient), state)
+        return with_residual(self._decayed(name, gradient), state)
 
     def keep(self, x: Tensor, result: Result, gradients: Mapping[str, Tensor], states: Mapping[str, State]) -> None:
         residual = result.residual
@@ -66,24 +71,25 @@ class ErrorFeedback(Memory):
 
 
 @dataclass
-class MomentumCorrected(Compressor):
+class MomentumCorrected(Sparing):
     """The options that the Sketched-SGD family shares."""
 
     momentum: float = 0.0
     compress_biases: bool = False
-    min_numel: int = 0
     accumulate_error: bool = True
     flush: bool = False
     aggregate: bool = True
+    take_adam_decay: bool = True
+    """Off leaves Adam its weight decay, which is how runs of format 1 were trained."""
 
     flat = True
 
     def accepts(self, shape: torch.Size) -> bool:
-        return (self.compress_biases or len(shape) > 1) and shape.numel() >= self.min_numel
+        return (self.compress_biases or len(shape) > 1) and super().accepts(shape)
 
     def check(self, size: int) -> None:
+        super().check(size)
         require(0 <= self.momentum < 1, f"momentum must be in [0, 1), not {self.momentum}")
-        require(self.min_numel >= 0, f"min_numel must not be negative, but is {self.min_numel}")
         require(self.aggregate or not self.flush, "flush sends everything, so it cannot go with aggregate=false")
 
 
@@ -96,6 +102,10 @@ class CorrectedMomentum(ErrorFeedback):
     momenta: dict[str, float] = field(default_factory=dict)
     """μ by name, as taken over from an optimiser."""
 
+    @property
+    def does_optimisers_work(self) -> bool:
+        return super().does_optimisers_work or any(self.momenta.values())
+
     def compensate(self, name: str, gradient: Tensor, state: State) -> Tensor:
         u = self._decayed(name, gradient)
         if momentum := self.momenta.get(name, self.momentum):
@@ -103,7 +113,7 @@ class CorrectedMomentum(ErrorFeedback):
             state[MOMENTUM] = u.clone(memory_format=torch.contiguous_format)
         if not self.accumulate:
             state.pop(RESIDUAL, None)
-        return _with_residual(u, state)
+        return with_residual(u, state)
 
     def keep(self, x: Tensor, result: Result, gradients: Mapping[str, Tensor], states: Mapping[str, State]) -> None:
         if not self.accumulate:

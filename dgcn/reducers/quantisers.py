@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dgcn.reducers.codings import MOST_BITS, Coding, Signed, sum_levels
-from dgcn.reducers.compressor import Compressor, Context, Result, require
+from dgcn.reducers.compressor import Compressor, Context, Result, Sparing, require
 from dgcn.reducers.grids import Grid, Norm, in_units_of, round_to, scale_of, top_level
 from dgcn.reducers.wire import Exchange, Gather, Max, Min, as_bytes, from_bytes, gather_uneven
 
@@ -48,7 +48,7 @@ class LocalScale(Compressor):
 
 
 @dataclass
-class SharedScale(Compressor):
+class SharedScale(Sparing):
     """All ranks use the largest of their scales, so their levels can be summed as they are."""
 
     bits: int = 8
@@ -61,6 +61,7 @@ class SharedScale(Compressor):
     spreads_non_finite = True
 
     def check(self, size: int) -> None:
+        super().check(size)
         _check_bits(self.bits)
 
     def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,9 +49,11 @@ class Reducer:
         require(pack_bytes >= 0, f"the packing threshold must not be negative, but is {pack_bytes}")
         require(max_in_flight >= 1, f"at least one bucket must be allowed in flight, not {max_in_flight}")
         require(timeout is None or 0 < timeout < math.inf, f"the timeout must be positive, not {timeout}")
-        name, self.compressor = build_compressor(spec)
+        name, resolved, self.compressor = build_compressor(spec)
         self.name: str = name
         """The preset's canonical name."""
+        self.spec: str = resolved
+        """With every option spelled out, so that `make_reducer` builds the same compressor whatever its defaults."""
         self.group: Communicator = communicator_for(group, timeout)
         try:
             self.compressor.check(self.group.size)
@@ -68,6 +71,8 @@ class Reducer:
         self.memory = memory_for(self.compressor, 1.0 if average else 1 / self.group.size)
         self.totals = Statistics()
         self.compressed_steps = 0
+        self.deferred = False
+        """The last step's gradients wait in the memory."""
         self.states: dict[str, State] = {}
         self.caches: dict[str, dict[str, Any]] = {}
         self.open_step: Step | None = None
@@ -150,17 +155,19 @@ class Reducer:
     def take_over(self, optimizer: torch.optim.Optimizer, parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
         """Make sure that momentum and weight decay are applied once; call it before the first step.
 
-        A momentum-corrected preset takes both from each group of an SGD optimiser, and sets them to zero there. The
-        other lossy presets take Adam's L2 decay in the same way. Everything else stays with the optimiser.
+        A momentum-corrected preset takes both from each group of an SGD optimiser, and sets them to zero there. Every
+        lossy reducer takes Adam's L2 decay in the same way. Everything else stays with the optimiser.
         """
         memory, groups = self.memory, optimizer.param_groups
-        if isinstance(memory, CorrectedMomentum):
-            require(not memory.momentum, f"reducer {self.name}: give the momentum to the optimiser, not the reducer")
-            groups = groups if isinstance(optimizer, torch.optim.SGD) else []
+        takes_adam_decay = not self.exact
+        if isinstance(self.compressor, MomentumCorrected):
+            own_momentum, takes_adam_decay = self.compressor.momentum, self.compressor.take_adam_decay
+            require(not own_momentum, f"reducer {self.name}: give the momentum to the optimiser, not the reducer")
+        if self.momentum_corrected and isinstance(optimizer, torch.optim.SGD):
             for unsupported in ("nesterov", "dampening", "maximize"):
                 used = any(group.get(unsupported) for group in groups)
                 require(not used, f"reducer {self.name} cannot apply SGD's {unsupported}")
-        elif isinstance(optimizer, torch.optim.Adam) and not self.exact:
+        elif isinstance(optimizer, torch.optim.Adam) and takes_adam_decay:
             # Where a step delivers no gradient, Adam would scale the decay alone up to a step of full length.
             groups = [group for group in groups if not (group.get("decoupled_weight_decay") or group["maximize"])]
         else:
@@ -169,16 +176,23 @@ class Reducer:
         names = {parameter: name for name, parameter in parameters}
         known = all(parameter in names for group in groups for parameter in group["params"])
         require(known, "the optimiser has parameters that were not named to the reducer")
+        taken = []
         for group in groups:
+            position = next(at for at, each in enumerate(optimizer.param_groups) if each is group)
             memory.decays.update((names[weights], (weights, group["weight_decay"])) for weights in group["params"])
-            group["weight_decay"] = 0
-            if isinstance(memory, CorrectedMomentum):
+            taken.append((position, "weight_decay"))
+            if isinstance(memory, CorrectedMomentum) and isinstance(optimizer, torch.optim.SGD):
                 memory.momenta.update((names[weights], group["momentum"]) for weights in group["params"])
-                group["momentum"] = 0
+                taken.append((position, "momentum"))
+        for position, key in taken:
+            optimizer.param_groups[position][key] = 0
+        if taken:
+            optimizer.register_step_pre_hook(partial(_refuse_twice, self.name, taken))
 
     def reset(self) -> None:
         """Forget residuals, momentum and warm starts."""
         self.require_idle("reset")
+        self.deferred = False
         self.states.clear()
         self.caches.clear()
 
@@ -187,7 +201,8 @@ class Reducer:
         totals = self.totals
         fraction = totals.compressed_bytes / totals.gradient_bytes if totals.gradient_bytes else 0.0
         free = self.max_in_flight - (self.open_step.in_flight if self.open_step else 0)
-        return {"reducer": self.name, **asdict(totals), "compressed_fraction": fraction, "free_slots": free}
+        names = {"reducer": self.name, "spec": self.spec}
+        return {**names, **asdict(totals), "compressed_fraction": fraction, "free_slots": free}
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of this rank's state: tensors only, keyed by parameter."""
@@ -240,6 +255,13 @@ class Reducer:
             if key in state and state[key].shape != like.shape:
                 raise UsageError(f"{name!r} has shape {list(like.shape)}, but its {key} has {list(state[key].shape)}")
         return {key: value.to(like.device) for key, value in state.items()}
+
+
+def _refuse_twice(name: str, taken: list[tuple[int, str]], optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """A scheduler or a loaded state may set again what `take_over` set to zero."""
+    for position, key in taken:
+        if optimizer.param_groups[position][key]:
+            raise UsageError(f"the optimiser's {key} was set after reducer {name} took it over, and would apply twice")
 
 
 def _is_option(value: Any) -> bool:

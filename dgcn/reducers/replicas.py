@@ -46,17 +46,33 @@ def require_agreement(group: Communicator, facts: Mapping[str, str]) -> None:
         raise UsageError(f"the ranks disagree: {key} is {ours} on rank 0 but {theirs} on rank {rank}")
 
 
-def compare_replicas(group: Communicator, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Raise on every rank, naming the tensors whose bits differ from rank 0's."""
+def compare_replicas(group: Communicator, tensors: Mapping[str, Tensor], tolerance: float) -> None:
+    """Raise on every rank, naming the tensors that are further from rank 0's than this share of their norm."""
+    if group.size == 1:
+        return
     checksums = {
         name: hashlib.blake2b(as_bytes(tensor.detach()).cpu().numpy().data, digest_size=16).hexdigest()
-        for name, tensor in tensors
+        for name, tensor in tensors.items()
     }
-    differences = _differences(group, checksums)
-    if differences:
-        rank = differences[0][1]
-        names = ", ".join(name for name, other, _, _ in differences if other == rank)
-        raise DgcnError(f"the replicas have diverged: rank {rank} differs from rank 0 in {names}")
+    differing = {name for name, *_ in _differences(group, checksums)}
+    if not differing:
+        return
+    own = [name for name, tensor in tensors.items() if name in differing and _is_apart(group, tensor, tolerance)]
+    for rank, names in enumerate(gather_json(group, own)):
+        if names:
+            raise DgcnError(f"the replicas have diverged: rank {rank} differs from rank 0 in {', '.join(names)}")
+
+
+def _is_apart(group: Communicator, tensor: Tensor, tolerance: float) -> bool:
+    """Collective: whether this rank's tensor is too far from rank 0's."""
+    own, first = tensor.detach(), tensor.detach().clone()
+    broadcast_from_first(group, [first])
+    if not tolerance:
+        return not torch.equal(as_bytes(own), as_bytes(first))
+    if not torch.equal(own.isfinite(), first.isfinite()):
+        return True
+    own, first = (each.double().nan_to_num(0, 0, 0) for each in (own, first))
+    return bool((own - first).norm() > tolerance * first.norm())
 
 
 @torch.no_grad()

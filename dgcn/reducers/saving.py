@@ -40,6 +40,7 @@ def save(reducer: Reducer) -> dict[str, Tensor]:
         "ranks": reducer.group.size,
         "seed": reducer.seed,
         "compressed_steps": reducer.compressed_steps,
+        "deferred": reducer.deferred,
         # Left out, because it depends on timing and equal runs should save equal states.
         "totals": {**asdict(reducer.totals), "slow_buckets": 0},
     }
@@ -60,7 +61,7 @@ def own_state(state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]], rank
 def load(reducer: Reducer, state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> None:
     size = reducer.group.size
     own = own_state(state, reducer.group.rank)
-    name, ranks, seed, compressed_steps, totals = _about(own)
+    name, ranks, seed, compressed_steps, totals, deferred = _about(own)
     entries = {key: value for key, value in own.items() if key.startswith(_PREFIX)}
     if entries and name != reducer.name:
         raise DataError(f"the saved state holds the memory of reducer {name}, which {reducer.name} cannot take over")
@@ -77,14 +78,16 @@ def load(reducer: Reducer, state: Mapping[str, Tensor] | Sequence[Mapping[str, T
         states.setdefault(parameter, {})[entry] = detached(value)
     reducer.states, reducer.caches = states, {}
     reducer.seed, reducer.compressed_steps, reducer.totals = seed, compressed_steps, totals
+    reducer.deferred = deferred
 
 
-def _about(state: Mapping[str, Tensor]) -> tuple[str, int, int, int, Statistics]:
+def _about(state: Mapping[str, Tensor]) -> tuple[str, int, int, int, Statistics, bool]:
     try:
         about = read_json(state["reducer"])
         if about["version"] == VERSION:
             totals = Statistics(**about["totals"])
-            return about["reducer"], about["ranks"], about["seed"], about["compressed_steps"], totals
+            deferred = about.get("deferred", False)  # the first release did not record it
+            return about["reducer"], about["ranks"], about["seed"], about["compressed_steps"], totals, deferred
     except (KeyError, TypeError, ValueError) as error:
         raise DataError("this is not a reducer's state, or it is damaged") from error
     raise DataError(f"the reducer state has version {about['version']}, and this dgcn reads version {VERSION}")

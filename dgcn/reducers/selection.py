@@ -14,15 +14,16 @@ DEFAULT_RATIO = 0.01
 _SAMPLE = 2**14
 
 
-def check_k(k: int | None) -> None:
+def check_k(k: int | None, min_k: int) -> None:
     require(k is None or k >= 1, f"k must be at least 1, not {k}")
+    require(min_k >= 1, f"min_k must be at least 1, not {min_k}")
 
 
-def how_many(count: int, k: int | None, ratio: float = DEFAULT_RATIO) -> int:
-    """k, or else that share of `count`: at least one, and at most all."""
+def how_many(count: int, k: int | None, min_k: int = 1, ratio: float = DEFAULT_RATIO) -> int:
+    """k, or else that share of `count`: at least `min_k`, and at most all."""
     require(count < 2**31 - 1, f"{count} elements are too many for 32-bit indices")
     # The ratio as it was written: in floats, 0.29 × 100 is below 29.
-    return min(count, max(1, int(Fraction(str(ratio)) * count) if k is None else k))
+    return min(count, max(min_k, int(Fraction(str(ratio)) * count) if k is None else k))
 
 
 def top_indices(x: Tensor, k: int) -> Tensor:

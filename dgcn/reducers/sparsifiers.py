@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dgcn.reducers.compressor import Compressor, Context, Result, require
+from dgcn.reducers.compressor import Compressor, Context, Result, Sparing, require
 from dgcn.reducers.quantisers import MultiScale, SharedScale
 from dgcn.reducers.selection import (
     DEFAULT_RATIO,
@@ -24,29 +24,32 @@ from dgcn.reducers.wire import Exchange, as_bytes, from_bytes, pass_along
 
 
 @dataclass
-class TopK(Compressor):
+class TopK(Sparing):
     k: int | None = None
     ratio: float = DEFAULT_RATIO
     flat: bool = False
+    min_k: int = 1
 
     error_feedback = True
     spreads_non_finite = True
 
     def check(self, size: int) -> None:
-        check_k(self.k)
+        super().check(size)
+        check_k(self.k, self.min_k)
         require(0 < self.ratio <= 1, f"ratio must be in (0, 1], not {self.ratio}")
 
     def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
         x = x.view(-1)
-        indices = top_indices(x, how_many(len(x), self.k, self.ratio))
+        indices = top_indices(x, how_many(len(x), self.k, self.min_k, self.ratio))
         return Result((yield from sum_sparse(x, indices)), indices=indices)
 
 
 @dataclass
-class _RandomSubset(Compressor):
+class _RandomSubset(Sparing):
     """Shared random coordinates, which a quantiser then sums."""
 
     k: int | None = None
+    min_k: int = 1
     rescale: bool = False
 
     flat = True
@@ -55,11 +58,12 @@ class _RandomSubset(Compressor):
     def quantiser(self) -> Compressor: ...
 
     def check(self, size: int) -> None:
-        check_k(self.k)
+        super().check(size)
+        check_k(self.k, self.min_k)
         self.quantiser().check(size)
 
     def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
-        k = how_many(len(x), self.k)
+        k = how_many(len(x), self.k, self.min_k)
         indices = random_indices(len(x), k, context)
         values = (yield from self.quantiser().exchange(x[indices], context)).total
         return Result(scattered(values * -(-len(x) // k) if self.rescale else values, indices, len(x)))
@@ -82,27 +86,31 @@ class RandomTwoScale(_RandomSubset):
 
 
 @dataclass
-class SparseRing(Compressor):
+class SparseRing(Sparing):
     """Each segment collects the ranks' entries on one lap of the ring, and is handed round on a second."""
 
     k: int | None = 4
     """Of each block; None sends everything."""
     block: int = 512
+    min_k: int = 1
+    """Of the whole tensor."""
 
     error_feedback = True
     spreads_non_finite = True
 
     def check(self, size: int) -> None:
-        check_k(self.k)
+        super().check(size)
+        check_k(self.k, self.min_k)
         require(self.block >= 1, f"block must be at least 1, not {self.block}")
 
     def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
         x, rank, size = x.view(-1), context.rank, context.size
-        k = how_many(len(x), min(self.k or self.block, self.block))
-        indices = top_indices_per_block(x, k, self.block)
+        floor = -(-self.min_k * self.block // len(x)) if self.min_k > 1 else 1  # a whole block's share of min_k
+        k = min(max(self.k or self.block, floor), self.block)
+        indices = top_indices_per_block(x, how_many(len(x), k), self.block)
         total = scattered(x[indices], indices, len(x))
         segments = total.tensor_split(size)
-        dense = self.k is None or 2 * self.k >= self.block
+        dense = 2 * k >= self.block
         for hop in range(size - 1):
             arrived = yield from pass_along(_encode_segment(segments[(rank - hop) % size], dense))
             _add_segment(segments[(rank - hop - 1) % size], arrived)

@@ -8,11 +8,13 @@ import importlib
 import importlib.util
 import inspect
 import math
+import os
 import sys
 import textwrap
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -23,24 +25,67 @@ from dgcn.reducers.presets import PRESETS, Preset
 
 ENTRY_POINTS = "dgcn.reducers"
 _OPTION_ALIASES = types.MappingProxyType({"reuse_query": "warm_start", "r": "rank", "b": "bits"})
+_FORMAT_1_DEFAULTS = types.MappingProxyType({"powersgd": {"rank": 1}, "sketch": {"p2": 0}})
 
 
-def build_compressor(spec: str | Compressor) -> tuple[str, Compressor]:
-    """The canonical name and the compressor."""
+def build_compressor(spec: str | Compressor) -> tuple[str, str, Compressor]:
+    """The canonical name, the spec with every option resolved, and the compressor."""
     if isinstance(spec, Compressor):
-        return type(spec).__name__, spec
+        kind = type(spec)
+        preset = Preset(kind.__name__, "", "", kind)
+        return preset.name, _resolved(f"{kind.__module__}.{kind.__name__}", preset, spec), spec
+    address, preset, given = _parse(spec)
+    with _naming(preset):
+        compressor = preset.build(given)
+    return preset.name, _resolved(address, preset, compressor), compressor
+
+
+def format_1_spec(spec: str) -> str:
+    """The spec that behaves today as `spec` did in a run of format 1. Users' own classes are not even imported."""
+    name, _, options = (part.strip() for part in spec.partition(":"))
+    if (preset := _built_in(name)) is None:
+        return spec
+    then = {"min_numel": 0, "min_k": 1, "take_adam_decay": False, **_FORMAT_1_DEFAULTS.get(preset.name, {})}
+    then = {key: value for key, value in then.items() if key in preset.options()}
+    with _naming(preset):
+        return _resolved(preset.name, preset, preset.build(then | _parse_options(preset, options)))
+
+
+def _parse(spec: str) -> tuple[str, Preset, dict[str, Any]]:
+    """A name that finds the preset from any folder, the preset, and the options that the spec gives."""
     require(isinstance(spec, str), f"a reducer is given as text such as 'qsgd:bits=4' or a Compressor, not {spec!r}")
     name, _, options = (part.strip() for part in spec.partition(":"))
     if name.endswith(".py"):
         class_name, _, options = (part.strip() for part in options.partition(":"))
         require(class_name.isidentifier(), f"name the class after the file, as in {name}:MyCompressor")
-        preset = _from_class(class_name, _load_file(Path(name).expanduser()), name)
+        path = Path(name).expanduser()
+        address, preset = f"{os.path.abspath(path)}:{class_name}", _from_class(class_name, _load_file(path), name)
+    elif built_in := _built_in(name):
+        address, preset = built_in.name, built_in
     else:
-        preset = _find(name)
+        address, preset = name, _installed(name)
+    with _naming(preset):
+        return address, preset, _parse_options(preset, options)
+
+
+@contextmanager
+def _naming(preset: Preset) -> Iterator[None]:
     try:
-        return preset.name, preset.kind(**{**preset.fixed, **_parse_options(preset, options)})
+        yield
     except UsageError as error:
         raise UsageError(f"reducer {preset.name}: {error}") from None
+
+
+def _resolved(address: str, preset: Preset, compressor: Compressor) -> str:
+    """Leaves out the options of a user's class that no text could set to their value."""
+    options = []
+    for key in preset.options():
+        with suppress(AttributeError, NameError, UsageError):  # NameError: a type hint that cannot be looked up
+            value = getattr(compressor, key)
+            text = _show(value)
+            if "," not in text and _convert(key, text.strip(), typing.get_type_hints(preset.kind)[key]) == value:
+                options.append(f"{key}={text}")
+    return f"{address}:{','.join(options)}" if options else address
 
 
 def describe_reducers() -> str:
@@ -51,26 +96,37 @@ def describe_reducers() -> str:
         lines += [preset.name + (f"  (also {preset.alias})" if preset.alias else ""), f"    {preset.summary}"]
         lines += textwrap.wrap(options, 100, initial_indent="    options: ", subsequent_indent=" " * 13)
     lines += [f"{point.name}\n    installed: {point.value}" for point in entry_points(group=ENTRY_POINTS)]
-    lines.append("\nGive options as NAME:key=value,key=value. Your own compressor: module.Class or file.py:Class.")
+    lines.append(
+        "\nGiving the size (k, ratio, block or rank; else bits) turns the defaults of min_numel and min_k off."
+    )
+    lines.append("Give options as NAME:key=value,key=value. Your own compressor: module.Class or file.py:Class.")
     return "\n".join(lines)
 
 
 def _show(value: Any) -> str:
-    return "/".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+    if isinstance(value, tuple):
+        return "/".join(map(_show, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def _plain(name: str) -> str:
     return name.lower().replace("_", "-").replace(" ", "-")
 
 
-def _find(name: str) -> Preset:
+def _spellings() -> dict[str, Preset]:
+    aliases = {_plain(preset.alias): preset for preset in PRESETS if preset.alias}
+    return aliases | {preset.name: preset for preset in PRESETS}
+
+
+def _built_in(name: str) -> Preset | None:
     # Case decides first, because the aliases QSGD and TernGrad are not the presets qsgd and terngrad.
     aliases = {preset.alias: preset for preset in PRESETS if preset.alias}
-    known = {_plain(alias): preset for alias, preset in aliases.items()} | {preset.name: preset for preset in PRESETS}
     bare = name.replace("Reducer", "", 1)
-    if found := aliases.get(bare) or known.get(_plain(bare)):
-        return found
-    installed = entry_points(group=ENTRY_POINTS)
+    return aliases.get(bare) or _spellings().get(_plain(bare))
+
+
+def _installed(name: str) -> Preset:
+    known, installed = _spellings(), entry_points(group=ENTRY_POINTS)
     for point in installed.select(name=name):
         return dataclasses.replace(_from_class(point.attr, _import(point.module), point.module), name=name)
     module, _, class_name = name.rpartition(".")

@@ -15,7 +15,7 @@ from torch import Tensor
 from dgcn.errors import UsageError
 from dgcn.reducers.compressor import Context, Result
 from dgcn.reducers.flight import Flight
-from dgcn.reducers.memory import MOMENTUM, RESIDUAL, State, split_like
+from dgcn.reducers.memory import MOMENTUM, RESIDUAL, State, split_like, with_residual
 from dgcn.reducers.wire import Exchange, Sum
 
 if TYPE_CHECKING:
@@ -47,6 +47,8 @@ class Step:
         self.aggregate = aggregate
         self.may_overwrite = False
         """The caller has no more use for the gradients that it hands in."""
+        self.memory_only = False
+        """The gradients are zeros that stand for no step at all, so momentum and weight decay do not advance."""
         self.header: Tensor | None = None
         """The sum of the header, once the step is finished."""
         self.seconds: list[float] = []
@@ -95,6 +97,8 @@ class Step:
         if changed and not discard:
             with self._guarded():
                 self._commit(changed)
+        if not discard:
+            reducer.deferred = not self.aggregate
         reducer.totals.steps += 1
         reducer.compressed_steps += self._compressing
         reducer.open_step = None
@@ -141,19 +145,23 @@ class Step:
             exchanges.append(self._compress(_CONCATENATION, joined))
         return exchanges
 
-    def _defer(self, name: str, gradient: Tensor) -> None:
+    def _compensated(self, name: str, gradient: Tensor) -> Tensor:
         state = self._states[name]
-        state[RESIDUAL] = self._reducer.memory.compensate(name, gradient, state).clone()
+        if self.memory_only:
+            return with_residual(gradient, state)
+        return self._reducer.memory.compensate(name, gradient, state)
+
+    def _defer(self, name: str, gradient: Tensor) -> None:
+        self._states[name][RESIDUAL] = self._compensated(name, gradient).clone()
         self._sums[name] = gradient
 
     def _sum_header(self, header: Tensor) -> Exchange[None]:
         self.header = yield Sum(header)
 
     def _sum_exactly(self, name: str, gradient: Tensor) -> Exchange[None]:
-        state = self._states[name]
-        total = yield Sum(self._reducer.memory.compensate(name, gradient, state))
+        total = yield Sum(self._compensated(name, gradient))
         if self._flush:
-            state.pop(MOMENTUM, None)
+            self._states[name].pop(MOMENTUM, None)
         self._deliver(name, total, gradient, self._reducer.average)
 
     def _compress(self, unit: str, gradients: dict[str, Tensor]) -> Exchange[None]:
@@ -178,7 +186,7 @@ class Step:
 
     def _input(self, gradients: dict[str, Tensor]) -> Tensor:
         reducer, compressor = self._reducer, self._reducer.compressor
-        parts = [reducer.memory.compensate(name, tensor, self._states[name]) for name, tensor in gradients.items()]
+        parts = [self._compensated(name, tensor) for name, tensor in gradients.items()]
         if compressor.flat:
             x = torch.cat([part.reshape(-1) for part in parts]).float()
         elif compressor.exact:

@@ -87,9 +87,12 @@ class Synchroniser(Aggregator):
             self._parameters[name].grad = None
         for name, earlier in self._earlier.items():
             self._parameters[name].grad = earlier
+        one_pass_only = stepped and self.reducer.memory.does_optimisers_work
+        repeated = one_pass_only and any(p.grad is not None and p.grad.any() for p in self._parameters.values())
         with torch.no_grad():
             self.apply(sums)
         self._earlier, self._fresh = {}, set()
+        require(not repeated, "accumulating passes would repeat the weight decay or momentum; leave out optimizer=")
         thawed = ", ".join(name for name, tensor in self._frozen.items() if tensor.requires_grad)
         require(not thawed, f"{thawed} became trainable after synchronise(); call it again")
         if stepped:
