@@ -26,7 +26,7 @@ class UpdateOptions:
     double_buffer: bool = False
     aggregate_every: int = 1
     flush_every: int = 0
-    check_replicas_every: int = 0
+    check_replicas_every: int = 32
     time_reduction_every: int = 0
 
     def __post_init__(self) -> None:
@@ -87,5 +87,5 @@ def add_update_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--double-buffer", action="store_true", help="apply each step's gradients one step later")
     add(group, "--aggregate-every", "N", "momentum-corrected reducers: communicate and update every N steps")
     add(group, "--flush-every", "N", "momentum-corrected reducers: send the whole memory every N steps; 0 is never")
-    add(group, "--check-replicas-every", "N", "compare the ranks' weights every N steps; 0 is never")
+    add(group, "--check-replicas-every", "N", "compare the ranks' weights every N steps, and whenever they are saved")
     add(group, "--time-reduction-every", "N", "record each bucket's time every N steps; 0 is never")

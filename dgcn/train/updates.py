@@ -17,6 +17,9 @@ from dgcn.reducers import Aggregate, Aggregator, Header, Reducer, make_reducer
 from dgcn.timing import PhaseTimer
 from dgcn.train.reducer_flags import UpdateOptions
 
+_ROUNDING = 1e-4
+"""How far replicas may be apart, as a share of a parameter's norm: processors of two kinds may round differently."""
+
 # The stock optimisers import torch._dynamo when built and when stepped, which costs each rank over a second and
 # 100 MB. These call the same functional kernels, and override the two methods that would import it.
 
@@ -83,6 +86,10 @@ def checked_reducer(options: UpdateOptions, world: Communicator, seed: int = 0) 
     elif options.aggregate_every > 1 or options.flush_every:
         flag = "--flush-every" if options.flush_every else "--aggregate-every"
         raise UsageError(f"{flag} needs a momentum-corrected reducer such as sketch, and {reducer.name} is not one")
+    joins_all = compressor.flat and compressor.accepts(torch.Size([1]))
+    has_exact_steps = options.dense_warmup or options.flush_every
+    if joins_all and not has_exact_steps and options.bucket_mib < UpdateOptions.bucket_mib:
+        raise UsageError(f"--bucket-mib cannot split the gradients, because {reducer.name} joins them all into one")
     return reducer
 
 
@@ -138,46 +145,60 @@ class Updater:
                 total = sums.header.loss
         self._update(sums)
         if _due(self._steps, options.check_replicas_every):
-            with timer.phase("replica check"):
-                self._aggregator.check_replicas()
+            self._check_replicas()
         return total
 
-    def drain(self) -> None:
-        """Apply the step that double buffering still holds."""
-        with self._timer.phase("gradient reduction"):
-            sums = self._aggregator.drain()
-        self._update(sums)
+    def drain(self) -> bool:
+        """End the run: apply what is double-buffered or deferred, and check the replicas. True if the weights moved."""
+        moved = False
+        for held in (self._aggregator.drain, self._aggregator.send_deferred):
+            with self._timer.phase("gradient reduction"):
+                sums = held()
+            moved |= self._update(sums)
+        self._check_replicas()
+        return moved
 
     def close(self) -> None:
         """Wait for a reduction in flight, drop it, and take the hooks off the model."""
         self._aggregator.drain()
         self._aggregator.close()
 
-    def _update(self, sums: Aggregate | None) -> None:
+    def _update(self, sums: Aggregate | None) -> bool:
         with self._timer.phase("optimiser"):
-            if self._aggregator.apply(sums):
+            if due := self._aggregator.apply(sums):
                 self.optimizer.step()
+        return due
+
+    def _check_replicas(self) -> None:
+        with self._timer.phase("replica check"):
+            self._aggregator.check_replicas(_ROUNDING)
 
     def statistics(self) -> dict[str, Any]:
         return self._aggregator.statistics()
 
     def shared_state(self) -> dict[str, Tensor]:
         """What is the same on all ranks. One rank may call it alone."""
-        state = {"steps": torch.tensor(self._steps)}
+        (group,) = self.optimizer.param_groups
+        # --lr, and what a schedule last made of it: an update that is still held is applied at that rate.
+        rates = torch.tensor([self._options.lr, group["lr"]], dtype=torch.float64)
+        state = {"steps": torch.tensor(self._steps), "rates": rates}
         for name, parameter in self._parameters.items():
             for key, value in self.optimizer.state.get(parameter, {}).items():
                 state[f"{self._options.optimizer}/{key}/{name}"] = value.clone(memory_format=torch.contiguous_format)
         return state
 
     def rank_state(self) -> dict[str, Tensor]:
-        """This rank's own state. All ranks call it together, since it completes a reduction in flight."""
-        return self._aggregator.state_dict()
+        """This rank's own state. Collective: it completes a reduction in flight, and refuses diverged replicas."""
+        state = self._aggregator.state_dict()
+        self._check_replicas()
+        return state
 
     def load_state(self, shared: Mapping[str, Tensor], rank_states: Sequence[Mapping[str, Tensor]]) -> None:
+        """Load the model's weights first: without double buffering, a saved pending update is applied to them here."""
         if "steps" not in shared:
             raise DataError("the checkpoint holds no optimiser state")
         loaded: dict[Tensor, dict[str, Tensor]] = {}
-        for entry in (entry for entry in shared if entry != "steps"):
+        for entry in (entry for entry in shared if entry not in ("steps", "rates")):
             optimizer, key, name = entry.split("/", 2)
             value, parameter = shared[entry], self._parameters.get(name)
             if optimizer != self._options.optimizer:
@@ -190,6 +211,11 @@ class Updater:
         self.optimizer.state.clear()
         self.optimizer.state.update(loaded)
         self._steps = int(shared["steps"])
+        asked, scheduled = shared["rates"].tolist() if "rates" in shared else (0, 0)  # format 1 has none
+        if asked:
+            self.optimizer.param_groups[0]["lr"] = scheduled * (self._options.lr / asked)
+        if not self._options.double_buffer:
+            self._update(self._aggregator.drain())
 
 
 def _due(step: int, every: int) -> bool:
