@@ -30,7 +30,8 @@ from scripts.bench.common import print_table
 
 SHAPE = (2048, 2048)
 TORCH_FP16, TORCH_POWERSGD = "torch's fp16 hook", "torch's PowerSGD hook"
-ON_THE_LINK = ["dense", "fp16", TORCH_FP16, "qsgd-maxnorm:bits=4", "topk-ratio", "powersgd", TORCH_POWERSGD]
+ON_THE_LINK = ["dense", "fp16", TORCH_FP16, "qsgd-maxnorm:bits=4", "topk-ratio"]
+ON_THE_LINK += ["powersgd:rank=1", TORCH_POWERSGD]
 SLACK, SLACK_BYTES = 0.05, 2048
 """For TCP's headers: a share, and so much for each rank and collective."""
 

@@ -16,8 +16,10 @@ from dgcn.reducers import make_reducer
 from dgcn.reducers.presets import PRESETS
 
 NAMES = [preset.name for preset in PRESETS]
+SPECS = {preset.name: f"{preset.name}:" + "".join(f"{key}=1," for key in preset.floors) for preset in PRESETS}
+"""Without the floors, under which these tests' tensors would be summed exactly. More options may follow."""
 CORRECTED = ["sketch", "true-topk", "local-topk", "pkk", "randk", "signum"]
-ERROR_FEEDBACK = [preset.name for preset in PRESETS if preset.kind(**preset.fixed).error_feedback]
+ERROR_FEEDBACK = [SPECS[preset.name] for preset in PRESETS if preset.kind(**preset.fixed).error_feedback]
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 SHAPES = {"first.weight": (16, 25), "first.bias": (16,), "second.weight": (5, 8, 5)}
 

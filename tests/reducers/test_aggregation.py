@@ -47,7 +47,7 @@ def expected_gradients(world, step):
 
 @on_ranks(mpi=True)
 def test_overlapped_equals_synchronous(world):
-    for spec in ("dense", "qsgd-twoscale", "qsgd-elias", "powersgd", "topk-ring", "topk-flat"):
+    for spec in ("dense", "qsgd-twoscale", "qsgd-elias", "powersgd:rank=1", "topk-ring:k=4", "topk-flat:k=3"):
         runs = {}
         for overlap in (True, False):
             model, reducer = small_model(), make_reducer(spec, world, bucket_bytes=0)
@@ -56,7 +56,7 @@ def test_overlapped_equals_synchronous(world):
             model.zero_grad()
             aggregator.begin()
             loss_share(model, world.rank, 1).backward()
-            early = overlap and world.size > 1 and spec != "topk-flat"
+            early = overlap and world.size > 1 and spec != "topk-flat:k=3"
             assert reducer.statistics()["free_slots"] == (0 if early else 4)
             runs[overlap] = aggregator.finish().gradients
             assert reducer.statistics()["most_in_flight"] <= 4
@@ -99,7 +99,7 @@ def test_overlap_is_dropped_if_backward_communicates_at_different_places(world):
 
 @on_ranks(mpi=True)
 def test_double_buffering_delays_every_step_by_one(world):
-    for spec in ("dense", "powersgd", "pkk:momentum=0.5"):
+    for spec in ("dense", "powersgd:rank=1", "pkk:k=2,momentum=0.5"):
         results = {}
         for delayed in (False, True):
             model = small_model()
@@ -119,7 +119,7 @@ def test_double_buffering_delays_every_step_by_one(world):
 def test_a_double_buffered_step_is_saved_and_blocks_resets(world):
     def start():
         model = small_model()
-        return Aggregator(model, make_reducer("topk", world), double_buffer=True), model
+        return Aggregator(model, make_reducer("topk:k=1", world), double_buffer=True), model
 
     unbroken, resumed = start(), start()
     take_step(*unbroken, world.rank, 0, Header(samples=4, loss=0.5, metrics={"hits": (1.0, 2)}))
@@ -133,8 +133,11 @@ def test_a_double_buffered_step_is_saved_and_blocks_resets(world):
     assert ours.header == theirs.header
     assert_same_bits(ours.gradients, theirs.gradients)
     assert_same_bits(resumed[0].drain().gradients, unbroken[0].drain().gradients)
-    with pytest.raises(DataError, match="needs double buffering"):
-        Aggregator(small_model(), make_reducer("topk", world)).load_state_dict(state)
+    unbuffered = Aggregator(small_model(), make_reducer("topk:k=1", world))
+    unbuffered.load_state_dict(state)
+    with pytest.raises(UsageError, match="drain them first"):
+        unbuffered.begin()
+    assert_same_bits(unbuffered.drain().gradients, theirs.gradients)
     assert memory(unbroken[0].reducer)
     unbroken[0].reset()
     assert not memory(unbroken[0].reducer)
@@ -314,7 +317,7 @@ def test_unsupported_gradients_are_refused(gradient, reason):
 
 
 def test_foreign_states_are_refused():
-    reducer = make_reducer("topk")
+    reducer = make_reducer("topk:k=1")
     reducer.reduce(gradients(0))
     state = reducer.state_dict()
     for broken in ({}, {**state, "reducer": state["reducer"][:-3]}):

@@ -138,7 +138,7 @@ def test_top_k_of_a_long_vector_is_exact(kind):
 
 
 def test_k_is_clamped_and_ratios_are_taken_as_written():
-    assert [how_many(100, 500), how_many(7, None), how_many(250, None), how_many(100, None, 0.29)] == [100, 1, 2, 29]
+    assert [how_many(100, 500), how_many(7, None), how_many(250, None), how_many(100, None, 1, 0.29)] == [100, 1, 2, 29]
 
 
 def test_hashes_equal_big_integer_arithmetic():

@@ -7,6 +7,7 @@ from dgcn.errors import UsageError
 from dgcn.reducers import make_reducer, synchronise
 from tests.reducers.support import (
     CORRECTED,
+    SPECS,
     assert_close,
     case,
     exact_sum,
@@ -36,7 +37,7 @@ def test_each_preset_follows_its_definition(world):
         f"local-topk:p2={size},": lambda v: top_k(local(v, k).sum(0), size * k),
         "pkk:p2=3,": lambda v: top_k(local(v, 3 * k).sum(0), k),
         "sketch:p2=2,columns=4000,rows=7,": lambda v: top_k(v.sum(0), k),
-        "sketch:columns=4000,rows=7,blocks=4,": lambda v: top_k(v.sum(0), k),
+        "sketch:p2=0,columns=4000,rows=7,blocks=4,": lambda v: top_k(v.sum(0), k),
     }
     for spec, choose in transmitted.items():
         reducer = make_reducer(f"{spec}k={k},momentum=0.9", world)
@@ -59,7 +60,7 @@ def test_each_preset_follows_its_definition(world):
 def test_a_small_sketch_finds_a_negative_heavy_hitter(world):
     x = 0.01 * gaussian((20, 100), world.rank)
     x[7, 7] = -5
-    for options in ("rows=4", "rows=5,p1=2", "rows=4,blocks=7", "p2=4,half"):
+    for options in ("p2=0,rows=4", "p2=0,rows=5,p1=2", "p2=0,rows=4,blocks=7", "p2=4,half"):
         with case(options):
             total = reduce_one(f"sketch:k=1,columns=100,{options}", world, x, average=True)
             assert total.nonzero().tolist() == [[7, 7]]
@@ -83,7 +84,7 @@ def test_masking_follows_the_transmitted_indices(world):
 def test_exempt_tensors_get_their_dense_sum(world):
     for name in CORRECTED:
         with case(name):
-            reducer = make_reducer(f"{name}:min_numel=201", world)
+            reducer = make_reducer(SPECS[name].replace("min_numel=1,", "") + "min_numel=201", world)
             for step in range(2):
                 sums, expected = reducer.reduce(gradients(world.rank, step)), exact_sum(world, step)
                 assert not torch.allclose(sums.pop("first.weight"), expected.pop("first.weight"))
@@ -95,7 +96,7 @@ def test_exempt_tensors_get_their_dense_sum(world):
 def test_deferred_steps_send_nothing_and_a_flush_sends_everything(world):
     for name in CORRECTED[:-1]:
         with case(name):
-            reducer = make_reducer(f"{name}:momentum=0.5", world)
+            reducer = make_reducer(f"{SPECS[name]}momentum=0.5", world)
             assert_close(reducer.reduce(gradients(world.rank, 0), aggregate=False), gradients(world.rank, 0), 0)
             assert reducer.bytes_sent == 0
             sums = reducer.reduce(gradients(world.rank, 1), flush=True)
@@ -150,3 +151,18 @@ def test_nesterov_and_two_momenta_are_refused():
         synchronise(model, None, "sketch", optimizer=torch.optim.SGD(model.parameters(), 0.1, 0.9, nesterov=True))
     with pytest.raises(UsageError, match="give the momentum to the optimiser"):
         synchronise(model, None, "sketch:momentum=0.9", optimizer=torch.optim.SGD(model.parameters(), 0.1, 0.9))
+
+
+@on_ranks(2)
+def test_what_would_apply_decay_or_momentum_twice_is_refused(world):
+    model = small_model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+    synchronise(model, world, "pkk", optimizer=optimizer)
+    for _ in range(2):
+        optimizer.zero_grad(set_to_none=False)
+        loss_share(model, world.rank).backward()
+    with pytest.raises(UsageError, match="accumulating passes would repeat"):
+        loss_share(model, world.rank).backward()
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)  # which sets the momentum too
+    with pytest.raises(UsageError, match="momentum was set after reducer pkk took it over"):
+        optimizer.step()

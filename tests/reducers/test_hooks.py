@@ -11,6 +11,7 @@ from dgcn.errors import UsageError
 from dgcn.reducers import make_reducer, register_ddp_hook, synchronise
 from tests.reducers.support import (
     NAMES,
+    SPECS,
     assert_close,
     assert_replicas_agree,
     assert_same_bits,
@@ -119,7 +120,7 @@ def test_the_ddp_hook_gives_what_the_reducer_gives(world):
     with default_group(world):
         for name in NAMES if world.size == 2 else NAMES[world.size :: 4]:
             model, plain = DistributedDataParallel(small_model(), bucket_cap_mb=2e-4), small_model()
-            hooked, reducer = register_ddp_hook(model, name), make_reducer(name, world, average=True)
+            hooked, reducer = register_ddp_hook(model, SPECS[name]), make_reducer(SPECS[name], world, average=True)
             for step in range(3):  # DDP regroups its buckets after the first
                 for each in (model, plain):
                     each.zero_grad()
@@ -156,3 +157,24 @@ def test_the_ddp_hook_matches_stock_ddp_on_a_channels_last_model(world):
             register_ddp_hook(DistributedDataParallel(small_model()), "sketch:aggregate=off")
         with pytest.raises(UsageError, match="wrap the model"):
             register_ddp_hook(small_model())
+
+
+@on_ranks(2)
+def test_the_ddp_hook_copes_with_buckets_that_ddp_skips(world):
+    class Partly(torch.nn.ModuleDict):
+        def forward(self, x):
+            return self["used"](x)
+
+    alone = small_model()
+    (whole_loss(alone, world) / world.size).backward()
+    skipping = {"bucket_cap_mb": 1e-4, "find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    with default_group(world):
+        for order in (("spare", "used"), ("used", "spare")):
+            for spec in ("dense", "topk-flat:k=9999"):
+                model = DistributedDataParallel(Partly({name: small_model() for name in order}), **skipping)
+                register_ddp_hook(model, spec)
+                for _ in range(2):
+                    model.zero_grad()
+                    loss_share(model, world.rank).backward()
+                    with case(order, spec):
+                        assert_close(grads_of(model.module["used"]), grads_of(alone))

@@ -16,6 +16,7 @@ from tests.reducers.support import (
     ERROR_FEEDBACK,
     NAMES,
     SHAPES,
+    SPECS,
     assert_close,
     assert_replicas_agree,
     assert_same_bits,
@@ -55,6 +56,7 @@ LOSSLESS = [
 OTHER_VALUES = {
     "bits": None,
     "k": 7,
+    "min_k": 90,
     "ratio": 0.1,
     "rescale": True,
     "block": 32,
@@ -112,7 +114,7 @@ def test_replicas_agree_and_nothing_else_changes(world):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch, uninitialised_memory_is_nan():
         patch.chdir(folder)
         for name in NAMES:
-            reducer = make_reducer(name, world)
+            reducer = make_reducer(SPECS[name], world)
             for step in range(2):
                 with case(name, step), spy_on(world) as sent:
                     inputs = gradients(world.rank, step, shapes)
@@ -144,7 +146,7 @@ def test_lossless_settings_match_dense_and_divide_once(world):
 def test_zeros_stay_zero_and_non_finite_input_surfaces_and_spares_the_memory(world):
     zeros = {key: torch.zeros(shape) for key, shape in SHAPES.items()}
     for name in NAMES:
-        reducer = make_reducer(f"{name}:momentum=0.5" if name in CORRECTED else name, world)
+        reducer = make_reducer(SPECS[name] + "momentum=0.5" * (name in CORRECTED), world)
         with case(name):
             sums = reducer.reduce(zeros)
             assert name == "signum" or not any(total.any() for total in sums.values())
@@ -166,6 +168,7 @@ def test_zeros_stay_zero_and_non_finite_input_surfaces_and_spares_the_memory(wor
 @on_ranks()
 def test_outputs_and_residuals_add_up_to_the_inputs(world):
     corrected = ["sketch:p2=2", "sketch:p2=1,p1=3", "true-topk", "local-topk", "local-topk:p2=1", "pkk", "randk"]
+    corrected = [SPECS[name] + options for name, _, options in (spec.partition(":") for spec in corrected)]
     assert len(ERROR_FEEDBACK) == 8
     for spec in [*ERROR_FEEDBACK, "qsgd-trunc-ef:bits=2", "powersgd:rank=3", "topk-ring:k=3,block=8", *corrected]:
         with case(spec):
@@ -180,7 +183,8 @@ def test_outputs_and_residuals_add_up_to_the_inputs(world):
 
 @on_ranks()
 def test_a_resumed_run_is_bitwise_identical(world):
-    for spec in [*NAMES[4:], "randk-maxnorm:k=400", "powersgd:warm_start=off", "sketch:momentum=0.9,p2=2"]:
+    more = ["randk-maxnorm:k=400", "powersgd:rank=1,warm_start=off", "sketch:momentum=0.9,p2=0,k=6"]
+    for spec in [*map(SPECS.get, NAMES[4:]), *more]:
         with case(spec):
             unbroken, resumed = make_reducer(spec, world, seed=3, warmup=1), make_reducer(spec, world, warmup=1)
             for step in range(2):
@@ -201,11 +205,13 @@ def test_every_option_has_an_effect(world):
         return torch.cat([*sums, torch.tensor([float(reducer.bytes_sent)])])
 
     for preset in PRESETS[world.size - 1 :: 4] if world.size > 1 else PRESETS:
-        usual = outputs(preset.name)
+        usual = outputs(SPECS[preset.name])
         for option, default in preset.options().items():
+            if option == "take_adam_decay":  # it needs an optimiser, as in test_defaults.py
+                continue
             value = OTHER_VALUES[option] or ("3/5" if isinstance(default, tuple) else 3 if option == "bits" else False)
             with case(preset.name, option):
-                changed = outputs(f"{preset.name}:{option}={value}")
+                changed = outputs(SPECS[preset.name].replace(f"{option}=1,", "") + f"{option}={value}")
                 assert changed.isfinite().all()
                 # One rank's own top k are the sum's top k, with or without a second round.
                 same_anyway = option == "p2" and preset.name != "sketch" and world.size == 1
@@ -214,12 +220,12 @@ def test_every_option_has_an_effect(world):
 
 @on_ranks(2, 4)
 def test_payloads_have_the_documented_sizes(world):
-    """Bits per element of one rank's payload, with defaults, on the weights of a small GCN."""
+    """Bits per element of one rank's payload, with no floors, on the weights of a small GCN."""
     shapes, size = {"a": (16, 1433), "b": (7, 16)}, world.size
     lanes = {2: 64 / 6, 4: 12.8}[size]
     reduced = {
         **dict.fromkeys(["dense", "true-topk"], 32),
-        **dict.fromkeys(["fp16", "bf16", "true-topk:half"], 16),
+        **dict.fromkeys(["fp16", "bf16", "true-topk:k=9,half"], 16),
         **dict.fromkeys(["qsgd-maxnorm", "qsgd-maxnorm-packed", "qsgd-trunc", "qsgd-trunc-ef"], lanes),
         **dict.fromkeys(["nuqsgd-maxnorm", "nuqsgd-trunc", "nuqsgd-trunc-ef"], 12.8),
         **dict.fromkeys(["qsgd-twoscale", "qsgd-multiscale"], {2: 8, 4: 64 / 7}[size] + 8),
@@ -227,8 +233,8 @@ def test_payloads_have_the_documented_sizes(world):
         "qsgd-maxnorm-packed:bits=1": {2: 64 / 21, 4: 64 / 15}[size],
         "randk-maxnorm": (lanes * 230 + 32) / 23040,
         "randk-twoscale": (({2: 8, 4: 64 / 7}[size] + 8) * 230 + 32) / 23040,
-        "powersgd": 32 * (16 + 1433 + 7 + 16) / 23040,
-        "sketch": 32 * 5 * 4 / 100,
+        "powersgd": 4 * 32 * (16 + 1433 + 7 + 16) / 23040,
+        "sketch": 32 * (5 * 4 + 4) / 100,
         "randk": 0.32,
     }
     gathered = {
@@ -243,7 +249,7 @@ def test_payloads_have_the_documented_sizes(world):
     at_most = {"qsgd-elias": 4, "qsgd-packed": 11.7, "topk-ring": 0.55}
 
     def bits(spec, copies):
-        reducer = make_reducer(spec, world)
+        reducer = make_reducer(SPECS.get(spec, spec), world)
         reducer.reduce(gradients(world.rank, 0, shapes))
         return 8 * reducer.bytes_sent / 23040 / copies
 
@@ -295,7 +301,7 @@ def memory_after_loading(world, spec, states):
 
 @pytest.mark.parametrize(
     ("spec", "before", "after"),
-    [("topk", 4, 3), ("powersgd", 2, 4), ("pkk:momentum=0.9", 3, 1), ("qsgd-trunc-ef", 1, 2)],
+    [("topk:k=4", 4, 3), ("powersgd:rank=1", 2, 4), ("pkk:k=6,momentum=0.9", 3, 1), ("qsgd-trunc-ef:bits=8", 1, 2)],
 )
 def test_memory_keeps_its_sum_on_another_number_of_ranks(ranks, spec, before, after):
     saved = ranks.run(before, states_after_two_steps, spec)
@@ -310,7 +316,7 @@ def test_memory_keeps_its_sum_on_another_number_of_ranks(ranks, spec, before, af
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @on_ranks(1, 2)
 def test_cuda_tensors_are_staged_through_the_host(world):
-    for spec in [*LOSSLESS, *NAMES]:
+    for spec in [*LOSSLESS, *SPECS.values()]:
         reducer = make_reducer(spec, world)
         for step in range(2):
             with case(spec, step):
@@ -344,5 +350,6 @@ def test_presets_that_differ_only_in_coding_or_spelling_give_the_same_sums(world
     for pair in twins.items():
         first, second = (make_reducer(name, world) for name in pair)
         for step in range(2):
+            inputs = gradients(world.rank, step, {**SHAPES, "above the floors": (130, 130)})
             with case(pair):
-                assert_same_bits(first.reduce(gradients(world.rank, step)), second.reduce(gradients(world.rank, step)))
+                assert_same_bits(first.reduce(inputs), second.reduce(inputs))

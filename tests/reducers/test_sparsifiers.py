@@ -29,7 +29,7 @@ def test_top_k_sums_each_ranks_largest(world):
     def joined(tensors):
         return torch.cat([tensors[name].reshape(-1) for name in sorted(tensors)])
 
-    for spec, k in (("topk-flat:k=20", 20), ("topk-flat-ratio:ratio=0.1", 61), ("topk-flat", 6)):
+    for spec, k in (("topk-flat:k=20", 20), ("topk-flat-ratio:ratio=0.1", 61), ("topk-flat:k=none", 6)):
         for cap in (0, 2**20):
             with case(spec, cap):
                 sums = make_reducer(spec, world, bucket_bytes=cap).reduce(inputs[world.rank])

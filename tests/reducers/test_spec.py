@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from dgcn.errors import UsageError
 from dgcn.reducers import describe_reducers, make_reducer
 from dgcn.reducers.presets import PRESETS
+from dgcn.reducers.sparsifiers import TopK
 from dgcn.train.config import parse_config
 from tests.reducers.support import LOOPBACK, NAMES, assert_close, assert_replicas_agree, exact_sum, gradients, memory
 from tests.support.docs import PAGES, blocks
@@ -44,7 +46,7 @@ def test_every_name_and_alias_answers_and_is_listed(capsys):
         assert re.search(rf"^{preset.name}( +\(also {preset.alias}\))?$", listing, re.MULTILINE)
         for spelling in (preset.name, preset.alias, f"{preset.alias}Reducer") if preset.alias else (preset.name,):
             assert make_reducer(spelling).name == preset.name
-    assert "options: rank=1, warm_start=true" in listing
+    assert "options: min_numel=16384, rank=4, warm_start=true" in listing
 
 
 @pytest.mark.parametrize(
@@ -140,6 +142,32 @@ def test_a_compressor_is_found_by_module_and_by_entry_point(example, monkeypatch
             make_reducer("my-ternery")
     finally:
         del sys.modules["mine"]
+
+
+def test_the_resolved_spec_rebuilds_a_preset_under_other_defaults(monkeypatch):
+    specs = [*NAMES, "TopK:k=7", "topk-ratio:ratio=1e-7", "qsgd-multiscale:b=2,4,9", "topk-ring:k=none", "sketch:half"]
+    reducers = [make_reducer(spec) for spec in specs]
+    monkeypatch.setattr(
+        "dgcn.reducers.spec.PRESETS", [replace(each, floors=dict.fromkeys(each.floors, 5)) for each in PRESETS]
+    )
+    for kind in {preset.kind for preset in PRESETS if preset.options()}:
+        monkeypatch.setattr(kind.__init__, "__defaults__", (object(),) * len(kind.__init__.__defaults__))
+    for reducer in reducers:
+        rebuilt = make_reducer(reducer.spec)
+        assert (rebuilt.name, rebuilt.compressor) == (reducer.name, reducer.compressor)
+        assert rebuilt.spec == reducer.spec == reducer.statistics()["spec"]
+
+
+def test_the_resolved_spec_rebuilds_a_users_class_from_any_folder(example, monkeypatch):
+    more = 'threshold: float = 0.7\n    label: str = "Aa"\n    pair: str = "a,b"\n    kind: type = int'
+    example.write_text(example.read_text().replace("threshold: float = 0.7", more))
+    monkeypatch.chdir(example.parent)
+    reducer = make_reducer("mine.py:Ternary")
+    assert reducer.spec == f"{example}:Ternary:threshold=0.7,label=Aa"
+    monkeypatch.chdir("/")
+    example.write_text(example.read_text().replace("0.7", "0.125"))
+    assert vars(make_reducer(reducer.spec).compressor) == vars(reducer.compressor)
+    assert make_reducer(make_reducer(TopK(k=3, flat=True)).spec).compressor == TopK(k=3, flat=True)
 
 
 def test_the_manual_lists_every_preset_and_alias():

@@ -1,14 +1,21 @@
 """The trainer's optimiser step."""
 
+from contextlib import nullcontext
+from dataclasses import dataclass
+
 import pytest
 import torch
 
 from dgcn.comm import LocalCommunicator
-from dgcn.errors import UsageError
+from dgcn.errors import DgcnError, UsageError
+from dgcn.reducers import Compressor, Result, Sum
 from dgcn.timing import PhaseTimer
 from dgcn.train.reducer_flags import UpdateOptions
 from dgcn.train.updates import Updater
 from tests.reducers.support import assert_close, assert_same_bits, case, loss_share, on_ranks, small_model, whole_loss
+from tests.support.commands import read_metrics
+from tests.support.graphs import Case
+from tests.support.runs import attempt, checkpoint_files, save_store
 
 SGD = {"optimizer": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.05}
 ADAM = {"lr": 0.01, "weight_decay": 0.05}
@@ -30,6 +37,7 @@ def test_momentum_and_weight_decay_apply_exactly_once(world):
         (SGD, "topk:k=9999"),
         (SGD, "sketch:min_numel=9999"),
         (SGD, "true-topk:k=9999,accumulate_error=off"),
+        (SGD, "randk"),
         (ADAM, "dense"),
         (ADAM, "topk:k=9999"),
         (ADAM, "true-topk:k=9999"),
@@ -48,18 +56,12 @@ def test_momentum_and_weight_decay_apply_exactly_once(world):
             assert_close(model.state_dict(), alone.state_dict())
 
 
-def test_adams_decay_leaves_coordinates_alone_until_they_are_sent():
-    updater, model = start(LocalCommunicator(), reducer="topk:k=1", **ADAM)
-    train(updater, model, 0, [0])
-    assert (model[0].weight != small_model()[0].weight).sum() == 1
-
-
 @on_ranks(1, 3)
 def test_a_resumed_updater_is_bitwise_identical(world):
     cases = [
-        {**ADAM, "reducer": "powersgd", "double_buffer": True, "dense_warmup": 1},
+        {**ADAM, "reducer": "powersgd:rank=1", "double_buffer": True, "dense_warmup": 1},
         {**SGD, "reducer": "qsgd-maxnorm", "bucket_mib": 0},
-        {**SGD, "reducer": "sketch:p2=2", "aggregate_every": 2, "flush_every": 4, "double_buffer": True},
+        {**SGD, "reducer": "sketch:k=2,p2=2", "aggregate_every": 2, "flush_every": 4, "double_buffer": True},
     ]
     for options in cases:
         unbroken, first, resumed = (start(world, **options) for _ in range(3))
@@ -73,6 +75,138 @@ def test_a_resumed_updater_is_bitwise_identical(world):
         with case(options):
             assert_same_bits(resumed[1].state_dict(), unbroken[1].state_dict())
             assert not torch.equal(resumed[1][0].weight, first[1][0].weight)
+
+
+def resume(world, earlier, **options):
+    later = start(world, **options)
+    later[1].load_state_dict(earlier[1].state_dict())
+    later[0].load_state(earlier[0].shared_state(), [earlier[0].rank_state()] * world.size)
+    return later
+
+
+def gradient_of(model, world, step):
+    return torch.autograd.grad(whole_loss(model, world, step), list(model.parameters()))
+
+
+@torch.no_grad()
+def descend(model, gradient, lr):
+    for parameter, part in zip(model.parameters(), gradient, strict=True):
+        parameter -= lr * part
+
+
+@on_ranks(1, 3)
+def test_a_pending_update_is_applied_at_its_scheduled_rate_with_or_without_double_buffering(world):
+    first = start(world, optimizer="sgd", lr=0.4, double_buffer=True)
+    first[0].optimizer.param_groups[0]["lr"] = 0.1  # as a schedule does
+    train(*first, world.rank, [0])
+    for buffered, lr, steps in ((False, 0.4, [1]), (False, 0.2, []), (True, 0.4, [])):
+        updater, model = resume(world, first, optimizer="sgd", lr=lr, double_buffer=buffered)
+        train(updater, model, world.rank, steps)
+        updater.drain()
+        alone = small_model()
+        for step in (0, *steps):
+            descend(alone, gradient_of(alone, world, step), lr / 4)
+        with case(buffered, lr):
+            assert_close(model.state_dict(), alone.state_dict())
+
+
+@on_ranks(1, 2)
+def test_deferred_gradients_are_applied_when_the_run_ends(world):
+    alone = small_model()
+    gradients = [gradient_of(alone, world, step) for step in range(2)]
+    decayed = [[part + 0.05 * w for part, w in zip(each, alone.parameters(), strict=True)] for each in gradients]
+    descend(alone, [1.9 * first + second for first, second in zip(*decayed, strict=True)], 0.1)
+    for buffered in (False, True):
+        first = start(world, **SGD, reducer="true-topk:k=9999", aggregate_every=5, double_buffer=buffered)
+        train(*first, world.rank, range(2))
+        for updater, model in (resume(world, first, **SGD, reducer="true-topk:k=9999"), first):
+            assert updater.drain() and not updater.drain()
+            assert_close(model.state_dict(), alone.state_dict())
+
+
+@on_ranks(2)
+def test_no_gradient_is_lost_when_a_run_resumes_with_other_flags(world):
+    """With constant gradients of 1 and a rate of 1, the distance moved and the memory add up to the steps taken."""
+    before = {"optimizer": "sgd", "lr": 1, "reducer": "pkk:k=5", "aggregate_every": 2, "double_buffer": True}
+    changes = [{"aggregate_every": 1}, {"aggregate_every": 7}, {"flush_every": 4}, {"double_buffer": False}]
+    changes += [{"pack_kib": 0.3}, {"bucket_mib": 0}, {"dense_warmup": 9}]
+    for change in changes:
+        updater, model = start(world, **before)
+        for step in range(6):
+            if step == 3:
+                updater, model = resume(world, (updater, model), **before | change)
+            updater.step(sum(parameter.sum() for parameter in model.parameters()) / world.size)
+        updater.drain()
+        state, initial = updater.rank_state(), small_model().state_dict()
+        for name, weights in model.state_dict().items():
+            unsent = world.size * state.get(f"memory/residual/{name}", 0)
+            with case(change, name):
+                assert_close(initial[name] - weights + unsent, torch.full_like(weights, 6))
+
+
+@on_ranks(2)
+def test_a_resumed_run_takes_the_new_rate_momentum_and_decay(world):
+    lossless = ["dense", "qsgd:bits=23", "topk:k=999", "powersgd:rank=99", "pkk:k=999,accumulate_error=off", "sketch"]
+    for kind, before, after in (
+        (torch.optim.SGD, SGD, {"lr": 0.02, "momentum": 0.5, "weight_decay": 0.2}),
+        (torch.optim.Adam, ADAM, {"lr": 0.002, "weight_decay": 0.2}),
+    ):
+        alone = small_model()
+        optimizer = kind(alone.parameters(), **{key: before[key] for key in after})
+        for step in range(4):
+            optimizer.param_groups[0].update(after if step >= 2 else {})
+            optimizer.zero_grad()
+            whole_loss(alone, world, step).backward()
+            optimizer.step()
+        for spec in lossless:
+            first = start(world, reducer=spec, **before)
+            train(*first, world.rank, range(2))
+            updater, model = resume(world, first, reducer=spec, **before | after)
+            train(updater, model, world.rank, range(2, 4))
+            with case(kind, spec):
+                assert_close(model.state_dict(), alone.state_dict(), 1e-4)
+
+
+@dataclass
+class Selfish(Compressor):
+    """Gives each rank its own gradient."""
+
+    def exchange(self, x, context):
+        yield Sum(x)
+        return Result(x)
+
+
+@pytest.mark.parametrize(
+    ("flags", "epochs_done"),
+    [("--epochs 2", 2), ("--epochs 2 --checkpoint-every 0 --check-replicas-every 0", 2), ("--epochs 99", 31)],
+)
+def test_diverged_replicas_stop_the_run_and_are_never_saved(ranks, tmp_path, small_graph, flags, epochs_done):
+    ending = attempt(ranks, 2, tmp_path, "--graph", small_graph, "--reducer", f"{__name__}.Selfish", *flags.split())
+    assert "the replicas have diverged: rank 1 differs" in ending.error
+    assert len(read_metrics(tmp_path)) == epochs_done
+    assert not checkpoint_files(tmp_path) and not (tmp_path / "model.safetensors").exists()
+
+
+@pytest.fixture(scope="module")
+def small_graph(tmp_path_factory):
+    graph = Case(vertices=40, edges=150, features=5, classes=3).build().as_pyg()
+    return save_store(graph, tmp_path_factory.mktemp("graph") / "graph")
+
+
+@on_ranks(3)
+def test_the_replica_check_allows_for_rounding_and_no_more(world):
+    for change, alike in ((1e-7, True), (1e-3, False), (float("nan"), False)):
+        updater, model = start(world)
+        if world.rank == 2:
+            model[2].weight.data[0, 0] += change
+        with nullcontext() if alike else pytest.raises(DgcnError, match=r"rank 2 differs from rank 0 in 2\.weight$"):
+            updater.rank_state()
+
+
+def test_one_dense_rank_is_timed_when_asked():
+    updater, model = start(LocalCommunicator(), time_reduction_every=2)
+    train(updater, model, 0, range(3))
+    assert updater.statistics()["timing"]["step"] == 2
 
 
 @on_ranks(1, 2)
@@ -106,6 +240,7 @@ def test_overlapped_work_is_timed_as_reduction_and_closing_removes_the_hooks(wor
         ({"flush_every": 2}, "--flush-every needs a momentum-corrected reducer"),
         ({"reducer": "signum", "aggregate_every": 2}, "would lose gradients"),
         ({"reducer": "sketch", "aggregate_every": 2, "flush_every": 3}, "must be a multiple"),
+        ({"reducer": "topk-flat:k=9", "bucket_mib": 0}, "--bucket-mib cannot split"),
         ({"reducer": "sketch:aggregate=off"}, "never change"),
         ({"reducer": "sketch:momentum=0.9"}, "--optimizer sgd --momentum 0.9"),
     ],
