@@ -25,7 +25,7 @@ from dgcn.train.checkpoints import Tensors, all_finite
 from dgcn.train.config import TrainConfig
 from dgcn.train.console import Console
 from dgcn.train.grid_choice import choose_grid
-from dgcn.train.loop import diverged, has_diverged, rehearse, run_epochs
+from dgcn.train.loop import diverged, has_diverged, rehearse, run_epochs, validate
 from dgcn.train.phases import PhaseTotals
 from dgcn.train.preparation import Preparation
 from dgcn.train.record import CONFIG, FORMAT_VERSION, MODEL, RECORD, SEEN, SUMMARY
@@ -114,7 +114,8 @@ class _Job:
 
             self.console.start_epochs(state.epoch, config.loop.epochs)
             signal = run_epochs(learner, state, grid, config, recorder, signals)
-        state.updater.drain()
+        if state.updater.drain() and config.loop.eval_every and not signal:
+            validate(learner, state, grid)  # A held update has made weights that no epoch has scored.
         if signal:
             hint = f"; to continue, run it again with --resume --out {self.folder.path}" if self.folder else ""
             self.console.warn(f"{Signals(signal).name} stopped the run, which is saved at epoch {state.epoch}{hint}")
@@ -164,7 +165,7 @@ class _Job:
         self.console.say("resuming", f"after epoch {state.epoch}")
         if not config.loop.eval_every:
             state.best = None  # It would stay the best for good, and the further epochs would be lost.
-        earlier_rate = config.source.flags.get("lr", 0) if config.source else 0
+        earlier_rate = state.updater.saved_rate or (config.source.flags.get("lr", 0) if config.source else 0)
         if config.updates.lr < earlier_rate and has_diverged(self.learner, self.grid, first_loss):
             return self._recovered(state, first_weights, first_loss)
         return state

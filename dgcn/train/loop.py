@@ -76,12 +76,7 @@ def run_epochs(
 
         line: dict[str, Any] = {"epoch": epoch, "loss": step.loss, "seconds": step.seconds, "bytes": step.sent}
         if options.eval_every and (epoch % options.eval_every == 0 or epoch == options.epochs):
-            with grid.timer.direction("validation"):
-                validation = learner.validate()
-            if validation is not None:
-                line |= validation.scores
-                if math.isfinite(validation.merit) and (state.best is None or validation.merit > state.best.merit):
-                    state.best = Best(epoch, validation.merit, copy_weights(state.model))
+            line |= validate(learner, state, grid)
 
         # The last checkpoint lets a finished run be extended, and a requeued job see that nothing is left to do.
         last = finished(epoch, state.best_epoch, options)
@@ -90,6 +85,17 @@ def run_epochs(
         if step.signal and not last:
             return step.signal
     return 0
+
+
+def validate(learner: Learner, state: TrainingState, grid: Grid) -> dict[str, float]:
+    """Returns the scores, and keeps the weights if they are the best so far."""
+    with grid.timer.direction("validation"):
+        validation = learner.validate()
+    if validation is None:
+        return {}
+    if math.isfinite(validation.merit) and (state.best is None or validation.merit > state.best.merit):
+        state.best = Best(state.epoch, validation.merit, copy_weights(state.model))
+    return validation.scores
 
 
 def diverged(symptom: str, saved_epoch: int) -> DgcnError:

@@ -12,6 +12,7 @@ from dgcn.errors import DataError
 from dgcn.launch import outside_timeout
 from dgcn.partition import ensure_store
 from dgcn.partition.store import Store
+from dgcn.reducers.spec import format_1_spec
 from dgcn.train import schedules
 from dgcn.train.config import TrainConfig
 from dgcn.train.console import Console
@@ -52,8 +53,9 @@ class Preparation:
         self.fixed_grid = schedules.fixed_grid(world, config)
         with together(world):
             self.updates = replace(config.updates, reducer=self._reducer_spec())
-            checked_reducer(self.updates, world)
-            self._reducer = self.updates.reducer
+            # Under the name that was given, since a user's file may move with the project.
+            name, options = config.updates.reducer, checked_reducer(self.updates, world).spec
+            self._reducer = f"{name.partition(':')[0]}:{options.partition(':')[2]}"
             if world.rank == 0 and config.output.tensorboard:
                 require_tensorboard()
         self.store = self._open_store()
@@ -107,7 +109,7 @@ class Preparation:
             return spec
         if config.source.record.identity.get("reducer") != spec:
             return spec
-        return config.source.record.identity.get("reducer_options") or spec
+        return config.source.record.identity.get("reducer_options") or format_1_spec(spec)
 
     def _open_store(self) -> Store:
         world, config, console = self._world, self.config, self._console

@@ -103,8 +103,9 @@ class Recorder(Tally):
             checkpoint = state.gather(self._grid.world, self._record.identity)
             with together(self._grid.world):
                 if self._folder is not None:
-                    for section, what in (("model", "the weights are"), ("updater", "the optimiser's state is")):
-                        if not all_finite(checkpoint.sections[section]):
+                    for section, tensors in sorted(checkpoint.sections.items()):
+                        if not all_finite(tensors):
+                            what = "the weights are" if section == "model" else "the optimiser's state is"
                             raise diverged(f"{what} not finite after epoch {state.epoch}", self.saved_epoch)
                     self._folder.sync_metrics()  # first, so that a checkpoint never outlives the lines before it
                     self._folder.save(checkpoint)

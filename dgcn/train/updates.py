@@ -103,6 +103,8 @@ class Updater:
         self._world = world
         self._timer = timer or PhaseTimer(world.traffic, world.device)
         self._steps = 0
+        self.saved_rate = 0.0
+        """The --lr of the job whose state was loaded, if it says."""
         self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
         self._reducer = checked_reducer(options, world, seed)
         self._aggregator = Aggregator(
@@ -212,6 +214,7 @@ class Updater:
         self.optimizer.state.update(loaded)
         self._steps = int(shared["steps"])
         asked, scheduled = shared["rates"].tolist() if "rates" in shared else (0, 0)  # format 1 has none
+        self.saved_rate = asked
         if asked:
             self.optimizer.param_groups[0]["lr"] = scheduled * (self._options.lr / asked)
         if not self._options.double_buffer:

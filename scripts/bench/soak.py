@@ -26,7 +26,7 @@ from scripts.bench.common import print_table
 
 JOB = (
     "--graph synthetic --hidden 64 --epochs 30 --checkpoint-every 2 --nproc 2 --threads 1"
-    " --reducer powersgd --activation-bits 8 --resume --quiet"
+    " --reducer powersgd:rank=1 --activation-bits 8 --resume --quiet"
 )
 DEADLINE = 600
 START_UP_SECONDS = 2.0

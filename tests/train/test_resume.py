@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from dgcn.reducers.presets import PRESETS
 from dgcn.train.config import parse_config
 from dgcn.train.state import TrainingState
+from tests.reducers.support import SPECS
 from tests.support.commands import read_losses, read_metrics, train_on
 from tests.support.graphs import Case, assert_matches
 from tests.support.runs import (
@@ -69,18 +70,21 @@ def assert_resumes_bitwise(ranks, size, folder, *flags):
 
 @pytest.mark.parametrize("reducer", [preset.name for preset in PRESETS])
 def test_every_reducer_resumes_bitwise(ranks, usual, tmp_path, reducer):
-    assert_resumes_bitwise(ranks, 2, tmp_path, *usual, *SGD, *COMPRESS_ALL, "--epochs", 6, "--reducer", reducer)
+    assert_resumes_bitwise(ranks, 2, tmp_path, *usual, *SGD, *COMPRESS_ALL, "--epochs", 6, "--reducer", SPECS[reducer])
 
 
 @pytest.mark.parametrize(
     ("size", "flags"),
     [
         (1, "--lr-schedule cosine --lr-warmup 2 --eval-every 2"),
-        (4, "--grid 2x2 --activation-bits 4 --reducer powersgd --pack-kib 0"),
-        (3, "--activation-bits 2 --reducer topk --pack-kib 0 --dense-warmup 4"),
-        (4, "--schedule classic --reducer qsgd-trunc-ef --pack-kib 0"),
-        (2, "--double-buffer --reducer topk --pack-kib 0"),
-        (2, "--optimizer sgd --momentum 0.9 --reducer sketch --aggregate-every 2 --flush-every 4 --pack-kib 0"),
+        (4, f"--grid 2x2 --activation-bits 4 --reducer {SPECS['powersgd']} --pack-kib 0"),
+        (3, f"--activation-bits 2 --reducer {SPECS['topk']} --pack-kib 0 --dense-warmup 4"),
+        (4, f"--schedule classic --reducer {SPECS['qsgd-trunc-ef']} --pack-kib 0"),
+        (2, f"--double-buffer --reducer {SPECS['topk']} --pack-kib 0"),
+        (
+            2,
+            f"--optimizer sgd --momentum 0.9 --reducer {SPECS['sketch']} --aggregate-every 2 --flush-every 4 --pack-kib 0",
+        ),
         (2, "--dtype bf16 --eval-every 0"),
         (2, "--model sage --norm batch --residual --layers 3"),
     ],
@@ -121,7 +125,7 @@ def _state_on_resuming(world, argv):
 
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_residuals_keep_their_sum_on_another_rank_count(ranks, usual, tmp_path, size):
-    flags = [*usual, *COMPRESS_ALL, "--reducer", "topk", "--resume", "--epochs", 4]
+    flags = [*usual, *COMPRESS_ALL, "--reducer", SPECS["topk"], "--resume", "--epochs", 4]
     attempt(ranks, 3, tmp_path, *flags, after={3: crash})
     before = residual_sums(load_file(checkpoint_files(tmp_path)[-1]))
     assert before and all(total.abs().sum() > 0 for total in before.values())

@@ -118,6 +118,21 @@ def test_a_late_divergence_goes_back_to_the_best_weights(ranks, graph, tmp_path)
     assert read_metrics(tmp_path)[-1]["val_loss"] == pytest.approx(sound["val_loss"])
 
 
+def test_the_update_that_is_held_at_the_end_is_scored(ranks, graph, tmp_path):
+    flags = [*graph, "--hidden", 8, "--epochs", 1, "--metric", "loss"]
+    held = train_on(ranks, 2, tmp_path / "held", *flags, "--double-buffer")
+    assert held["test_loss"] == pytest.approx(train_on(ranks, 2, tmp_path / "plain", *flags)["test_loss"])
+
+
+def test_a_run_keeps_its_reducers_options_under_other_defaults(ranks, graph, tmp_path):
+    first = tmp_path / "first"
+    train_on(ranks, 2, first, *graph, *SMALL, "--reducer", "powersgd")
+    assert "rank=4" in read_record(first)["identity"]["reducer_options"]
+    (first / "run.json").write_text((first / "run.json").read_text().replace("rank=4", "rank=3"))
+    assert "rank=3" in train_on(ranks, 2, tmp_path / "again", "--config", first)["reducer"]["spec"]
+    assert "rank=3" in train_on(ranks, 2, tmp_path / "again", "--resume", "--epochs", 8)["reducer"]["spec"]
+
+
 def test_a_run_is_repeated_on_its_own_data_or_not_at_all(ranks, tmp_path):
     files, first = TABLES.files(tmp_path), tmp_path / "first"
     train_on(ranks, 2, first, *files, *SMALL)

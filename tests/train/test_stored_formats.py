@@ -1,6 +1,6 @@
-"""A run and a store that release 0.1 wrote. Every later release must open them: never write these files again.
+"""Runs and stores that releases wrote. Every later release must open them: never write these files again.
 
-They come from a seeded random graph, with text ids and class names:
+Those of format 1 come from a seeded random graph, with text ids and class names:
 
     dgcn partition --edges edges.csv --features features.csv --labels labels.csv --directed --standardize --out store
     dgcn train --graph store --hidden 4 --epochs 4 --reducer topk --pack-kib 0 --nproc 2 --timing --out run
@@ -10,6 +10,12 @@ Two more runs read the files themselves, with --edges edges.csv --hidden 4 --epo
 
     table-run         --features features.csv --labels fraud.csv --metric average_precision --reverse
     featureless-run   --labels labels.csv --random-features 6 --data-seed 2
+
+Those of format 2 come from the same files:
+
+    dgcn partition --edges edges.csv --features features.csv --labels fraud.csv --out store
+    dgcn train --graph store --hidden 4 --epochs 4 --reducer topk:k=2 --nproc 2 --out run
+    dgcn predict --run run --out predictions.csv --output probabilities --with-labels
 
 Each later.jsonl has the metrics of the same run with --epochs 8.
 """
@@ -83,17 +89,21 @@ def assert_same_metrics(lines, file):
         assert [now[name] for name in names] == pytest.approx([then[name] for name in names], rel=1e-4)
 
 
+def assert_same_predictions(ranks, run, file, *flags):
+    out = run.with_suffix(".csv")
+    assert predict_on(ranks, 2, run, out, "--output", "probabilities", "--with-labels", *flags).error is None
+    for now, then in zip(read_rows(out), read_rows(file), strict=True):
+        assert list(now.values())[:4] == list(then.values())[:4]
+        assert float(list(now.values())[4]) == pytest.approx(float(list(then.values())[4]), abs=1e-5)
+
+
 @pytest.mark.parametrize("name", ["table-run", "featureless-run"])
 def test_a_run_keeps_its_draws_units_and_positive_class(ranks, stored, name):
     run = stored / name
     train_on(ranks, 2, stored / "again", "--config", run, "--epochs", 8)
     assert_same_metrics(read_metrics(stored / "again"), run / "later.jsonl")
 
-    assert predict_on(ranks, 2, run, stored / "now.csv", "--output", "probabilities", "--with-labels").error is None
-    for now, then in zip(read_rows(stored / "now.csv"), read_rows(run / "predictions.csv"), strict=True):
-        assert list(now.values())[:4] == list(then.values())[:4]
-        assert float(list(now.values())[4]) == pytest.approx(float(list(then.values())[4]), abs=1e-5)
-
+    assert_same_predictions(ranks, run, run / "predictions.csv")
     for epochs in (6, 8):  # The second job finds the folder in format 2.
         train_on(ranks, 2, run, "--resume", "--epochs", epochs)
     assert_same_metrics(read_metrics(run), run / "later.jsonl")
@@ -117,3 +127,16 @@ def test_its_random_features_serve_only_vertices_that_keep_their_rows(ranks, sto
         flags = ["--edges", stored / "more.csv", "--labels", stored / "labels.csv"]
         error = predict_on(ranks, 2, stored / "featureless-run", stored / "now.csv", *flags).error
         assert "24 of its vertices now have another row" in error if refused else error is None
+
+
+def test_a_store_and_a_run_of_format_2_open_whole(ranks, tmp_path):
+    stored = shutil.copytree(FIXTURE.with_name("format-2"), tmp_path / "format-2")
+    open_store(stored / "store").verify()
+    graph, run = ["--graph", stored / "store"], stored / "run"
+    files = {"--edges": "edges.csv", "--features": "features.csv", "--labels": "fraud.csv"}
+    for flags in (graph, [word for flag, name in files.items() for word in (flag, FIXTURE / name)]):
+        assert_same_predictions(ranks, run, stored / "predictions.csv", *flags)
+    again = [*graph, "--hidden", 4, "--epochs", 1, "--split-fractions", "0.4,0,0.6", "--init-from", run]
+    assert train_on(ranks, 1, stored / "new", *again)["withheld"]["test"] > 0
+    train_on(ranks, 2, run, *graph, "--resume", "--epochs", 8)
+    assert_same_metrics(read_metrics(run), stored / "later.jsonl")
