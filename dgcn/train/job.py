@@ -98,7 +98,6 @@ class _Job:
         phases = PhaseTotals(grid)
         with closing(Recorder(phases, grid, config, self.record, self.folder, self.console)) as recorder:
             recorder.begin(self.files, state.epoch)
-            self.files.clear()
             setup_seconds, setup_sent = time.perf_counter() - started, self.world.traffic.sent - sent_before
 
             repeats = [Tally(phases) for _ in range(config.loop.runs - 1)]

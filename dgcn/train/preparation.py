@@ -88,7 +88,9 @@ class Preparation:
     @property
     def lists_seen(self) -> bool:
         """A continued run of format 1 goes on without the list, since its origin's part is unknown."""
-        return self.earlier.checkpoint is None or not self.config.data.legacy
+        if self._resumed is None or self.earlier.checkpoint is None:
+            return True
+        return (self._resumed.path / SEEN).exists() or not self.config.data.legacy
 
     def _take_folder(self, config: TrainConfig, stack: ExitStack) -> StoredRun | None:
         """Returns the run that is being resumed, on every rank."""
@@ -146,8 +148,7 @@ class Preparation:
         if self.folder is None:
             return (None, None), Seen()
         if resumed is not None and self.earlier.checkpoint is not None:
-            listed = text is not None and ((resumed.path / SEEN).exists() or not self.config.data.legacy)
-            seen = Seen.read(resumed.path / SEEN) if listed else Seen()
+            seen = Seen.read(resumed.path / SEEN) if text is not None and self.lists_seen else Seen()
             return (resumed.record.scaling, resumed.record.identity.get("init_sha256")), seen
         if text is None:
             return (None, None), Seen()

@@ -19,7 +19,10 @@ import psutil
 from scripts.bench.common import print_table
 from scripts.bench.soak import epochs_done
 
-JOB = "--graph synthetic --hidden 64 --checkpoint-every 10 --nproc 2 --reducer powersgd:rank=1 --activation-bits 8 --timing"
+JOB = (
+    "--graph synthetic --hidden 64 --checkpoint-every 10 --nproc 2"
+    " --reducer powersgd:rank=1 --activation-bits 8 --timing"
+)
 TENTHS = (1, 4, 9)
 """The first tenth is left out: allocators and caches settle in it."""
 MOST_GROWTH = 0.01

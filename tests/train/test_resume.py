@@ -83,7 +83,7 @@ def test_every_reducer_resumes_bitwise(ranks, usual, tmp_path, reducer):
         (2, f"--double-buffer --reducer {SPECS['topk']} --pack-kib 0"),
         (
             2,
-            f"--optimizer sgd --momentum 0.9 --reducer {SPECS['sketch']} --aggregate-every 2 --flush-every 4 --pack-kib 0",
+            f"--optimizer sgd --momentum 0.9 --reducer {SPECS['sketch']} --aggregate-every 2 --flush-every 4",
         ),
         (2, "--dtype bf16 --eval-every 0"),
         (2, "--model sage --norm batch --residual --layers 3"),
