@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import dgcn
-from dgcn.stdout import say
+from dgcn._util.stdout import say
 
 _COMMANDS = {
     "before training": {

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from dgcn.comm import gather_json, together
 from dgcn.errors import DataError, UsageError
-from dgcn.graph import Graph
+from dgcn.graph.graph import Graph
+from dgcn.graph.vertices import check_kind
 from dgcn.grid import Grid
 from dgcn.launch import LaunchOptions, connect, require_same
+from dgcn.layout import GridShape
 from dgcn.nn.convert import convert
 from dgcn.nn.objective import ClassWeights, Objective, rarer_class, with_total
 from dgcn.partition.identity import identity_of
 from dgcn.partition.source import Task
 from dgcn.partition.store import Store
-from dgcn.shape import GridShape
-from dgcn.vertices import check_kind
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -75,7 +75,7 @@ def distribute(
     options |= {"seed": seed, "kernel": kernel, "keep_features": keep_features}
 
     if not isinstance(data, str | os.PathLike) and not hasattr(type(data), "read_edges"):
-        from dgcn.pyg_data import distribute_data
+        from dgcn.graph.pyg_data import distribute_data
 
         return distribute_data(data, grid, split, task, options)
     with together(grid.world):

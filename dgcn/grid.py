@@ -7,9 +7,9 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from dgcn.comm import Communicator
+from dgcn.comm.timing import PhaseTimer
 from dgcn.errors import UsageError
-from dgcn.shape import GridShape
-from dgcn.timing import PhaseTimer
+from dgcn.layout import GridShape
 
 
 class Grid:

@@ -1,12 +1,11 @@
-"""Who owns which vertices, and the sizes in which products travel. Free of torch, for the cost model's sake."""
+"""The shape of a grid, who owns which vertices, and the sizes in which products travel. Free of torch and NumPy."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
-import numpy as np
-
-from dgcn.shape import GridShape
+from dgcn.errors import UsageError
 
 WHOLE_GRAPH_SHARE = 0.95
 """A layer that needs this share of the vertices takes them all, and so shares the unpruned plan."""
@@ -26,6 +25,46 @@ _LEAST_MESSAGE_WORK = 1 << 20
 
 
 @dataclass(frozen=True)
+class GridShape:
+    """R×C ranks, numbered row by row: rank (i, j) is i·C + j."""
+
+    rows: int
+    columns: int
+
+    def __post_init__(self) -> None:
+        if self.rows < 1 or self.columns < 1:
+            raise UsageError(f"a grid needs at least one row and one column, not {self}")
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}"
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+    def row_ranks(self, row: int) -> list[int]:
+        return list(range(row * self.columns, (row + 1) * self.columns))
+
+    def column_ranks(self, column: int) -> list[int]:
+        return list(range(column, self.size, self.columns))
+
+    @classmethod
+    def parse(cls, text: str) -> GridShape:
+        match = re.fullmatch(r"\s*(\d+)\s*[xX×]\s*(\d+)\s*", text)
+        if match is None:
+            raise UsageError(f"a grid is written ROWSxCOLUMNS, such as 2x3, not {text!r}")
+        return cls(int(match[1]), int(match[2]))
+
+    @classmethod
+    def all_for(cls, ranks: int) -> list[GridShape]:
+        return [cls(rows, ranks // rows) for rows in range(1, ranks + 1) if ranks % rows == 0]
+
+    @classmethod
+    def near_square(cls, ranks: int) -> GridShape:
+        return min(cls.all_for(ranks), key=lambda shape: shape.rows + shape.columns)
+
+
+@dataclass(frozen=True)
 class Layout:
     """Rank p owns the vertices at positions bounds[p] to bounds[p + 1]."""
 
@@ -39,17 +78,6 @@ class Layout:
 
     def sizes(self, ranks: list[int]) -> list[int]:
         return [self.bounds[rank + 1] - self.bounds[rank] for rank in ranks]
-
-    def place_in_column_block(self, positions: np.ndarray, column: int) -> np.ndarray:
-        """Where each of the ascending positions lies in a column block, or −1 outside it."""
-        places = np.full(len(positions), -1, dtype=np.int32)
-        edges = np.searchsorted(positions, self.bounds)
-        filled = 0
-        for rank in self.shape.column_ranks(column):
-            span = slice(edges[rank], edges[rank + 1])
-            places[span] = positions[span] + (filled - self.bounds[rank])
-            filled += self.bounds[rank + 1] - self.bounds[rank]
-        return places
 
     def widest_pass(self) -> int:
         """How many feature columns one pass of a product takes, so that its exchange buffers stay bounded."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dgcn._util.units import readable_bytes
 from dgcn.errors import DataError
 from dgcn.partition.arrays import placed_loops
 from dgcn.partition.communities import find_communities
@@ -33,7 +34,6 @@ from dgcn.partition.stamps import Stamps
 from dgcn.partition.store import Store, open_store
 from dgcn.partition.transforms import describe, transformed
 from dgcn.partition.writer import StoreWriter, writing_store
-from dgcn.units import readable_bytes
 
 _DISK_PER_VERTEX = 40
 

@@ -19,8 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from dgcn import __version__
+from dgcn._util.files import json_file, read_json, write_atomically
 from dgcn.errors import DataError, DgcnError, UsageError
-from dgcn.files import json_file, read_json, write_atomically
+from dgcn.layout import GridShape
 from dgcn.partition.cache_folder import locked, private_folder
 from dgcn.partition.download import fetch
 from dgcn.partition.progress import Progress
@@ -28,7 +29,6 @@ from dgcn.partition.ready import ready_store
 from dgcn.partition.request import GraphRequest
 from dgcn.partition.stamps import Stamps
 from dgcn.partition.store import FORMAT_VERSION, MANIFEST, Store, manifest_checksum, open_store
-from dgcn.shape import GridShape
 
 _CHILD = "import sys; sys.path[:] = sys.argv[1:]; from dgcn.partition.cache import serve; serve()"
 

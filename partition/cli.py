@@ -13,13 +13,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from dgcn.arguments import at_least, planned_grid, planned_ranks
+from dgcn._util.arguments import at_least, planned_grid, planned_ranks
+from dgcn._util.outputs import refuse_to_replace
+from dgcn._util.stdout import say
 from dgcn.errors import DgcnError, UsageError
-from dgcn.outputs import refuse_to_replace
+from dgcn.layout import GridShape
 from dgcn.partition.progress import Progress
 from dgcn.partition.request import GraphRequest, add_graph_arguments
-from dgcn.shape import GridShape
-from dgcn.stdout import say
 
 if TYPE_CHECKING:
     from dgcn.partition.store import Store

@@ -15,8 +15,8 @@ from typing import IO, Any
 import numpy as np
 from xxhash import xxh3_64_digest
 
+from dgcn._util.files import write_atomically
 from dgcn.errors import DgcnError
-from dgcn.files import write_atomically
 from dgcn.partition import chunks
 from dgcn.partition.cache_folder import locked, private_folder
 from dgcn.partition.chunks import HEADER_BYTES, ArrayFile, ChunkHasher, Damage

@@ -16,11 +16,11 @@ import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dgcn._util.units import readable_memory
 from dgcn.errors import DataError
 from dgcn.partition.entries import MAX_VERTICES
 from dgcn.partition.hashing import mix
 from dgcn.partition.spill import spans
-from dgcn.units import readable_memory
 
 Ids: TypeAlias = np.ndarray | pa.Array
 """int64 in NumPy, or Arrow's large strings."""

@@ -9,12 +9,12 @@ from typing import Literal
 
 import numpy as np
 
+from dgcn._util.units import readable_memory
 from dgcn.errors import DataError, UsageError
 from dgcn.partition.entries import Entries, Matrix, Sorter
 from dgcn.partition.hashing import EntryHash
 from dgcn.partition.ids import VertexIds
 from dgcn.partition.raw import Context, Edges
-from dgcn.units import readable_memory
 
 # Merging reads a piece of every run for each range of keys, so its time grows with the square of the runs.
 _MOST_RUNS = 2000

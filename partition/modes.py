@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from dgcn.access import Access
+from dgcn._util.access import Access
 
 OTHER_USERS = stat.S_IRWXG | stat.S_IRWXO
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dgcn.layout import GridShape
 from dgcn.partition.request import GraphRequest
 from dgcn.partition.store import MANIFEST, Store, is_store, open_store
-from dgcn.shape import GridShape
 
 _DRAWS = {"random_features", "random_labels", "split_fractions"}
 

@@ -8,15 +8,15 @@ from typing import BinaryIO
 
 import numpy as np
 
+from dgcn._util.outputs import writing
+from dgcn._util.units import readable_bytes, readable_memory
 from dgcn.cost import Workload, choose, predict, survey_graph
-from dgcn.outputs import writing
+from dgcn.layout import GridShape
 from dgcn.partition.labels import ROLE_NAMES
 from dgcn.partition.progress import Progress
 from dgcn.partition.spill import row_spans, spans
 from dgcn.partition.store import Store
 from dgcn.partition.writer import PICTURE
-from dgcn.shape import GridShape
-from dgcn.units import readable_bytes, readable_memory
 
 _CHUNK = 1 << 20
 _MOST_PRINTED = 16

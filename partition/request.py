@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dgcn.arguments import at_least, options_from
+from dgcn._util.arguments import at_least, options_from
 from dgcn.errors import UsageError
 from dgcn.partition.catalogue import DATASETS, find_dataset
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
+from dgcn._util.files import read_json
+from dgcn._util.outputs import doubt_about
 from dgcn.errors import DataError, UsageError
-from dgcn.files import read_json
-from dgcn.outputs import doubt_about
 from dgcn.partition.chunks import ArrayWriter
 from dgcn.partition.modes import copy_access, limit_access, make_private
 from dgcn.partition.store import FORMAT, FORMAT_VERSION, MANIFEST, is_store, manifest_checksum

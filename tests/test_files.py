@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from dgcn.files import replacing, write_atomically
+from dgcn._util.files import replacing, write_atomically
 from tests.support.files import mode_of
 
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from dgcn._util.bits import pack_fields, round_stochastic, unpack_fields
 from dgcn.errors import UsageError
-from dgcn.quantise import pack_fields, round_stochastic, unpack_fields
 
 
 def packed_by_big_integer(codes, bits):

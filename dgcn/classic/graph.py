@@ -11,10 +11,10 @@ from torch import Tensor
 from dgcn.classic.matrices import DenseMatrix, even_cuts, span
 from dgcn.classic.summa import Summa
 from dgcn.comm import together
+from dgcn.graph.vertices import Vertices
 from dgcn.partition.source import GraphSource
 from dgcn.summa.blocks import deliver_block, swap
 from dgcn.summa.operators import Incoming, Operator
-from dgcn.vertices import Vertices
 
 
 class BlockedGraph:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from dgcn._util.units import readable_bytes, readable_memory
 from dgcn.cost.prediction import Prediction
-from dgcn.units import readable_bytes, readable_memory
 
 # A nominal rank, which serves only to weigh messages and uneven work against bytes.
 _BYTES_PER_SECOND = 1.25e9

@@ -7,12 +7,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from dgcn.choices import EXACT_BITS, packed_row_bytes
+from dgcn._util.choices import EXACT_BITS, packed_row_bytes
 from dgcn.cost.memory import peak_memory
 from dgcn.cost.steps import steps_of
 from dgcn.cost.survey import Exchange, Survey
-from dgcn.layout import Layout
-from dgcn.shape import GridShape
+from dgcn.layout import GridShape, Layout
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ import numpy as np
 
 from dgcn.cost.survey import Exchange, Sizes, Survey
 from dgcn.cost.workload import Workload
-from dgcn.layout import WHOLE_GRAPH_SHARE, Layout
-from dgcn.shape import GridShape
+from dgcn.layout import WHOLE_GRAPH_SHARE, GridShape, Layout
 
 USUAL_SKEW = 1.2
 _QUANTILES = 512

@@ -11,9 +11,8 @@ from dgcn.cost.steps import steps_of
 from dgcn.cost.survey import Exchange, Sizes, Survey
 from dgcn.cost.workload import Workload
 from dgcn.errors import UsageError
-from dgcn.layout import Layout
+from dgcn.layout import GridShape, Layout
 from dgcn.partition.source import GraphSource
-from dgcn.shape import GridShape
 
 _RUNS = 1024
 _NOTHING = np.empty(0, np.int32)

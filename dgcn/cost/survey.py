@@ -9,8 +9,7 @@ import numpy as np
 
 from dgcn.cost.workload import Workload
 from dgcn.errors import UsageError
-from dgcn.layout import Layout
-from dgcn.shape import GridShape
+from dgcn.layout import GridShape, Layout
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dgcn.arguments import options_from
+from dgcn._util.arguments import options_from
+from dgcn._util.stdout import say
 from dgcn.errors import DgcnError
 from dgcn.launch import LaunchOptions, Parser, add_launch_arguments, fail_early, run_command
-from dgcn.stdout import say
 
 if TYPE_CHECKING:
     from dgcn.comm import Communicator

@@ -13,12 +13,12 @@ import psutil
 import torch
 
 import dgcn
+from dgcn._util.units import readable_bytes, readable_seconds
 from dgcn.comm import Communicator, gather_json
 from dgcn.doctor.links import Speed, measure, measure_link, partners
 from dgcn.kernels import make_kernel
 from dgcn.launch.meeting import name_ranks
 from dgcn.launch.threads import usable_cores
-from dgcn.units import readable_bytes, readable_seconds
 
 
 @dataclass(frozen=True)

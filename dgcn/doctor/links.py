@@ -9,8 +9,8 @@ from statistics import median
 import torch
 
 from dgcn.comm import Communicator
+from dgcn.comm.timing import Stopwatch
 from dgcn.errors import DgcnError
-from dgcn.timing import Stopwatch
 
 _SMALL_EXCHANGES = 21
 _FIRST_BYTES = 2**18

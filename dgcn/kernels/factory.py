@@ -7,7 +7,7 @@ import os
 
 import torch
 
-from dgcn.choices import KERNELS
+from dgcn._util.choices import KERNELS
 from dgcn.errors import UsageError
 from dgcn.kernels.base import Kernel
 from dgcn.kernels.native_kernel import NativeKernel

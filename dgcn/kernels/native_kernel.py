@@ -7,7 +7,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from dgcn.choices import packed_row_bytes
+from dgcn._util.choices import packed_row_bytes
 from dgcn.errors import UsageError
 from dgcn.kernels import native_requests as requests
 from dgcn.kernels.base import Block, DropoutMask, Product

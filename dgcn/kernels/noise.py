@@ -5,6 +5,8 @@ A 64-bit mix of the key and the row's id seeds a 32-bit mix of the feature's num
 
 from __future__ import annotations
 
+from hashlib import blake2b
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,23 @@ from dgcn.errors import UsageError
 NOISE_BITS = 24
 _GOLDEN = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+
+
+class KeyStream:
+    """A sequence of keys that depends on (seed, purpose, epoch) and nothing else, so a run can resume anywhere."""
+
+    def __init__(self, seed: int, purpose: str) -> None:
+        self._name = f"{seed}/{purpose}"
+        self.position = (0, 0)
+        """The epoch, and the number of keys drawn in it."""
+
+    def seek(self, epoch: int) -> None:
+        self.position = (epoch, 0)
+
+    def draw(self) -> int:
+        epoch, drawn = self.position
+        self.position = (epoch, drawn + 1)
+        return int.from_bytes(blake2b(f"{self._name}/{epoch}/{drawn}".encode(), digest_size=8).digest(), "little") >> 1
 
 
 def mix_key(key: int) -> int:

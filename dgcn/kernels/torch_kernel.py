@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dgcn.choices import packed_row_bytes
+from dgcn._util.choices import packed_row_bytes
 from dgcn.kernels import blocks, torch_quantiser
 from dgcn.kernels.base import Block, DropoutMask, Product
 from dgcn.kernels.torch_epilogue import apply_epilogue, row_chunks

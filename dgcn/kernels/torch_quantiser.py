@@ -9,10 +9,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dgcn.choices import QUANTISED_BITS, packed_row_bytes
+from dgcn._util.bits import pack_fields, round_stochastic, unpack_fields
+from dgcn._util.choices import QUANTISED_BITS, packed_row_bytes
 from dgcn.errors import UsageError
 from dgcn.kernels.noise import NOISE_BITS, counter_noise
-from dgcn.quantise import pack_fields, round_stochastic, unpack_fields
 
 _NAN = 0x7FC00000
 _UPPER_HALF = -0x10000

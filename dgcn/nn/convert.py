@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from dgcn.errors import UsageError
+from dgcn.graph.vertices import check_kind
 from dgcn.grid import Grid
 from dgcn.nn import layers, models
 from dgcn.nn.norms import graph_layer_norm, run_batch_norm
 from dgcn.nn.watch import watched_forward
-from dgcn.vertices import check_kind
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Linear, Module, Parameter, functional, init
 
 from dgcn.errors import UsageError
-from dgcn.graph import EdgeWeights
+from dgcn.graph.graph import EdgeWeights
 from dgcn.nn.chain import dense, run_chain
 from dgcn.nn.neighbours import AnyGraph, Neighbours, as_neighbours
 from dgcn.nn.steps import Activation, Dense, Sparse

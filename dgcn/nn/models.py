@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dgcn.errors import UsageError
-from dgcn.graph import Edges, EdgeWeights, Graph, as_edges, as_hop
+from dgcn.graph.graph import Edges, EdgeWeights, Graph, as_edges, as_hop
 from dgcn.layout import DEEP_PRUNING
 from dgcn.nn.chain import dense, run_chain
 from dgcn.nn.dropout import activate, check_rate, draw_mask

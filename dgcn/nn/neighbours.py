@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dgcn.errors import UsageError
-from dgcn.graph import Edges, EdgeWeights, Form, Graph, as_edges, as_hop
+from dgcn.graph.graph import Edges, EdgeWeights, Form, Graph, as_edges, as_hop
 from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.hop import Hop
 from dgcn.summa.operators import Incoming, Mean, Operator, Scales, Sum, Symmetric

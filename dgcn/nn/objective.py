@@ -10,12 +10,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from dgcn._util.metric_names import chosen_metric
 from dgcn.comm import Communicator
 from dgcn.errors import DataError, UsageError
-from dgcn.metric_names import chosen_metric
+from dgcn.graph.vertices import Vertices, check_kind
 from dgcn.nn.ranking import ranking_tallies
 from dgcn.nn.tasks import Columns, Multiclass, Task
-from dgcn.vertices import Vertices, check_kind
 
 ClassWeights = Tensor | Sequence[float] | Literal["balanced"] | None
 

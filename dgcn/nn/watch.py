@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from dgcn.errors import UsageError
-from dgcn.graph import Edges, Graph, Pruning, as_edges, as_hop
+from dgcn.graph.graph import Edges, Graph, Pruning, as_edges, as_hop
 from dgcn.nn.chain import dense
 from dgcn.nn.dropout import activate, draw_mask, in_torch_checkpoint
 from dgcn.nn.norms import batch_norm

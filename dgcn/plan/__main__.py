@@ -7,18 +7,18 @@ import math
 import sys
 from collections.abc import Sequence
 
-from dgcn.arguments import options_from
+from dgcn._util.arguments import options_from
+from dgcn._util.stdout import say
 from dgcn.cost import Survey, Workload, survey_graph, survey_sizes
 from dgcn.cost.random_graph import USUAL_SKEW
 from dgcn.errors import DataError, DgcnError, UsageError
 from dgcn.launch import fail_early
+from dgcn.layout import GridShape
 from dgcn.partition import ensure_store
 from dgcn.partition.request import GraphRequest
 from dgcn.plan.advice import advise
 from dgcn.plan.flags import make_parser, sizes_from
 from dgcn.plan.output import as_json, as_text
-from dgcn.shape import GridShape
-from dgcn.stdout import say
 
 
 def main(argv: Sequence[str] | None = None) -> int:

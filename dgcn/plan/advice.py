@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dgcn.arguments import MOST_PLANNED_RANKS
+from dgcn._util.arguments import MOST_PLANNED_RANKS
+from dgcn._util.units import readable_memory
 from dgcn.cost import Prediction, Survey, choose, predict
-from dgcn.shape import GridShape
-from dgcn.units import readable_memory
+from dgcn.layout import GridShape
 
 _USUAL_RANKS = (1, 4, 16, 64, 256, 1024)
 

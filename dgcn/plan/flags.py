@@ -6,14 +6,14 @@ import argparse
 import math
 from dataclasses import replace
 
-from dgcn.arguments import at_least, planned_grid, planned_ranks
+from dgcn._util.arguments import at_least, planned_grid, planned_ranks
+from dgcn.config.model import add_model_arguments
+from dgcn.config.run import add_exchange_arguments
 from dgcn.cost import Sizes
 from dgcn.cost.random_graph import USUAL_SKEW
 from dgcn.errors import UsageError
 from dgcn.launch import Parser
 from dgcn.partition.request import ORDERS, GraphRequest
-from dgcn.train.model_flags import add_model_arguments
-from dgcn.train.run_flags import add_exchange_arguments
 
 # Every graph is taken as undirected, which is how it is usually trained.
 PUBLISHED = {

@@ -6,9 +6,9 @@ import json
 import math
 from dataclasses import asdict
 
+from dgcn._util.units import readable_bytes, readable_memory
 from dgcn.cost import Prediction, Survey
 from dgcn.plan.advice import Advice
-from dgcn.units import readable_bytes, readable_memory
 
 _FORMAT_VERSION = 1
 _GROUPS = ("", "", "memory", "activations", "gradients", "busiest", "messages", "GFLOP", "set-up")

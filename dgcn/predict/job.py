@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 import dgcn
-from dgcn.arguments import options_from
+from dgcn._util.arguments import options_from
 from dgcn.comm import Communicator, gather_json, together
+from dgcn.comm.transfer import broadcast_bytes
+from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, UsageError
-from dgcn.graph import Graph
+from dgcn.graph.graph import Graph
 from dgcn.grid import Grid
 from dgcn.launch import outside_timeout
 from dgcn.nn import probabilities
@@ -27,19 +29,17 @@ from dgcn.predict.options import PredictConfig, ResultOptions
 from dgcn.predict.stream import Rows, pieces
 from dgcn.predict.trained import class_names, open_graph, read_run
 from dgcn.predict.writers import Writer, output_paths, refuse_to_destroy
-from dgcn.train.console import Console
-from dgcn.train.model_flags import ModelOptions
-from dgcn.train.models import make_model
-from dgcn.train.origin import seen_by
-from dgcn.train.prepared import PreparedGraph
-from dgcn.train.record import SEEN
-from dgcn.train.run_graph import is_own, require_edge_weights, require_same_random_features
-from dgcn.train.scaling import target_units
-from dgcn.train.seen import Seen
-from dgcn.train.start_up import open_everywhere, require_same_flags
-from dgcn.train.stored_run import StoredRun
-from dgcn.train.transfer import broadcast_bytes
-from dgcn.train.weights import Weights, load_weights
+from dgcn.runs.console import Console
+from dgcn.runs.graph import is_own, require_edge_weights, require_same_random_features
+from dgcn.runs.models import make_model
+from dgcn.runs.origin import seen_by
+from dgcn.runs.prepared import PreparedGraph
+from dgcn.runs.record import SEEN
+from dgcn.runs.scaling import target_units
+from dgcn.runs.seen import Seen
+from dgcn.runs.start_up import open_everywhere, require_same_flags
+from dgcn.runs.stored import StoredRun
+from dgcn.runs.weights import Weights, load_weights
 
 
 def predict(world: Communicator, config: PredictConfig) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dgcn.arguments import grid_or_auto, options_from
-from dgcn.choices import KERNELS
+from dgcn._util.arguments import grid_or_auto, options_from
+from dgcn._util.choices import KERNELS
 from dgcn.errors import UsageError
 from dgcn.launch import Parser
 from dgcn.launch.options import LaunchOptions, add_launch_arguments

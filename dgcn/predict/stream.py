@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dgcn.comm import Communicator
-from dgcn.train.transfer import gather_bytes
+from dgcn.comm.transfer import gather_bytes
 
 PIECE_BYTES = 8 << 20
 _BYTES_PER_ID = 64

@@ -11,9 +11,9 @@ from dgcn.errors import DataError, UsageError
 from dgcn.partition import ensure_store
 from dgcn.partition.request import RIVALS, SAME_GRAPH, GraphRequest
 from dgcn.partition.store import Store, is_store
-from dgcn.train.record import CONFIG
-from dgcn.train.run_graph import own_request, own_store
-from dgcn.train.stored_run import StoredRun
+from dgcn.runs.graph import own_request, own_store
+from dgcn.runs.record import CONFIG
+from dgcn.runs.stored import StoredRun
 
 
 def read_run(world: Communicator, path: Path) -> StoredRun:

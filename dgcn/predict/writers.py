@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
+from dgcn._util.outputs import refuse_to_replace, writing
+from dgcn._util.spreadsheet import csv_header, csv_rows, first_convertible, first_formula
 from dgcn.errors import UsageError
-from dgcn.outputs import refuse_to_replace, writing
 from dgcn.predict.columns import Columns
 from dgcn.predict.options import ResultOptions
 from dgcn.predict.stream import Rows
-from dgcn.spreadsheet import csv_header, csv_rows, first_convertible, first_formula
 
 
 def output_paths(options: ResultOptions) -> dict[Path, str]:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from dgcn.quantise import pack_fields, unpack_fields
+from dgcn._util.bits import pack_fields, unpack_fields
 from dgcn.reducers.wire import Exchange, Sum
 
 MOST_BITS = 23

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dgcn.quantise import pack_fields
+from dgcn._util.bits import pack_fields
 from dgcn.reducers.codings import unpack_signs
 from dgcn.reducers.compressor import Context, Result, require
 from dgcn.reducers.count_sketch import PRIME, CountSketch

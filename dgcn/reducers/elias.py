@@ -10,7 +10,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dgcn.quantise import pack_fields
+from dgcn._util.bits import pack_fields
 from dgcn.reducers.codings import Coding, unpack_signs
 
 

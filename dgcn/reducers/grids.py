@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from dgcn.quantise import round_stochastic
+from dgcn._util.bits import round_stochastic
 
 Norm = Literal["l2", "max"]
 Grid = Literal["uniform", "pow2"]

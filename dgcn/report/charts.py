@@ -15,10 +15,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from dgcn._util.units import readable_bytes, readable_seconds
 from dgcn.report.comparison import Comparison, Group
 from dgcn.report.runs import Run
 from dgcn.report.table import bytes_reader, metric_title
-from dgcn.units import readable_bytes, readable_seconds
 
 _MOST_POINTS = 600
 _DASHES = ("-", "--", ":", "-.")

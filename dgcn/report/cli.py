@@ -6,10 +6,10 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from dgcn._util.stdout import say
 from dgcn.errors import DgcnError, UsageError
 from dgcn.launch import Parser
 from dgcn.launch.failure import describe, show
-from dgcn.stdout import say
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from dgcn.outputs import refuse_to_replace, writing
+    from dgcn._util.outputs import refuse_to_replace, writing
     from dgcn.report.comparison import Comparison
     from dgcn.report.page import render_page
     from dgcn.report.runs import read_runs

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
+from dgcn._util.units import printable
 from dgcn.report.names import distinct, shown_setting
 from dgcn.report.runs import GRAPH_FILES, Run
-from dgcn.units import printable
 
 _NOT_A_VARIANT = {
     *("seed", "nproc", "grid", *GRAPH_FILES),

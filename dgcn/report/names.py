@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-from dgcn.units import printable
+from dgcn._util.units import printable
 
 Thing = TypeVar("Thing", bound=Hashable)
 

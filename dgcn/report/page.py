@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
 
+from dgcn._util.units import BYTE_KINDS, printable, readable_bytes, readable_seconds
 from dgcn.report import charts
 from dgcn.report.comparison import Comparison, Group
 from dgcn.report.runs import Run
 from dgcn.report.table import Column, bytes_reader, metric_title, run_columns
-from dgcn.units import BYTE_KINDS, printable, readable_bytes, readable_seconds
 
 _START = '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n<meta name="generator" content="dgcn">'
 

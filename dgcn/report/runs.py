@@ -13,12 +13,12 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
+from dgcn._util.files import read_json
+from dgcn._util.units import BYTE_KINDS, printable
 from dgcn.errors import DataError
-from dgcn.files import read_json
 from dgcn.report.names import file_names, folder_names
-from dgcn.train.metrics_file import read_metrics
-from dgcn.train.record import CONFIG, METRICS, RECORD, SUMMARY, read_versioned
-from dgcn.units import BYTE_KINDS, printable
+from dgcn.runs.metrics_file import read_metrics
+from dgcn.runs.record import CONFIG, METRICS, RECORD, SUMMARY, read_versioned
 
 GRAPH_FILES = ("graph", "root", "edges", "features", "labels", "splits")
 

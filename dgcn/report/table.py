@@ -9,10 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from dgcn._util.spreadsheet import csv_header, csv_rows
+from dgcn._util.units import BYTE_KINDS, printable, readable_bytes, readable_memory, readable_seconds
 from dgcn.report.comparison import Comparison
 from dgcn.report.runs import Run
-from dgcn.spreadsheet import csv_header, csv_rows
-from dgcn.units import BYTE_KINDS, printable, readable_bytes, readable_memory, readable_seconds
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 from torch import Tensor
 
 from dgcn.grid import Grid
@@ -33,7 +35,7 @@ class Adjacency:
         shape = grid.shape
         widths = [sum(layout.sizes(shape.column_ranks(column))) for column in range(shape.columns)]
         self._block = deliver_block(
-            edges, facts.num_vertices, layout.place_in_column_block, widths, grid.row_group, kernel
+            edges, facts.num_vertices, partial(_place_in_column_block, layout), widths, grid.row_group, kernel
         )
         self.rows, self.columns = (
             Axis(name, group, layout.sizes(ranks), swap([communities] * group.size, group))
@@ -51,3 +53,15 @@ class Adjacency:
 
     def scales(self, operator: Operator) -> Scales:
         return operator.scales(self._incoming[self.uses_weights(operator)])
+
+
+def _place_in_column_block(layout: Layout, positions: np.ndarray, column: int) -> np.ndarray:
+    """Where each of the ascending positions lies in a column block, or −1 outside it."""
+    places = np.full(len(positions), -1, dtype=np.int32)
+    edges = np.searchsorted(positions, layout.bounds)
+    filled = 0
+    for rank in layout.shape.column_ranks(column):
+        span = slice(edges[rank], edges[rank + 1])
+        places[span] = positions[span] + (filled - layout.bounds[rank])
+        filled += layout.bounds[rank + 1] - layout.bounds[rank]
+    return places

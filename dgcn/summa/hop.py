@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dgcn.choices import EXACT_BITS
+from dgcn._util.choices import EXACT_BITS
 from dgcn.errors import UsageError
 from dgcn.grid import Grid
 from dgcn.kernels import Kernel
-from dgcn.keys import KeyStream
+from dgcn.kernels.noise import KeyStream
 from dgcn.layout import WHOLE_GRAPH_SHARE
 from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.constants import ConstantProducts

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dgcn.choices import EXACT_BITS
+from dgcn._util.choices import EXACT_BITS
+from dgcn.comm.timing import PhaseTimer
 from dgcn.kernels import Kernel
-from dgcn.keys import KeyStream
+from dgcn.kernels.noise import KeyStream
 from dgcn.summa.routes import Axis
-from dgcn.timing import PhaseTimer
 
 Arrival = Callable[[], Tensor]
 """Waits for rows in flight, and returns them."""

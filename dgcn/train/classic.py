@@ -9,17 +9,17 @@ from dgcn.classic import DenseMatrix
 from dgcn.classic.gcn import activate, convolve, dropout_mask
 from dgcn.classic.graph import BlockedGraph
 from dgcn.classic.loss import SplitCrossEntropy, gather_outputs
+from dgcn.graph.vertices import Vertices
 from dgcn.grid import Grid
 from dgcn.kernels import DropoutMask
-from dgcn.keys import KeyStream
+from dgcn.kernels.noise import KeyStream
 from dgcn.nn import GCNConv
 from dgcn.partition.source import GraphSource
+from dgcn.runs.models import make_model
+from dgcn.runs.record import RunRecord
 from dgcn.summa.operators import Sum, Symmetric
 from dgcn.train.config import TrainConfig
-from dgcn.train.models import make_model
-from dgcn.train.record import RunRecord
 from dgcn.train.scoring import Scoring, Validation
-from dgcn.vertices import Vertices
 
 
 class ClassicLearner:

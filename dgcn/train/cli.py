@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from dgcn.config import cagnet
 from dgcn.errors import DgcnError
 from dgcn.launch import fail_early, run_command
-from dgcn.train import cagnet
 from dgcn.train.config import parse_config
 
 if TYPE_CHECKING:

@@ -10,20 +10,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from dgcn.arguments import options_from
+from dgcn._util.arguments import options_from
+from dgcn.config import cagnet
+from dgcn.config.file import read_defaults
+from dgcn.config.model import ModelOptions
+from dgcn.config.parser import make_parser
+from dgcn.config.run import LoopOptions, OutputOptions, ProductOptions, check_run_options
+from dgcn.config.updates import UpdateOptions
 from dgcn.errors import UsageError
 from dgcn.launch.options import LaunchOptions
+from dgcn.layout import GridShape
 from dgcn.partition.request import RIVALS, SAME_GRAPH, GraphRequest
-from dgcn.shape import GridShape
-from dgcn.train import cagnet
-from dgcn.train.config_file import read_defaults
-from dgcn.train.flags import make_parser
-from dgcn.train.model_flags import ModelOptions
-from dgcn.train.record import CONFIG, RECORD
-from dgcn.train.reducer_flags import UpdateOptions
-from dgcn.train.run_flags import LoopOptions, OutputOptions, ProductOptions, check_run_options
+from dgcn.runs.record import CONFIG, RECORD
+from dgcn.runs.stored import SINCE_FORMAT_2, StoredRun
 from dgcn.train.schedules import refuse_flags
-from dgcn.train.stored_run import SINCE_FORMAT_2, StoredRun
 
 _ONE_OFF = ("out", "overwrite", "resume", "quiet")
 _OF_THE_JOB = frozenset({*(field.name for field in fields(LaunchOptions)), "runs"})

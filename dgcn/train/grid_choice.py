@@ -11,12 +11,12 @@ import numpy as np
 import psutil
 import torch
 
-from dgcn.arguments import options_from
+from dgcn._util.arguments import options_from
 from dgcn.comm import Communicator, exchange, gather_json, together
 from dgcn.cost import Workload, choose, predict, survey_graph
 from dgcn.cost.scanning import Team
+from dgcn.layout import GridShape
 from dgcn.partition.source import GraphSource
-from dgcn.shape import GridShape
 from dgcn.train.config import TrainConfig
 
 _SAMPLE_ENTRIES = 1_500_000

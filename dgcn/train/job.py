@@ -13,28 +13,28 @@ from signal import Signals
 from statistics import median
 from typing import Any
 
+from dgcn._util.files import json_file
+from dgcn._util.metric_names import chosen_metric
 from dgcn.comm import Communicator, gather_json, together
 from dgcn.errors import DataError, UsageError
-from dgcn.files import json_file
 from dgcn.grid import Grid
 from dgcn.launch import StopSignals
-from dgcn.metric_names import chosen_metric
 from dgcn.partition.ready import settled_flags
+from dgcn.runs.checkpoints import Tensors, all_finite
+from dgcn.runs.console import Console
+from dgcn.runs.record import CONFIG, FORMAT_VERSION, MODEL, RECORD, SEEN, SUMMARY
+from dgcn.runs.weights import Weights, load_weights, weights_file
 from dgcn.train import schedules
-from dgcn.train.checkpoints import Tensors, all_finite
 from dgcn.train.config import TrainConfig
-from dgcn.train.console import Console
 from dgcn.train.grid_choice import choose_grid
 from dgcn.train.loop import diverged, has_diverged, rehearse, run_epochs, validate
 from dgcn.train.phases import PhaseTotals
 from dgcn.train.preparation import Preparation
-from dgcn.train.record import CONFIG, FORMAT_VERSION, MODEL, RECORD, SEEN, SUMMARY
 from dgcn.train.recorder import Recorder, Tally
 from dgcn.train.starting_point import Earlier
 from dgcn.train.state import TrainingState, copy_weights
 from dgcn.train.summary import describe_job
 from dgcn.train.updates import Updater
-from dgcn.train.weights import Weights, load_weights, weights_file
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,17 @@ from typing import Any, Protocol
 
 import torch
 
+from dgcn._util.units import BYTE_KINDS
+from dgcn.comm.timing import Stopwatch
+from dgcn.config.run import LoopOptions
 from dgcn.errors import DgcnError
 from dgcn.grid import Grid
 from dgcn.launch import StopSignals
 from dgcn.nn.objective import with_total
-from dgcn.timing import Stopwatch
 from dgcn.train.config import TrainConfig
 from dgcn.train.learner import Learner
 from dgcn.train.rates import rate_factor
-from dgcn.train.run_flags import LoopOptions
 from dgcn.train.state import Best, TrainingState, copy_weights
-from dgcn.units import BYTE_KINDS
 
 _DIVERGED = 10
 """Times the loss of untrained weights."""

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from dgcn.comm import gather_json
+from dgcn.comm.timing import Spent
 from dgcn.grid import Grid
-from dgcn.timing import Spent
 
 
 class PhaseTotals:

@@ -8,21 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from dgcn.comm import Communicator, gather_json, together
+from dgcn.comm.transfer import broadcast_bytes
 from dgcn.errors import DataError
+from dgcn.graph.vertices import check_split
 from dgcn.launch import outside_timeout
 from dgcn.partition import ensure_store
 from dgcn.partition.store import Store
 from dgcn.reducers.spec import format_1_spec
+from dgcn.runs.console import Console
+from dgcn.runs.folder import RunFolder
+from dgcn.runs.origin import Origin, is_bare_file
+from dgcn.runs.prepared import PreparedGraph
+from dgcn.runs.record import RECORD, SEEN, RunRecord, scaling_digest
+from dgcn.runs.scaling import fit_scaling
+from dgcn.runs.seen import Seen
+from dgcn.runs.start_up import open_everywhere, require_same_flags
+from dgcn.runs.stored import StoredRun
+from dgcn.runs.tensorboard_log import require_tensorboard
 from dgcn.train import schedules
 from dgcn.train.config import TrainConfig
-from dgcn.train.console import Console
-from dgcn.train.origin import Origin, is_bare_file
-from dgcn.train.prepared import PreparedGraph
-from dgcn.train.record import RECORD, SEEN, RunRecord, scaling_digest
-from dgcn.train.run_folder import RunFolder
-from dgcn.train.scaling import fit_scaling
-from dgcn.train.seen import Seen
-from dgcn.train.start_up import open_everywhere, require_same_flags
 from dgcn.train.starting_point import (
     Earlier,
     find_earlier,
@@ -31,11 +35,7 @@ from dgcn.train.starting_point import (
     require_repeat,
     require_same_model,
 )
-from dgcn.train.stored_run import StoredRun
-from dgcn.train.tensorboard_log import require_tensorboard
-from dgcn.train.transfer import broadcast_bytes
 from dgcn.train.updates import checked_reducer
-from dgcn.vertices import check_split
 
 
 class Preparation:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from dgcn.train.run_flags import LoopOptions
+from dgcn.config.run import LoopOptions
 
 
 def rate_factor(options: LoopOptions, epoch: int) -> float:

@@ -9,15 +9,15 @@ from typing import Any
 
 from dgcn.comm import together
 from dgcn.grid import Grid
-from dgcn.train.checkpoints import all_finite
+from dgcn.runs.checkpoints import all_finite
+from dgcn.runs.console import Console
+from dgcn.runs.folder import RunFolder
+from dgcn.runs.record import RunRecord
+from dgcn.runs.tensorboard_log import TensorBoardLog
 from dgcn.train.config import TrainConfig
-from dgcn.train.console import Console
 from dgcn.train.loop import diverged
 from dgcn.train.phases import PhaseTotals
-from dgcn.train.record import RunRecord
-from dgcn.train.run_folder import RunFolder
 from dgcn.train.state import TrainingState
-from dgcn.train.tensorboard_log import TensorBoardLog
 
 CHECKPOINT_SECONDS = 180.0
 

@@ -6,15 +6,15 @@ import math
 from typing import TYPE_CHECKING
 
 from dgcn.errors import UsageError
-from dgcn.shape import GridShape
+from dgcn.layout import GridShape
 
 if TYPE_CHECKING:
     from dgcn.comm import Communicator
     from dgcn.grid import Grid
     from dgcn.partition.source import GraphSource
+    from dgcn.runs.record import RunRecord
     from dgcn.train.config import TrainConfig
     from dgcn.train.learner import Learner
-    from dgcn.train.record import RunRecord
 
 _CLASSIC_NEEDS = {
     "model": "gcn",

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from dgcn._util.metric_names import LOWER_IS_BETTER, chosen_metric, usual_metrics
+from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, UsageError
-from dgcn.metric_names import LOWER_IS_BETTER, chosen_metric, usual_metrics
+from dgcn.graph.vertices import Vertices
 from dgcn.nn import Objective
 from dgcn.nn.objective import rarer_class
-from dgcn.train.model_flags import ModelOptions
-from dgcn.train.record import RunRecord
-from dgcn.train.scaling import target_units
-from dgcn.vertices import Vertices
+from dgcn.runs.record import RunRecord
+from dgcn.runs.scaling import target_units
 
 _MAJORITY_MARGIN = 0.002
 """An accuracy no further above the majority's share than this is no better."""

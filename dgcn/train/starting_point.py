@@ -8,16 +8,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from dgcn._util.files import read_json
 from dgcn.errors import DataError, UsageError
-from dgcn.files import read_json
 from dgcn.partition.store import Store
-from dgcn.train.checkpoints import Checkpoint, read_newest
+from dgcn.runs.checkpoints import Checkpoint, read_newest
+from dgcn.runs.graph import is_own
+from dgcn.runs.record import CHECKPOINTS, CONFIG, MODEL, RECORD, SUMMARY, RunRecord, read_versioned
+from dgcn.runs.stored import StoredRun
+from dgcn.runs.weights import is_described
 from dgcn.train.config import TrainConfig
 from dgcn.train.loop import finished
-from dgcn.train.record import CHECKPOINTS, CONFIG, MODEL, RECORD, SUMMARY, RunRecord, read_versioned
-from dgcn.train.run_graph import is_own
-from dgcn.train.stored_run import StoredRun
-from dgcn.train.weights import is_described
 
 _TITLES = {
     "num_vertices": "the number of vertices",

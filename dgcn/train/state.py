@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from dgcn.comm import Communicator, gather_json, together
-from dgcn.train.checkpoints import Checkpoint, Tensors, decode, encode, flatten, unflatten
-from dgcn.train.transfer import broadcast_bytes, gather_bytes, scatter_bytes
+from dgcn.comm.transfer import broadcast_bytes, gather_bytes, scatter_bytes
+from dgcn.runs.checkpoints import Checkpoint, Tensors, decode, encode, flatten, unflatten
 from dgcn.train.updates import Updater
 
 

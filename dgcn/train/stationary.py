@@ -7,9 +7,9 @@ from torch import Tensor
 
 import dgcn
 from dgcn.partition.source import GraphSource
+from dgcn.runs.models import make_model
+from dgcn.runs.record import RunRecord
 from dgcn.train.config import TrainConfig
-from dgcn.train.models import make_model
-from dgcn.train.record import RunRecord
 from dgcn.train.scoring import Scoring, Validation
 
 

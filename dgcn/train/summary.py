@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 import dgcn
+from dgcn._util.units import BYTE_KINDS
 from dgcn.comm import gather_json
 from dgcn.grid import Grid
 from dgcn.kernels import Kernel
-from dgcn.units import BYTE_KINDS
 
 
 def describe_job(grid: Grid, kernel: Kernel, setup_sent: Counter[str]) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from dgcn.comm import Communicator
+from dgcn.comm.timing import PhaseTimer
+from dgcn.config.updates import UpdateOptions
 from dgcn.errors import DataError, UsageError
 from dgcn.reducers import Aggregate, Aggregator, Header, Reducer, make_reducer
-from dgcn.timing import PhaseTimer
-from dgcn.train.reducer_flags import UpdateOptions
 
 _ROUNDING = 1e-4
 """How far replicas may be apart, as a share of a parameter's norm: processors of two kinds may round differently."""

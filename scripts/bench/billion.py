@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from dgcn._util.units import readable_memory
 from dgcn.partition import open_store
-from dgcn.units import readable_memory
 from scripts.bench.common import print_table, run_training
 from scripts.bench.store import measure_partition
 

@@ -8,12 +8,12 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from dgcn.arguments import options_from
+from dgcn._util.arguments import options_from
+from dgcn._util.units import readable_bytes, readable_memory
 from dgcn.cost import Prediction, Survey, Workload, choose, predict, survey_graph
+from dgcn.layout import GridShape
 from dgcn.partition import ensure_store
-from dgcn.shape import GridShape
 from dgcn.train.config import parse_config
-from dgcn.units import readable_bytes, readable_memory
 from scripts.bench.common import print_table, run_training
 
 PLOTTED_RANKS = [2**power for power in range(11)] + [9]

@@ -15,7 +15,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from dgcn.units import readable_memory
+from dgcn._util.units import readable_memory
 from scripts.bench.common import print_table, run_training
 
 PLAIN = ["--dropout", 0, "--eval-every", 0, "--threads", 2]

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dgcn.choices import KERNELS
+from dgcn._util.choices import KERNELS
 from dgcn.kernels import Block, DropoutMask, Kernel, make_kernel
 from dgcn.partition import GraphRequest, ensure_store
 from scripts.bench.common import print_table

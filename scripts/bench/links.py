@@ -15,16 +15,16 @@ from statistics import fmean, median
 
 import torch
 
+from dgcn._util.units import readable_bytes, readable_seconds
 from dgcn.comm import Communicator, gather_json
 from dgcn.grid import Grid
 from dgcn.launch import LaunchOptions, run_command
+from dgcn.layout import GridShape
 from dgcn.partition import open_store
-from dgcn.shape import GridShape
 from dgcn.train.config import parse_config
 from dgcn.train.loop import rehearse
 from dgcn.train.schedules import make_learner
 from dgcn.train.updates import Updater
-from dgcn.units import readable_bytes, readable_seconds
 from scripts.bench import network
 from scripts.bench.common import print_table
 

@@ -18,7 +18,7 @@ from torch_geometric.data import Data
 from torch_geometric.transforms import ToSparseTensor
 from torch_geometric.typing import WITH_TORCH_SPARSE
 
-from dgcn.metric_names import chosen_metric
+from dgcn._util.metric_names import chosen_metric
 from dgcn.partition import ensure_store
 from dgcn.partition.source import TEST, TRAIN, VALIDATION
 from dgcn.train.config import TrainConfig, parse_config

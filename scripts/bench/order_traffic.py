@@ -4,7 +4,7 @@ import argparse
 from itertools import product
 from pathlib import Path
 
-from dgcn.units import readable_bytes
+from dgcn._util.units import readable_bytes
 from scripts.bench.batch import run_batch
 from scripts.bench.common import print_table
 

@@ -22,7 +22,7 @@ import psutil
 import scipy.sparse as sp
 from safetensors.numpy import save_file
 
-from dgcn.units import readable_memory
+from dgcn._util.units import readable_memory
 from scripts.bench.common import print_table, run_training
 from scripts.bench.epoch_floor import epoch_floor
 from scripts.bench.floors import measure_machine, print_machine

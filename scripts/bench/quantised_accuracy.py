@@ -8,7 +8,7 @@ import argparse
 from pathlib import Path
 from statistics import fmean, stdev
 
-from dgcn.shape import GridShape
+from dgcn.layout import GridShape
 from scripts.bench.batch import run_batch
 from scripts.bench.common import print_table
 

@@ -14,10 +14,10 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from dgcn.arguments import options_from
+from dgcn._util.arguments import options_from
+from dgcn._util.units import readable_bytes
 from dgcn.launch import LaunchOptions, add_launch_arguments, run_command
 from dgcn.train.config import parse_config
-from dgcn.units import readable_bytes
 from scripts.bench.common import print_table
 from scripts.bench.quantised_accuracy import GRAPHS, RECIPE
 

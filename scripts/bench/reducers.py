@@ -21,10 +21,10 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from dgcn._util.units import readable_seconds
 from dgcn.comm import Done
 from dgcn.reducers import make_reducer, register_ddp_hook
 from dgcn.reducers.presets import PRESETS
-from dgcn.units import readable_seconds
 from scripts.bench import network
 from scripts.bench.common import print_table
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from dgcn.units import readable_bytes, readable_seconds
+from dgcn._util.units import readable_bytes, readable_seconds
 from scripts.bench.common import print_table, run_training
 
 KINDS = ("adjacency", "activations", "gradients")

@@ -19,12 +19,12 @@ from unittest import mock
 
 import numpy as np
 
+from dgcn._util.units import readable_memory
 from dgcn.cost import Workload, survey_graph
+from dgcn.layout import GridShape
 from dgcn.partition import open_store
 from dgcn.partition.chunks import HEADER_BYTES, ArrayFile
 from dgcn.partition.spill import read_into
-from dgcn.shape import GridShape
-from dgcn.units import readable_memory
 from scripts.bench.common import print_table, run_training
 
 SIDES = (2, 4, 8)

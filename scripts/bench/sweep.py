@@ -14,7 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from dgcn.arguments import at_least
+from dgcn._util.arguments import at_least
 from dgcn.report.cli import main as report
 from dgcn.report.names import short_reducer
 

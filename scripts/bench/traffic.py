@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from dgcn.units import readable_bytes
+from dgcn._util.units import readable_bytes
 from scripts.bench import network
 from scripts.bench.common import print_table
 

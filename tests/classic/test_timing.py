@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from dgcn.comm import LocalCommunicator
-from dgcn.timing import Stopwatch
+from dgcn.comm.timing import Stopwatch
 from dgcn.train.config import parse_config
 from dgcn.train.job import train
 from tests.support.commands import read_losses, read_metrics, train_on

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dgcn.choices import QUANTISED_BITS, packed_row_bytes
+from dgcn._util.choices import QUANTISED_BITS, packed_row_bytes
 from dgcn.errors import UsageError
 from dgcn.kernels import DropoutMask
 from tests.kernels.cases import WIDTHS, Cases, assert_guards_intact, mask_on_cpu

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch_geometric.nn.models import GCN as PygGCN
 
-from dgcn.graph import Graph
+from dgcn.graph.graph import Graph
 from dgcn.grid import Grid
+from dgcn.layout import GridShape
 from dgcn.nn import GCN, Objective
-from dgcn.shape import GridShape
 from tests.support.graphs import GRIDS, Case, assemble, assert_matches, cut_finely
 
 # (graph, hidden width, layers): the widths put the sparse product on either side of the dense one.

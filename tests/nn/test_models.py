@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import dgcn
-from dgcn.train.model_flags import MODELS, ModelOptions
-from dgcn.train.models import make_model
+from dgcn.config.model import MODELS, ModelOptions
+from dgcn.runs.models import make_model
 from examples.pyg_models import make_pyg_model
 from tests.nn.support import alone, assert_same, joined, observe, randomised
 from tests.support.graphs import Case, assert_matches

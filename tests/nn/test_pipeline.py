@@ -5,11 +5,10 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from dgcn.graph import Graph, as_hop
+from dgcn.graph.graph import Graph, as_hop
 from dgcn.grid import Grid
-from dgcn.layout import Layout
+from dgcn.layout import GridShape, Layout
 from dgcn.nn import GCN, Objective
-from dgcn.shape import GridShape
 from tests.support.graphs import Case, assemble, assert_matches, cut_finely
 
 CASES = [Case(vertices=90, edges=900, features=70), Case(vertices=90, edges=900, features=70, directed=False, seed=1)]

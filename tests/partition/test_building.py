@@ -6,9 +6,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dgcn.errors import DgcnError
+from dgcn.layout import GridShape
 from dgcn.partition import from_arrays, native
 from dgcn.partition.report import count_blocks, imbalance
-from dgcn.shape import GridShape
 from scripts.bench.standin import write_standin
 from tests.partition.helpers import Dense, Folder, table
 from tests.support.commands import read_losses, train_on

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from dgcn.arguments import options_from
+from dgcn._util.arguments import options_from
 from dgcn.cost import Workload, choose, predict, survey_graph
 from dgcn.errors import DataError
+from dgcn.layout import GridShape
 from dgcn.partition import ensure_store
-from dgcn.shape import GridShape
 from dgcn.train.config import parse_config
 from dgcn.train.grid_choice import choose_grid, memory_limits
 from tests.support.commands import train_on

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from dgcn.cost import Prediction, Sizes, Workload, choose, predict, survey_graph, survey_sizes
 from dgcn.errors import UsageError
+from dgcn.layout import GridShape
 from dgcn.partition import from_arrays
-from dgcn.shape import GridShape
 from tests.summa.oracle import reaches, rows_needed
 from tests.support.graphs import Case
 

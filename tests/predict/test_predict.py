@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch_geometric.nn.models import GCN as PygGCN
 
+from dgcn.layout import GridShape
 from dgcn.predict import stream, writers
 from dgcn.predict.job import predict
 from dgcn.predict.options import parse_config
-from dgcn.shape import GridShape
 from tests.support.commands import run_module, train_on
 from tests.support.graphs import Case, assert_matches
 from tests.support.runs import attempt, crash, ending_of, predict_on, read_rows, save_arrays, save_store, snapshot

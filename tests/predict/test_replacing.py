@@ -6,8 +6,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from dgcn._util.outputs import refuse_to_replace, writing
 from dgcn.errors import UsageError
-from dgcn.outputs import refuse_to_replace, writing
 from tests.support.commands import train_on
 from tests.support.files import mode_of, require_attributes
 from tests.support.graphs import Case

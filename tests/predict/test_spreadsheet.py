@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dgcn.spreadsheet import csv_header, csv_rows
+from dgcn._util.spreadsheet import csv_header, csv_rows
 
 
 def cells(values, text):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from dgcn.config.updates import UpdateOptions
 from dgcn.reducers import make_reducer
 from dgcn.reducers.presets import PRESETS
 from dgcn.reducers.spec import format_1_spec
-from dgcn.train.reducer_flags import UpdateOptions
 from dgcn.train.updates import Updater
 from tests.reducers.support import (
     assert_close,

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from dgcn.comm import LocalCommunicator
+from dgcn.comm.timing import PhaseTimer
+from dgcn.config.updates import UpdateOptions
 from dgcn.errors import DgcnError, UsageError
 from dgcn.reducers import Compressor, Result, Sum
-from dgcn.timing import PhaseTimer
-from dgcn.train.reducer_flags import UpdateOptions
 from dgcn.train.updates import Updater
 from tests.reducers.support import assert_close, assert_same_bits, case, loss_share, on_ranks, small_model, whole_loss
 from tests.support.commands import read_metrics

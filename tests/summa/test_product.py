@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from dgcn.graph import Graph, as_hop
+from dgcn.graph.graph import Graph, as_hop
 from dgcn.grid import Grid
 from dgcn.kernels import DropoutMask
-from dgcn.shape import GridShape
+from dgcn.layout import GridShape
 from dgcn.summa.epilogue import Epilogue
 from tests.summa.oracle import OPERATORS, operator_matrix, random_rows, reaches, rows_needed
 from tests.support.graphs import Case, assemble, assert_matches, cut_finely

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from dgcn.graph import Graph, as_hop
+from dgcn.graph.graph import Graph, as_hop
 from dgcn.grid import Grid
 from tests.summa.oracle import OPERATORS, operator_matrix, random_rows, rows_needed
 from tests.support.graphs import Case, assemble, assert_matches

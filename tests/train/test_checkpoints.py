@@ -12,11 +12,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dgcn.comm import LocalCommunicator
+from dgcn.config.run import OutputOptions
 from dgcn.errors import DataError, UsageError
-from dgcn.train import checkpoints, recorder
-from dgcn.train.checkpoints import Checkpoint, flatten, read_newest
-from dgcn.train.run_flags import OutputOptions
-from dgcn.train.run_folder import RunFolder
+from dgcn.runs import checkpoints
+from dgcn.runs.checkpoints import Checkpoint, flatten, read_newest
+from dgcn.runs.folder import RunFolder
+from dgcn.train import recorder
 from tests.support.commands import read_metrics, train_on
 from tests.support.graphs import Case
 from tests.support.runs import (

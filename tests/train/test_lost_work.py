@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from dgcn.config.run import OutputOptions
 from dgcn.errors import DgcnError
-from dgcn.train.run_flags import OutputOptions
-from dgcn.train.run_folder import RunFolder
+from dgcn.runs.folder import RunFolder
 from tests.support.commands import read_metrics, train_on
 from tests.support.files import mode_of
 from tests.support.graphs import Case

@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 
 from dgcn.comm import LocalCommunicator
-from dgcn.train import lock
-from dgcn.train.record import FORMAT_VERSION, SEEN
+from dgcn.runs import lock
+from dgcn.runs.record import FORMAT_VERSION, SEEN
 from tests.support.commands import read_metrics, train_on
 from tests.support.graphs import Case
 from tests.support.runs import attempt, attempt_here, crash, save_store, saved_epochs, snapshot

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
+from dgcn.config.parser import make_parser
 from dgcn.errors import UsageError
 from dgcn.train.config import parse_config
-from dgcn.train.flags import make_parser
 from tests.support.commands import read_losses, read_metrics, train_on
 from tests.support.runs import (
     attempt,

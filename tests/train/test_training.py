@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch_geometric.nn.models import GCN as PygGCN
 
-from dgcn.shape import GridShape
+from dgcn.layout import GridShape
 from tests.support.commands import read_losses, read_metrics, train_on
 from tests.support.graphs import GRIDS, Case, assert_matches
 

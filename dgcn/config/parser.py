@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 
+from dgcn.config.cagnet import add_cagnet_arguments
+from dgcn.config.model import add_model_arguments
+from dgcn.config.run import add_run_arguments
+from dgcn.config.updates import add_update_arguments
 from dgcn.launch import Parser
 from dgcn.launch.options import add_launch_arguments
 from dgcn.partition.request import add_graph_arguments
-from dgcn.train.cagnet import add_cagnet_arguments
-from dgcn.train.model_flags import add_model_arguments
-from dgcn.train.reducer_flags import add_update_arguments
-from dgcn.train.run_flags import add_run_arguments
 
 
 def make_parser() -> argparse.ArgumentParser:

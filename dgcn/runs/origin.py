@@ -7,14 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, DgcnError, UsageError
 from dgcn.partition.store import Store
-from dgcn.train.model_flags import ModelOptions
-from dgcn.train.record import MODEL, RECORD, SEEN
-from dgcn.train.run_graph import is_own, own_request, own_store, require_same_random_features
-from dgcn.train.seen import Seen
-from dgcn.train.stored_run import StoredRun
-from dgcn.train.weights import Weights, seen_checksum_in
+from dgcn.runs.graph import is_own, own_request, own_store, require_same_random_features
+from dgcn.runs.record import MODEL, RECORD, SEEN
+from dgcn.runs.seen import Seen
+from dgcn.runs.stored import StoredRun
+from dgcn.runs.weights import Weights, seen_checksum_in
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from dgcn._util.stdout import say
 from dgcn.errors import UsageError
-from dgcn.stdout import say
 
 if TYPE_CHECKING:
     from dgcn.partition.request import GraphRequest

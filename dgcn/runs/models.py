@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from dgcn.config.model import ModelOptions
 from dgcn.nn import GCN, GCNII, GIN, APPNPNet, GraphSAGE
-from dgcn.train.model_flags import ModelOptions
 
 AnyModel = GCN | GraphSAGE | GIN | APPNPNet | GCNII
 

@@ -6,9 +6,9 @@ import argparse
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dgcn.arguments import at_least
+from dgcn._util.arguments import at_least
+from dgcn._util.metric_names import METRICS
 from dgcn.errors import UsageError
-from dgcn.metric_names import METRICS
 
 MODELS = ("gcn", "sage", "gin", "appnp", "gcn2")
 

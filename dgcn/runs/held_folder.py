@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import BinaryIO
 
-from dgcn.access import Access
+from dgcn._util.access import Access
+from dgcn._util.files import replacing_entry, write_error
 from dgcn.errors import DgcnError
-from dgcn.files import replacing_entry, write_error
-from dgcn.train.lock import LOCK, lock_folder
+from dgcn.runs.lock import LOCK, lock_folder
 
 DAMAGED = ".damaged"
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dgcn.access import Access
-from dgcn.files import to_json
-from dgcn.train.held_folder import HeldFolder
-from dgcn.train.record import METRICS
+from dgcn._util.access import Access
+from dgcn._util.files import to_json
+from dgcn.runs.held_folder import HeldFolder
+from dgcn.runs.record import METRICS
 
 Line = dict[str, Any]
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
-from dgcn.access import Access
+from dgcn._util.access import Access
 from dgcn.errors import DataError, DgcnError
 
 _PARTIAL = re.compile(r"(.+)\.[0-9a-f]{8}\.partial")

@@ -7,8 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from dgcn._util.stdout import say
 from dgcn.errors import UsageError
-from dgcn.stdout import say
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 import torch
 from torch import Tensor
 
-from dgcn.choices import ACTIVATION_BITS
+from dgcn._util.choices import ACTIVATION_BITS
 from dgcn.comm import together
 from dgcn.errors import UsageError
-from dgcn.keys import KeyStream
+from dgcn.graph.vertices import Vertices
+from dgcn.kernels.noise import KeyStream
 from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.hop import Hop, Slice
 from dgcn.summa.selection import select_rows
 from dgcn.summa.wire import Wire
-from dgcn.vertices import Vertices
 
 if TYPE_CHECKING:
     from dgcn.grid import Grid

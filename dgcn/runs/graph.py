@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from dgcn.arguments import options_from
+from dgcn._util.arguments import options_from
+from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, DgcnError
 from dgcn.partition import ensure_store
 from dgcn.partition.ids import id_keys, stored_ids
 from dgcn.partition.request import GraphRequest
 from dgcn.partition.store import Store, open_store
-from dgcn.train.model_flags import ModelOptions
-from dgcn.train.stored_run import StoredRun
+from dgcn.runs.stored import StoredRun
 
 
 def is_own(run: StoredRun, store: Store) -> bool:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dgcn.arguments import options_from
+from dgcn._util.arguments import options_from
+from dgcn._util.files import read_json
 from dgcn.errors import DataError, UsageError
-from dgcn.files import read_json
 
 FORMAT_VERSION = 2
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from dgcn.errors import UsageError
-from dgcn.shape import GridShape
+from dgcn.layout import GridShape
 
 Options = TypeVar("Options")
 Number = TypeVar("Number", int, float)

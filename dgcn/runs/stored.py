@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from dgcn.train.config_file import read_defaults
-from dgcn.train.flags import make_parser
-from dgcn.train.record import CONFIG, RunRecord
+from dgcn.config.file import read_defaults
+from dgcn.config.parser import make_parser
+from dgcn.runs.record import CONFIG, RunRecord
 
 SINCE_FORMAT_2 = ("legacy", "rescale", "positive_class")
 """The settings that a run of format 1 is given, so that it behaves as it did."""

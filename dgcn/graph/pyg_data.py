@@ -10,12 +10,12 @@ from torch import Tensor
 
 from dgcn.comm import together
 from dgcn.errors import DataError, UsageError
-from dgcn.graph import Form, Graph
+from dgcn.graph.graph import Form, Graph
+from dgcn.graph.vertices import check_split
 from dgcn.grid import Grid
 from dgcn.launch import require_same
 from dgcn.partition import from_arrays
 from dgcn.partition.source import Task
-from dgcn.vertices import check_split
 
 _MASKS = ("train_mask", "val_mask", "test_mask")
 

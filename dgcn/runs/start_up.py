@@ -9,7 +9,7 @@ from dgcn.comm import Communicator
 from dgcn.launch import outside_timeout, require_same
 from dgcn.partition.identity import identity_of
 from dgcn.partition.store import Store
-from dgcn.train.console import Console
+from dgcn.runs.console import Console
 
 _MAY_DIFFER_BY_RANK = {"root", "graph", "edges", "features", "labels", "splits", "threads", "device", "quiet"}
 

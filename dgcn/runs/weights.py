@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from dgcn.comm import Communicator, together
+from dgcn.comm.transfer import broadcast_bytes
 from dgcn.errors import DataError
-from dgcn.train.checkpoints import Tensors, decode, encode, read_newest
-from dgcn.train.record import CHECKPOINTS, MODEL, SUMMARY, RunRecord, read_versioned
-from dgcn.train.scaling import Scaling
-from dgcn.train.transfer import broadcast_bytes
+from dgcn.runs.checkpoints import Tensors, decode, encode, read_newest
+from dgcn.runs.record import CHECKPOINTS, MODEL, SUMMARY, RunRecord, read_versioned
+from dgcn.runs.scaling import Scaling
 
 _SCALING = "scaling."
 _SEEN = "dgcn_seen"

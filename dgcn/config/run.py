@@ -6,8 +6,8 @@ import argparse
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dgcn.arguments import at_least, grid_or_auto
-from dgcn.choices import ACTIVATION_BITS, EXACT_BITS, KERNELS
+from dgcn._util.arguments import at_least, grid_or_auto
+from dgcn._util.choices import ACTIVATION_BITS, EXACT_BITS, KERNELS
 from dgcn.errors import UsageError
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dgcn.stdout import say
-from dgcn.units import printable, readable_bytes, readable_memory, readable_seconds
+from dgcn._util.stdout import say
+from dgcn._util.units import printable, readable_bytes, readable_memory, readable_seconds
 
 _LINES_PER_RUN = 20
 _LONGEST_SILENCE = 30.0

@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from dgcn._util.files import replacing, write_error
 from dgcn.errors import UsageError
-from dgcn.files import replacing, write_error
 
 _ATTRIBUTE = "user.dgcn.output"
 

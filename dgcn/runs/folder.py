@@ -11,15 +11,15 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import BinaryIO
 
-from dgcn.access import Access
+from dgcn._util.access import Access
+from dgcn._util.files import intended_name, write_error
+from dgcn.config.run import OutputOptions
 from dgcn.errors import DgcnError, UsageError
-from dgcn.files import intended_name, write_error
-from dgcn.train.checkpoints import Checkpoint, checkpoint_file, checkpoint_name, epoch_of
-from dgcn.train.held_folder import DAMAGED, HeldFolder
-from dgcn.train.metrics_file import Line, MetricsFile
-from dgcn.train.record import CHECKPOINTS, CONFIG, METRICS, MODEL, RECORD, SEEN, SUMMARY, TENSORBOARD
-from dgcn.train.run_flags import OutputOptions
-from dgcn.train.tensorboard_log import event_file_name, is_our_event_file
+from dgcn.runs.checkpoints import Checkpoint, checkpoint_file, checkpoint_name, epoch_of
+from dgcn.runs.held_folder import DAMAGED, HeldFolder
+from dgcn.runs.metrics_file import Line, MetricsFile
+from dgcn.runs.record import CHECKPOINTS, CONFIG, METRICS, MODEL, RECORD, SEEN, SUMMARY, TENSORBOARD
+from dgcn.runs.tensorboard_log import event_file_name, is_our_event_file
 
 _OURS = (SUMMARY, MODEL, CHECKPOINTS, TENSORBOARD, METRICS, SEEN, CONFIG, RECORD)
 """In the order of removal, so that a kill half way leaves no summary of weights that have gone."""

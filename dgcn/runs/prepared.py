@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from dgcn.comm import Communicator, gather_json, together
+from dgcn.comm.transfer import gather_bytes
 from dgcn.partition.source import TEST, VALIDATION, EdgeRows, GraphFacts, VertexRows
 from dgcn.partition.store import Store
-from dgcn.train.scaling import Scaling, scale_features
-from dgcn.train.seen import Seen
-from dgcn.train.transfer import gather_bytes
+from dgcn.runs.scaling import Scaling, scale_features
+from dgcn.runs.seen import Seen
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from dgcn.errors import DataError, is_out_of_memory
-from dgcn.train.record import require_known_format
+from dgcn.runs.record import require_known_format
 
 FORMAT_VERSION = 1
 

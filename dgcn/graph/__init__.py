@@ -1,0 +1,1 @@
+"""A graph spread over a grid, and the view of it that layers take."""
