@@ -10,7 +10,7 @@ from dgcn.errors import CommunicationError, DataError, DgcnError, UsageError
 if TYPE_CHECKING:
     from dgcn import nn, reducers
     from dgcn.api import distribute, loss, mean_loss, score, start, wrap
-    from dgcn.graph.graph import Graph
+    from dgcn.graph import Graph
     from dgcn.grid import Grid
     from dgcn.nn.convert import convert
 
@@ -34,7 +34,7 @@ __all__ = [
     "wrap",
 ]
 
-_HOMES = {"Graph": "graph.graph", "Grid": "grid", "convert": "nn.convert"}
+_HOMES = {"Graph": "graph", "Grid": "grid", "convert": "nn.convert"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dgcn.comm import gather_json, together
 from dgcn.errors import DataError, UsageError
-from dgcn.graph.graph import Graph
+from dgcn.graph import Graph
 from dgcn.graph.vertices import check_kind
 from dgcn.grid import Grid
 from dgcn.launch import LaunchOptions, connect, require_same

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from dataclasses import dataclass
 
 from dgcn.errors import UsageError
@@ -10,7 +11,7 @@ from dgcn.errors import UsageError
 WHOLE_GRAPH_SHARE = 0.95
 """A layer that needs this share of the vertices takes them all, and so shares the unpruned plan."""
 DEEP_PRUNING = 3
-"""A pruned hop has its own copy of the adjacency, so models that are meant to be deep prune only their last few."""
+"""A pruned layer has its own copy of the adjacency, so models that are meant to be deep prune only their last few."""
 FEATURE_PANEL_WIDTH = 64
 """How many of the features' columns their constant product replaces at a time."""
 
@@ -80,13 +81,11 @@ class Layout:
         return [self.bounds[rank + 1] - self.bounds[rank] for rank in ranks]
 
     def widest_pass(self) -> int:
-        """How many feature columns one pass of a product takes, so that its exchange buffers stay bounded."""
-        bytes_per_column = max(1, 8 * self._peers * self.num_vertices // self.shape.size)
-        return max(1, _BUFFER_BYTES // bytes_per_column // _WIDTH_STEP) * _WIDTH_STEP
+        return widest_pass(8 * self._peers * self.num_vertices // self.shape.size)
 
     def passes(self, width: int) -> list[range]:
         """The feature columns of each pass of a product."""
-        step = self.widest_pass() if self.shape.size > 1 else max(1, width)
+        step = self.widest_pass()
         return [range(start, min(width, start + step)) for start in range(0, width, step)]
 
     def panels(self, group_size: int) -> int:
@@ -101,3 +100,8 @@ class Layout:
     @property
     def _peers(self) -> int:
         return self.shape.rows + self.shape.columns - 2
+
+
+def widest_pass(bytes_per_column: int) -> int:
+    """How many columns one pass of an exchange takes, so that its buffers stay bounded."""
+    return max(1, _BUFFER_BYTES // bytes_per_column // _WIDTH_STEP) * _WIDTH_STEP if bytes_per_column else sys.maxsize

@@ -28,7 +28,7 @@ struct Block {
   Index rows, num_columns, entries;
 };
 
-// Bias, ReLU, dropout and gate, in that order. A null pointer leaves its step out.
+// Bias, ReLU, dropout and ReLU mask, in that order. A null pointer leaves its step out.
 struct Epilogue {
   const float* bias;
   Index relu;
@@ -36,9 +36,9 @@ struct Epilogue {
   std::uint64_t key;
   Index threshold, first_feature;
   double survivor_scale;
-  const float* gate;
-  Index gate_stride;
-  double gate_scale;
+  const float* relu_mask;
+  Index relu_mask_stride;
+  double relu_mask_scale;
 };
 
 struct Layout;

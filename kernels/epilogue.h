@@ -1,4 +1,4 @@
-// Bias, ReLU, dropout and the gate, applied to results that are still in registers.
+// Bias, ReLU, dropout and the ReLU mask, applied to results that are still in registers.
 #pragma once
 
 #include "noise.h"
@@ -14,8 +14,8 @@ class Finisher {
       : steps_(epilogue),
         out_(out),
         survivor_scale_(static_cast<float>(epilogue.survivor_scale)),
-        gate_scale_(static_cast<float>(epilogue.gate_scale)),
-        has_steps_(epilogue.bias || epilogue.relu || epilogue.vertices || epilogue.gate),
+        relu_mask_scale_(static_cast<float>(epilogue.relu_mask_scale)),
+        has_steps_(epilogue.bias || epilogue.relu || epilogue.vertices || epilogue.relu_mask),
         streams_(may_stream && suits_streaming(out)) {}
 
   // Finishes kVectors vectors of `row` from `column`. Only the last may reach past the end of the row.
@@ -37,7 +37,7 @@ class Finisher {
   // Fetches what `write` will touch in `count` columns of a row.
   DGCN_INLINE void anticipate(Index row, Index column, Index count) const {
     if (steps_.vertices) prefetch(steps_.vertices + row);
-    if (steps_.gate) prefetch_floats(steps_.gate + row * steps_.gate_stride + column, count);
+    if (steps_.relu_mask) prefetch_floats(steps_.relu_mask + row * steps_.relu_mask_stride + column, count);
     if (!streams_) prefetch_floats(out_.row(row) + column, count);
   }
 
@@ -66,18 +66,18 @@ class Finisher {
         values[v] = drawn < threshold ? Floats{} : values[v] * survivor_scale_;
       }
     }
-    if (steps_.gate) {
-      const float* gate = steps_.gate + row * steps_.gate_stride + column;
+    if (steps_.relu_mask) {
+      const float* relu_mask = steps_.relu_mask + row * steps_.relu_mask_stride + column;
       DGCN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        values[v] = load_part<kVectors>(gate, v, last_lanes) > 0 ? values[v] * gate_scale_ : Floats{};
+        values[v] = load_part<kVectors>(relu_mask, v, last_lanes) > 0 ? values[v] * relu_mask_scale_ : Floats{};
       }
     }
   }
 
   const Epilogue steps_;
   const Matrix out_;
-  const float survivor_scale_, gate_scale_;
+  const float survivor_scale_, relu_mask_scale_;
   const bool has_steps_, streams_;
 };
 

@@ -11,10 +11,9 @@ from torch import Tensor
 from dgcn.classic.matrices import DenseMatrix, even_cuts, span
 from dgcn.classic.summa import Summa
 from dgcn.comm import together
-from dgcn.graph.vertices import Vertices
+from dgcn.graph import Vertices
 from dgcn.partition.source import GraphSource
-from dgcn.summa.blocks import deliver_block, swap
-from dgcn.summa.operators import Incoming, Operator
+from dgcn.summa import Incoming, Operator, deliver_block, swap
 
 
 class BlockedGraph:
@@ -35,8 +34,8 @@ class BlockedGraph:
             block = deliver_block(edges, facts.num_vertices, self._place, rows, grid.row_group, summa.kernel)
             self._forward = summa.sparse_from_block(block, rows, rows)
             self._backward = self._forward if facts.symmetric else summa.sparse_transpose(self._forward)
-        given, counts = facts.weights == "given", facts.weights == "counts"
-        scales = operator.scales(Incoming.tally(edges, weighted=given, weights_are_counts=counts))
+        scales = operator.scales(Incoming.tally(edges, facts, facts.weights == "given", grid.device))
+        assert scales.diagonal is not None
         del edges
         self._left, self._right = (None if v is None else self.share(v.float()) for v in (scales.left, scales.right))
         self._diagonal = self.share(scales.diagonal.float())
@@ -48,8 +47,7 @@ class BlockedGraph:
 
     def share(self, values: Tensor) -> Tensor:
         """From a value for each vertex of the slice, one for each vertex of the row block."""
-        grid = self.summa.grid
-        return swap([values.cpu()] * self.summa.side, grid.row_group).to(grid.device)
+        return swap([values] * self.summa.side, self.summa.grid.row_group)
 
     def matrix(self, block: Tensor, width: int) -> DenseMatrix:
         """The vertices × `width` matrix of which this rank holds `block`."""

@@ -12,7 +12,7 @@ from dgcn.comm import Communicator, gather_json
 from dgcn.errors import UsageError
 from dgcn.grid import Grid
 from dgcn.kernels import Block, Kernel, make_kernel
-from dgcn.summa.blocks import swap
+from dgcn.summa import swap
 
 Part = TypeVar("Part")
 
@@ -52,7 +52,7 @@ class Summa:
     def sparse_from_block(self, block: Block, rows: Cuts, columns: Cuts) -> SparseMatrix:
         """The matrix made of each rank's own block."""
         entries = gather_json(self.grid.row_group, block.num_entries)
-        return SparseMatrix(_moved(block, self.grid.device), rows, columns, tuple(entries))
+        return SparseMatrix(block.to(self.grid.device), rows, columns, tuple(entries))
 
     def gather(self, x: DenseMatrix) -> Tensor:
         """The whole matrix, on every rank."""
@@ -124,7 +124,7 @@ class Summa:
             return swap(self._for_partner(part, part[:0]), self._partners)
 
         with self.grid.timer.phase("transpose"):
-            block = self.kernel.transpose(_moved(a.block, torch.device("cpu")))
+            block = self.kernel.transpose(a.block)
             if self._partners.size > 1:
                 offsets, columns = exchange(block.offsets), exchange(block.columns)
                 values = None if block.values is None else exchange(block.values)
@@ -178,11 +178,6 @@ class Summa:
             for work in [group.broadcast(part, stage, kind="adjacency") for part in parts]:
                 work.wait()
         return block
-
-
-def _moved(block: Block, device: torch.device) -> Block:
-    values = None if block.values is None else block.values.to(device)
-    return Block(block.offsets.to(device), block.columns.to(device), values, block.num_columns)
 
 
 def _require_match(columns: Cuts, rows: Cuts) -> None:

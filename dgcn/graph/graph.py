@@ -1,9 +1,13 @@
-"""A graph spread over a grid, as one rank sees it."""
+"""A graph spread over a grid, and the view of it that layers take."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,58 +15,41 @@ from torch import Tensor
 from dgcn._util.choices import ACTIVATION_BITS
 from dgcn.comm import together
 from dgcn.errors import UsageError
+from dgcn.graph.stand_ins import EdgeWeights, NotATensor
 from dgcn.graph.vertices import Vertices
-from dgcn.kernels.noise import KeyStream
-from dgcn.summa.adjacency import Adjacency
-from dgcn.summa.hop import Hop, Slice
-from dgcn.summa.selection import select_rows
-from dgcn.summa.wire import Wire
-
-if TYPE_CHECKING:
-    from dgcn.grid import Grid
-    from dgcn.partition.source import GraphSource
+from dgcn.grid import Grid
+from dgcn.kernels import DropoutMask, Epilogue, KeyStream
+from dgcn.partition.source import GraphSource
+from dgcn.summa import (
+    Adjacency,
+    ConstantProducts,
+    DenseStep,
+    Entries,
+    MessageFlow,
+    Operator,
+    Pruning,
+    Route,
+    SparseStep,
+    Wire,
+    route_to,
+    run_steps,
+)
 
 Form = Literal["edge_index", "torch.sparse", "SparseTensor"]
 """How the edges were given. PyG's layers treat self-loops and weights differently in each, and so do these."""
 
 
-class _NoSuchAttribute(UsageError, AttributeError):
-    pass
-
-
-class _NotATensor:
-    """Explains itself where code that was written for `edge_index` looks inside."""
-
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        """It is already on its rank's device."""
-        return self
-
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise _not_a_tensor("indexing")
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> NoReturn:
-            if name == "num_nodes":
-                raise _NoSuchAttribute("for num_nodes, use len(graph.x) on this rank, or graph.num_vertices for all")
-            if not name.startswith("_") and hasattr(Tensor, name):
-                raise _NoSuchAttribute(*_not_a_tensor(name).args)
-            raise AttributeError(f"a dgcn {type(self).__name__} has no attribute {name!r}")
-
-    @classmethod
-    def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
-        raise _not_a_tensor(getattr(function, "__name__", "this operation"))
-
-
-def _not_a_tensor(operation: str) -> UsageError:
-    return UsageError(f"cannot distribute {operation} on the edges: no rank has them all, so only layers can take them")
-
-
-class Graph(Vertices, _NotATensor):
+class Graph(Vertices, NotATensor):
     """This rank's slice of the vertices and its block of the adjacency. Layers take it in place of `edge_index`.
 
-    `x`, `y` and the masks have one row per vertex of the slice, and `origins` holds each row's index in the original
-    graph. Building a graph is collective.
+    Make one with `dgcn.distribute`. Its tensors have a row for each vertex of the slice: `x`, `y`, `train_mask`,
+    `val_mask`, `test_mask`, and `origins`, which is each row's index in the original graph. It also has its `grid`, its
+    `kernel`, and the `positive_class` of a binary task.
+
+    Args:
+        grid, split, seed, kernel, dtype, activation_bits, overlap, keep_features: as for `dgcn.distribute`.
+        source: the graph, of which each rank reads its own part.
+        form: which of PyG's forms of edges the layers imitate.
     """
 
     def __init__(
@@ -81,31 +68,25 @@ class Graph(Vertices, _NotATensor):
     ) -> None:
         super().__init__(grid, source, split, kernel, dtype)
         self.form = form
+        self.dropout_keys = KeyStream(seed, "dropout", grid.device)
+        self.rounding_keys = KeyStream(seed, f"rounding {grid.rank}", grid.device)
+        self._wire = wire = Wire(self.kernel, grid.timer, self.rounding_keys, overlap, activation_bits)
         span = self.positions
         with together(grid.world):
             if activation_bits not in ACTIVATION_BITS:
                 raise UsageError(f"activations travel in 32, 16, 8, 4 or 2 bits, not {activation_bits}")
             edges = source.read_edges(span.start, span.stop)
         with grid.timer.phase("delivering the adjacency"):
-            adjacency = Adjacency(grid, self.layout, self.kernel, self.facts, edges, self.communities)
+            adjacency = Adjacency(grid, self.layout, wire, self.facts, edges, self.origins, self.communities)
         del edges
         with together(grid.world):
-            features = torch.from_numpy(source.read_features(span.start, span.stop)).to(grid.device, dtype)
-
-        wire = Wire(self.kernel, grid.timer, KeyStream(seed, f"rounding {grid.rank}"), overlap, activation_bits)
-        self._local = Slice(grid, adjacency, wire, features, self.origins, KeyStream(seed, "dropout"), keep_features)
-        self._whole = Hop(self._local)
-
-    @property
-    def x(self) -> Tensor:
-        return self._local.features
-
-    @x.setter
-    def x(self, features: Tensor) -> None:
-        self._local.features = features
+            self.x = torch.from_numpy(source.read_features(span.start, span.stop)).to(grid.device, dtype)
+        self._whole = MessageFlow(adjacency)
+        self._constants = ConstantProducts(self._whole, in_place=not keep_features)
 
     @property
     def num_features(self) -> int:
+        """The width of `x`."""
         return self.x.shape[1]
 
     num_node_features = num_features
@@ -121,115 +102,159 @@ class Graph(Vertices, _NotATensor):
         return self.facts.num_classes
 
     @property
-    def edge_index(self) -> Edges:
-        """As in PyG, layers that take this use the edge weights only if they also get `edge_weight`."""
-        return Edges(self).edge_index
+    def edge_index(self) -> GraphView:
+        """The edges alone. As in PyG, layers use the weights only if they also get `edge_weight`."""
+        return self.adj_t.edge_index
 
     @property
     def edge_weight(self) -> EdgeWeights | None:
-        return Edges(self).edge_weight
+        """Stands for the edges' weights, beside `edge_index`; None if they have none."""
+        return self.adj_t.edge_weight
 
     @property
-    def adj_t(self) -> Edges:
+    def adj_t(self) -> GraphView:
         """The edges with their weights, like the graph itself."""
-        return Edges(self)
+        return GraphView(self, self._whole)
 
-    def prune(self, mask: Tensor) -> Edges:
-        """Edges with which a model returns only the rows in `mask`, and skips what work it can. Keep and reuse them."""
-        return Edges(self).prune(mask)
+    def prune(self, mask: Tensor) -> GraphView:
+        """Edges with which a model returns only some rows, and skips what work it can. Keep and reuse them.
+
+        Args:
+            mask: a bool for each vertex of the slice. `model(x, graph.prune(mask))` equals `model(x, graph)[mask]`.
+        """
+        return self.adj_t.prune(mask)
 
     def begin_epoch(self, epoch: int) -> None:
-        """Make dropout and rounding depend on the epoch rather than on all earlier calls, as resuming needs."""
-        self._local.dropout.seek(epoch)
-        self._local.wire.rounding.seek(epoch)
+        """Key dropout and rounding by the epoch rather than by all earlier calls, so that a resumed loop repeats them.
+
+        Args:
+            epoch: any number that differs from step to step.
+        """
+        self.dropout_keys.seek(epoch)
+        self.rounding_keys.seek(epoch)
+
+    def _lookup(self, vertices: Tensor) -> Route:
+        world, size = self.grid.world, self.num_vertices
+        with together(world):
+            if (
+                not isinstance(vertices, Tensor)
+                or vertices.dim() != 1
+                or vertices.dtype not in (torch.int32, torch.int64)
+            ):
+                raise UsageError("vertices are looked up by a vector of integers")
+            if len(outside := vertices[(vertices < 0) | (vertices >= size)]):
+                raise UsageError(f"there is no vertex {int(outside[0])}: the graph has {size:,}")
+        directory = route_to(vertices.to(self.origins), self.layout.bounds, world, self._wire)
+        return route_to(directory.gather(self._positions_by_id), self.layout.bounds, world, self._wire)
+
+    @cached_property
+    def _positions_by_id(self) -> Tensor:
+        """This rank's slice of the table that says where each original id lies, which no rank could hold whole."""
+        positions = torch.arange(self.positions.start, self.positions.stop, device=self.grid.device)
+        return route_to(self.origins, self.layout.bounds, self.grid.world, self._wire).reduce(positions, "sum")
 
     def __repr__(self) -> str:
         return f"Graph({len(self.positions)} of {self.facts.num_vertices} vertices on {self.grid})"
 
 
-@dataclass(eq=False)
-class Pruning:
-    """The rows that are wanted, and the hops that have been planned towards them."""
-
-    graph: Graph
-    mask: Tensor
-    rows: Tensor
-    planned: dict[tuple[int, bool], list[Hop]] = field(default_factory=dict)
-
-    def hops(self, depth: int, prune_features: bool) -> list[Hop]:
-        """One hop for each of `depth` layers, which together compute only what the wanted rows need.
-
-        The first reads all of `x`, or with `prune_features` only its `input_rows`. Collective at first use.
-        """
-        if (depth, prune_features) not in self.planned:
-            whole, hops = as_hop(self.graph), list[Hop]()
-            with self.graph.grid.timer.phase("planning"):
-                outputs = whole.subset(self.mask)
-                for remaining in reversed(range(depth)):
-                    hops.insert(0, whole.towards(outputs, prune_inputs=remaining > 0 or prune_features))
-                    outputs = hops[0].inputs
-            self.planned[depth, prune_features] = hops
-        return self.planned[depth, prune_features]
-
-    def select(self, values: Tensor) -> Tensor:
-        """The wanted rows of a tensor over the whole slice."""
-        return values if len(self.rows) == len(values) else select_rows(values, self.rows, self.graph.kernel)
-
-
 @dataclass(frozen=True, eq=False)
-class Edges(_NotATensor):
-    """What a model takes for `edge_index`: a graph, with or without its weights, whole or pruned."""
+class GraphView(NotATensor):
+    """All that models and layers know of a graph: with or without its weights, and whole or pruned."""
 
     graph: Graph
+    flow: MessageFlow
+    """The rows that one layer reads and writes."""
     weighted: bool = True
     pruning: Pruning | None = None
+    """The rows that a model is asked for."""
 
     @property
     def x(self) -> Tensor:
         return self.graph.x
 
     @property
-    def edge_index(self) -> Edges:
+    def edge_index(self) -> GraphView:
         return self if self.edge_weight is None else replace(self, weighted=False)
 
     @property
     def edge_weight(self) -> EdgeWeights | None:
-        apart = self.graph.facts.weights == "given" and self.graph.form == "edge_index"
-        return EdgeWeights() if apart else None
+        return EdgeWeights() if self.graph.facts.weights == "given" and self.graph.form == "edge_index" else None
 
     @property
-    def adj_t(self) -> Edges:
+    def adj_t(self) -> GraphView:
         return self
 
-    def prune(self, mask: Tensor) -> Edges:
-        mask = self.graph.check_mask(mask).clone()
-        return replace(self, pruning=Pruning(self.graph, mask, mask.nonzero().view(-1)))
+    def prune(self, mask: Tensor) -> GraphView:
+        return replace(self, pruning=Pruning(self.graph._whole, self.graph.check_mask(mask).clone()))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Edges:
+    def layers(self, depth: int, pruned: int = 0, prune_features: bool = False) -> list[GraphView]:
+        """A view for each of a model's layers. If this one is pruned, so are the last `pruned` of them."""
+        flows = self.pruning.flows(pruned, prune_features and pruned == depth) if self.pruning and pruned else []
+        return [GraphView(self.graph, flow, self.weighted) for flow in [self.flow] * (depth - len(flows)) + flows]
+
+    def entries(self) -> Entries:
+        """This rank's edges one by one, with the routes to their ends. Collective at first use."""
+        return self.flow.entries
+
+    def lookup(self, vertices: Tensor) -> Route:
+        """The route between a matrix over the whole slices and any vertices, by their original ids. Collective.
+
+        Each rank names its own, in any order and with repeats. Keep the route for as long as they stay the same.
+        """
+        return self.graph._lookup(vertices)
+
+    def run(self, x: Tensor, steps: Sequence[DenseStep | SparseStep], *, training: bool) -> Tensor:
+        """Apply a fused chain of products. The result may be a cached constant: do not change it."""
+        first = steps[0] if steps else None
+        if isinstance(first, SparseStep) and not first.epilogue and self.is_constant(x, first.operator, training):
+            x, steps = self.graph._constants.of(x, first.flow, first.operator), steps[1:]
+        return run_steps(x, steps, self.graph._wire, training=training)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """x·weightᵀ + bias, on the graph's kernel."""
+        return self.run(x, [DenseStep(weight, Epilogue(bias))], training=False)
+
+    def is_constant(self, x: Tensor | None, operator: Operator, training: bool) -> bool:
+        """Whether operator·x costs nothing from now on. A lone inference pass does not pay for the wide product."""
+        if x is not self.graph.x or x.requires_grad or x.is_inference():
+            return False
+        return training or self.graph._constants.has(x, operator)
+
+    def dropout_mask(self, origins: Tensor, rate: float) -> DropoutMask | None:
+        """The epoch's next mask, for rows with these original ids. A zero rate draws no key."""
+        if rate == 0:
+            return None
+        if in_torch_checkpoint():
+            raise UsageError(
+                "torch.utils.checkpoint would not replay this model's dropout; build it with recompute=True"
+            )
+        return DropoutMask(rate, self.graph.dropout_keys.draw(), origins)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GraphView:
         return self
 
 
-class EdgeWeights(_NotATensor):
-    """Stands for the weights that the graph was built with."""
-
-
-def as_hop(graph: Graph) -> Hop:
-    """The hop over the whole graph."""
-    return graph._whole
-
-
-def as_edges(graph: Graph | Edges, edge_weight: EdgeWeights | None = None) -> Edges:
-    edges = Edges(graph) if isinstance(graph, Graph) else graph
-    if not isinstance(edges, Edges):
+def view_of(edges: Graph | GraphView, edge_weight: EdgeWeights | None = None, *, pruned: bool = False) -> GraphView:
+    """From what a layer gets for `edge_index` and `edge_weight`. Only a model may get a `pruned` graph."""
+    view = edges.adj_t if isinstance(edges, Graph) else edges
+    if not isinstance(view, GraphView):
         raise UsageError(
-            f"a distributed layer takes a dgcn.Graph or its edge_index, not a {type(graph).__name__}; "
+            f"a distributed layer takes a dgcn.Graph or its edge_index, not a {type(edges).__name__}; "
             "make one with dgcn.distribute(data, grid)"
         )
-    if edge_weight is None:
-        return edges
-    if not isinstance(edge_weight, EdgeWeights):
+    if view.pruning is not None and not pruned:
+        raise UsageError(
+            "a pruned graph goes to a model of dgcn.nn, or one from dgcn.convert or dgcn.wrap, not a layer"
+        )
+    if edge_weight is not None and not isinstance(edge_weight, EdgeWeights):
         raise UsageError(
             "cannot distribute the argument edge_weight: weights are fixed when the graph is distributed, so set "
             "data.edge_weight before that, and pass graph.edge_weight"
         )
-    return replace(edges, weighted=True)
+    return view if edge_weight is None else replace(view, weighted=True)
+
+
+def in_torch_checkpoint() -> bool:
+    """Whether torch will run the calling code twice, or is doing so. It rewinds only its own generators."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames)

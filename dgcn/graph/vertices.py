@@ -38,7 +38,7 @@ class Vertices:
         """Of two classes, the one that the average precision is for."""
         self.y = torch.from_numpy(rows.labels).to(grid.device)
         self.origins = torch.from_numpy(rows.origins).to(grid.device)
-        self.communities = torch.from_numpy(rows.communities)
+        self.communities = torch.from_numpy(rows.communities).to(grid.device)
         roles = torch.from_numpy(rows.splits[:, split]) if facts.num_splits else torch.zeros(len(span))
         self.train_mask, self.val_mask, self.test_mask = (
             (roles == role).to(grid.device) for role in (TRAIN, VALIDATION, TEST)
@@ -51,7 +51,12 @@ class Vertices:
     def gather(self, values: Tensor, *, to: int) -> Tensor | None: ...
 
     def gather(self, values: Tensor, *, to: int | None = None) -> Tensor | None:
-        """All ranks' rows in the original vertex order, detached, on every rank or only on rank `to`. Collective."""
+        """All ranks' rows in the original vertex order, detached. Collective.
+
+        Args:
+            values: a row for each vertex of the slice.
+            to: the one rank that gets the rows, while the others get None. By default all do.
+        """
         world, own = self.grid.world, len(self.origins)
         with together(world):
             if to is not None and not 0 <= to < world.size:

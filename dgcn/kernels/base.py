@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -11,14 +11,18 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Block:
-    """A sparse matrix as CSR, on the CPU. Columns may repeat within a row, in any order."""
+    """A sparse matrix as CSR, on its kernel's device. Columns may repeat within a row, in any order.
+
+    Args:
+        offsets: int64 `[rows + 1]`; row i has the entries from `offsets[i]` up to `offsets[i + 1]`.
+        columns: int32 `[entries]`.
+        values: float32 `[entries]`, or None for ones.
+        num_columns: the matrix's width.
+    """
 
     offsets: Tensor
-    """int64 [rows + 1]."""
     columns: Tensor
-    """int32 [entries]."""
     values: Tensor | None
-    """float32 [entries]; None means ones."""
     num_columns: int
 
     @property
@@ -29,64 +33,99 @@ class Block:
     def num_entries(self) -> int:
         return len(self.columns)
 
+    def to(self, device: torch.device) -> Block:
+        values = None if self.values is None else self.values.to(device)
+        return Block(self.offsets.to(device), self.columns.to(device), values, self.num_columns)
+
+    def entry_rows(self) -> Tensor:
+        return torch.repeat_interleave(self.offsets.diff(), output_size=self.num_entries)
+
 
 @dataclass(frozen=True)
 class DropoutMask:
     """Drops element (i, f) with probability `rate`, decided by (key, vertices[i], first_feature + f) alone."""
 
     rate: float
-    key: int
-    """In [0, 2^63)."""
+    key: Tensor
+    """An int64 scalar, so that a captured step can be replayed with another."""
     vertices: Tensor
     """int64 [rows]."""
     first_feature: int = 0
 
-    def rows(self, span: slice) -> DropoutMask:
-        return replace(self, vertices=self.vertices[span])
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Element-wise work that rides on a product's last pass: bias, ReLU, dropout and the ReLU mask, in that order."""
+
+    bias: Tensor | None = None
+    relu: bool = False
+    dropout: DropoutMask | None = None
+    """Survivors are scaled by 1 / (1 − rate)."""
+    relu_mask: Tensor | None = None
+    """The output of an earlier ReLU. Elements are zeroed where it is not positive, and scaled elsewhere."""
+    relu_mask_scale: float = 1.0
+
+    def backward(self, output: Tensor | None) -> Epilogue:
+        """What takes a gradient back through ReLU and dropout. It needs their `output` only if there is a ReLU."""
+        if not self.relu:
+            return Epilogue(dropout=self.dropout)
+        # A dropped element is zero like a rectified one, so the output alone says where the gradient passes.
+        return Epilogue(relu_mask=output, relu_mask_scale=1 / (1 - self.dropout.rate) if self.dropout else 1.0)
+
+    def part(self, rows: slice = slice(None), columns: slice = slice(0, None)) -> Epilogue:
+        """The same work on a submatrix."""
+        dropout = self.dropout
+        if dropout is not None:
+            dropout = DropoutMask(
+                dropout.rate, dropout.key, dropout.vertices[rows], dropout.first_feature + columns.start
+            )
+        bias = None if self.bias is None else self.bias[columns]
+        relu_mask = None if self.relu_mask is None else self.relu_mask[rows, columns]
+        return Epilogue(bias, self.relu, dropout, relu_mask, self.relu_mask_scale)
+
+    def __bool__(self) -> bool:
+        return self.relu or self.bias is not None or self.dropout is not None or self.relu_mask is not None
+
+
+@dataclass(frozen=True)
+class Scales:
+    """The vectors that turn a matrix B into diag(left)·B·diag(right) + diag(diagonal). None leaves its term out."""
+
+    left: Tensor | None = None
+    right: Tensor | None = None
+    diagonal: Tensor | None = None
+    diagonal_rows: Tensor | None = None
+    """For each row of the result, the operand's row that the diagonal term takes, or −1; None if they coincide."""
+
+
+NO_EPILOGUE, NO_SCALES = Epilogue(), Scales()
 
 
 class Product(Protocol):
-    """A block B in the layout that a back end multiplies fastest."""
+    """A block in the layout that a back end multiplies fastest."""
 
     def multiply(
-        self,
-        x: Tensor,
-        out: Tensor,
-        *,
-        column_scale: Tensor | None = None,
-        row_scale: Tensor | None = None,
-        accumulate: bool = False,
-        diagonal: Tensor | None = None,
-        diagonal_rows: Tensor | None = None,
-        bias: Tensor | None = None,
-        relu: bool = False,
-        mask: DropoutMask | None = None,
-        gate: Tensor | None = None,
-        gate_scale: float = 1.0,
+        self, x: Tensor, out: Tensor, scales: Scales = ..., epilogue: Epilogue = ..., *, accumulate: bool = False
     ) -> None:
-        """out = diag(row_scale)·B·diag(column_scale)·x, or out += that. Repeatable bit for bit.
+        """out = epilogue(scaled block·x), with `out` itself as a further term if `accumulate`. Repeatable bit for bit.
 
-        With `diagonal` (float32 [rows]), row i also gains diagonal[i]·x[diagonal_rows[i]], untouched by the two scales.
-        `diagonal_rows` defaults to i, and is −1 for a row without the term. The remaining options then apply to the
-        whole sum as in `Kernel.linear`. `out` must not overlap `x` or `gate`.
+        `out` must not overlap `x` or the ReLU mask.
         """
 
 
 class Kernel(Protocol):
     """Nothing here is recorded by autograd. Index tensors are int64, and scales are float32 vectors."""
 
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def description(self) -> str:
-        """For people: the instruction set in use, or why the slower back end was taken."""
+    name: str
+    device: torch.device
+    description: str
+    """For people: the instruction set in use, or why the slower back end was taken."""
 
     def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
         """The keys (int32) are hints: rows and columns with near keys share many entries."""
 
     def wrap(self, block: Block) -> Product:
-        """For a block that is used once: no copy. It lies on the kernel's device, with ascending, distinct columns."""
+        """For a block that is used once: no copy. Its columns are ascending and distinct in each row."""
 
     def select(self, block: Block, rows: Tensor | None, column_map: Tensor | None, num_columns: int) -> Block:
         """The given rows, with column c renamed `column_map[c]` (int32) and dropped where that is −1, in order."""
@@ -106,23 +145,8 @@ class Kernel(Protocol):
     def add_rows(self, out: Tensor, index: Tensor | None, rows: Tensor, scale: Tensor | None) -> None:
         """out[index] += diag(scale[index])·rows, for an index without repeats."""
 
-    def linear(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        *,
-        relu: bool = False,
-        mask: DropoutMask | None = None,
-        gate: Tensor | None = None,
-        gate_scale: float = 1.0,
-        out: Tensor | None = None,
-    ) -> Tensor:
-        """x·weightᵀ + bias for a tall x, in `out` or a new matrix. The weight is small, and may have any strides.
-
-        In the same pass come `activate` with `relu` and `mask`, then `relu_backward` with `gate` as the activated
-        matrix and `gate_scale` as the scale.
-        """
+    def linear(self, x: Tensor, weight: Tensor, epilogue: Epilogue = ..., out: Tensor | None = None) -> Tensor:
+        """epilogue(x·weightᵀ) for a tall x, in `out` or a new matrix. The weight is small, and may have any strides."""
 
     def weight_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
         """gradientᵀ·x for two tall matrices."""
@@ -139,14 +163,18 @@ class Kernel(Protocol):
         A row with a negative label adds nothing and has a zero gradient.
         """
 
-    def activate(self, x: Tensor, out: Tensor, *, relu: bool, mask: DropoutMask | None) -> None:
-        """out = dropout(relu(x)), survivors scaled by 1/(1 − rate). `out` may be `x`."""
+    def activate(self, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+        """out = epilogue(x). `out` may be `x`."""
 
-    def relu_backward(self, gradient: Tensor, activated: Tensor, scale: float, out: Tensor) -> None:
-        """out = scale·gradient where activated > 0, and 0 elsewhere. `out` may be `gradient`."""
-
-    def quantise_rows(self, x: Tensor, bits: int, key: int) -> Tensor:
+    def quantise_rows(self, x: Tensor, bits: int, key: Tensor) -> Tensor:
         """uint8 [rows, packed_row_bytes(width, bits)]: each row's scale and its stochastically rounded levels."""
 
     def dequantise_rows(self, packed: Tensor, width: int, bits: int, out: Tensor | None = None) -> Tensor:
         """An unbiased estimate of the rows given to `quantise_rows`."""
+
+
+def row_major(x: Tensor) -> Tensor:
+    """x as kernels take it. Autograd hands out expanded and transposed gradients."""
+    if x.stride(1) == 1 and x.stride(0) >= x.shape[1]:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)

@@ -1,10 +1,7 @@
-"""Set-up operations on blocks through SciPy, for the back ends that have no native code."""
+"""Set-up operations on blocks in plain torch, on whichever device the block lies."""
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,50 +9,57 @@ from dgcn.kernels.base import Block
 
 
 def select(block: Block, rows: Tensor | None, column_map: Tensor | None, num_columns: int) -> Block:
+    offsets, columns, values = block.offsets, block.columns, block.values
     if rows is not None:
-        block = _from_scipy(_to_scipy(block)[rows.numpy()], block.values is not None, block.num_columns)
-    if column_map is None:
-        return Block(block.offsets, block.columns, block.values, num_columns)
-    columns = column_map.index_select(0, block.columns)
-    kept = columns >= 0
-    if kept.all():
-        return Block(block.offsets, columns, block.values, num_columns)
-    offsets = torch.zeros_like(block.offsets)
-    filled = block.offsets.diff() > 0
-    counts = np.add.reduceat(kept.numpy(), block.offsets[:-1][filled].numpy(), dtype=np.int64)
-    offsets[1:][filled] = torch.from_numpy(counts)
-    values = None if block.values is None else torch.from_numpy(block.values.numpy()[kept.numpy()])
-    return Block(offsets.cumsum_(0), torch.from_numpy(columns.numpy()[kept.numpy()]), values, num_columns)
+        lengths = offsets.diff()[rows]
+        starts, offsets = offsets[rows], offsets_of(lengths)
+        index_type = _index_type(max(block.num_entries, int(offsets[-1])))
+        entries = (starts - offsets[:-1]).to(index_type).repeat_interleave(lengths.to(index_type))
+        entries += torch.arange(len(entries), dtype=index_type, device=entries.device)
+        columns, values = columns.index_select(0, entries), _take(values, entries)
+    if column_map is not None:
+        columns = column_map.index_select(0, columns)
+        if not (kept := columns >= 0).all():
+            entries = kept.nonzero().view(-1)
+            offsets, columns, values = torch.searchsorted(entries, offsets), columns[entries], _take(values, entries)
+    return Block(offsets, columns, values, num_columns)
 
 
 def transpose(block: Block) -> Block:
-    return _from_scipy(_to_scipy(block).tocsc(), block.values is not None, block.num_rows)
+    order = block.columns.argsort(stable=True)
+    lengths = block.offsets.diff().to(_index_type(block.num_entries))
+    rows = torch.repeat_interleave(lengths).int()[order]
+    offsets = offsets_of(block.columns.bincount(minlength=block.num_columns))
+    return Block(offsets, rows, _take(block.values, order), block.num_rows)
 
 
 def used_columns(block: Block, rows: Tensor | None) -> Tensor:
-    used = np.zeros(block.num_columns, dtype=bool)
-    used[select(block, rows, None, block.num_columns).columns.numpy()] = True
-    return torch.from_numpy(used)
+    return select(block, rows, None, block.num_columns).columns.bincount(minlength=block.num_columns) > 0
 
 
 def merge_repeats(block: Block) -> Block:
     """The same matrix with ascending, distinct columns in each row, as torch's CSR layout requires."""
-    matrix = _to_scipy(block)
-    if matrix.has_canonical_format:
+    descents = (block.columns[1:] <= block.columns[:-1]).nonzero().view(-1) + 1
+    if torch.isin(descents, block.offsets).all():
         return block
-    matrix = matrix.copy()
-    matrix.data = matrix.data.astype(np.float32, copy=False)
-    matrix.sum_duplicates()
-    return _from_scipy(matrix, True, block.num_columns)
+    keys, order = (block.entry_rows() * block.num_columns + block.columns).sort(stable=True)
+    keys, counts = keys.unique_consecutive(return_counts=True)
+    values = (
+        counts.float() if block.values is None else torch.segment_reduce(block.values[order], "sum", lengths=counts)
+    )
+    offsets = offsets_of((keys // block.num_columns).bincount(minlength=block.num_rows))
+    return Block(offsets, (keys % block.num_columns).int(), values, block.num_columns)
 
 
-def _to_scipy(block: Block) -> Any:
-    from scipy.sparse import csr_matrix
+def offsets_of(lengths: Tensor) -> Tensor:
+    offsets = lengths.new_zeros(len(lengths) + 1, dtype=torch.int64)
+    torch.cumsum(lengths, 0, out=offsets[1:])
+    return offsets
 
-    data = np.ones(block.num_entries, dtype=np.int8) if block.values is None else block.values.numpy()
-    return csr_matrix((data, block.columns.numpy(), block.offsets.numpy()), (block.num_rows, block.num_columns))
+
+def _take(values: Tensor | None, entries: Tensor) -> Tensor | None:
+    return None if values is None else values.index_select(0, entries)
 
 
-def _from_scipy(matrix: Any, weighted: bool, num_columns: int) -> Block:
-    values = torch.from_numpy(matrix.data) if weighted else None
-    return Block(torch.from_numpy(matrix.indptr).long(), torch.from_numpy(matrix.indices).int(), values, num_columns)
+def _index_type(count: int) -> torch.dtype:
+    return torch.int32 if count < 2**31 else torch.int64

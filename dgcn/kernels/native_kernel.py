@@ -3,34 +3,37 @@
 from __future__ import annotations
 
 import ctypes
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 
 from dgcn._util.choices import packed_row_bytes
 from dgcn.errors import UsageError
-from dgcn.kernels import native_requests as requests
-from dgcn.kernels.base import Block, DropoutMask, Product
-from dgcn.kernels.native_library import INSTRUCTION_SETS, Context, supported_instruction_sets
-from dgcn.kernels.native_product import BlockProduct, LayoutProduct, is_small
-from dgcn.kernels.native_requests import Operands, address, check_shape, is_plain, matrix
+from dgcn.kernels import native_library as requests
+from dgcn.kernels.base import NO_EPILOGUE, NO_SCALES, Block, Epilogue, Product, Scales
+from dgcn.kernels.native_library import NativeContext, Operands, address, check_shape, is_plain, matrix
 from dgcn.kernels.noise import mix_key
 from dgcn.kernels.torch_kernel import TorchKernel
 from dgcn.kernels.torch_quantiser import check_bits, check_packed
+
+_CACHED_FLOATS = 1 << 20
 
 
 class NativeKernel(TorchKernel):
     """Works on float32 rows. Dense work on any other type or layout goes to the torch twin."""
 
     def __init__(self, library: ctypes.CDLL, instruction_set: str | None = None) -> None:
-        instruction_set = instruction_set or supported_instruction_sets(library)[0]
-        self.context = Context(library, instruction_set)
+        instruction_set = instruction_set or requests.supported_instruction_sets(library)[0]
+        self.context = NativeContext(library, instruction_set)
         self._library, self._run = library, self.context.run
         threads = "OpenMP" if library.dgcn_uses_openmp() else "plain threads"
-        super().__init__(torch.device("cpu"), "native", f"native ({INSTRUCTION_SETS[instruction_set]}, {threads})")
+        super().__init__(
+            torch.device("cpu"), "native", f"native ({requests.INSTRUCTION_SETS[instruction_set]}, {threads})"
+        )
 
     def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
-        if is_small(block):
+        if _is_small(block):
             return self.wrap(block)
         return LayoutProduct(self.context, block, row_keys, column_keys)
 
@@ -95,28 +98,16 @@ class NativeKernel(TorchKernel):
         fields = _row_choice(operands, index, rows.shape[0], scale, out.shape[0])
         self._run(self._library.dgcn_add_rows, requests.MOVE_ROWS.pack(*matrix(rows), *matrix(out), *fields))
 
-    def linear(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        *,
-        relu: bool = False,
-        mask: DropoutMask | None = None,
-        gate: Tensor | None = None,
-        gate_scale: float = 1.0,
-        out: Tensor | None = None,
-    ) -> Tensor:
+    def linear(self, x: Tensor, weight: Tensor, epilogue: Epilogue = NO_EPILOGUE, out: Tensor | None = None) -> Tensor:
         if not (is_plain(x) and weight.dtype is torch.float32 and weight.is_cpu and (out is None or is_plain(out))):
-            return super().linear(x, weight, bias, relu=relu, mask=mask, gate=gate, gate_scale=gate_scale, out=out)
+            return super().linear(x, weight, epilogue, out)
         if weight.ndim != 2 or weight.shape[1] != x.shape[1]:
             raise UsageError(f"a weight of shape {list(weight.shape)} cannot take rows of {x.shape[1]} features")
         shape = x.shape[0], weight.shape[0]
         operands, out = Operands(), self.empty(*shape) if out is None else out
         check_shape(out, shape, "the result")
-        epilogue = operands.epilogue(shape, bias, relu, mask, gate, gate_scale)
-        request = requests.LINEAR.pack(*matrix(x), *matrix(out), address(weight), *weight.stride(), *epilogue)
-        self._run(self._library.dgcn_linear, request)
+        request = requests.LINEAR.pack(*matrix(x), *matrix(out), address(weight), *weight.stride())
+        self._run(self._library.dgcn_linear, request + operands.epilogue(epilogue, shape))
         return out
 
     def weight_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
@@ -154,30 +145,21 @@ class NativeKernel(TorchKernel):
         self._run(self._library.dgcn_cross_entropy, request)
         return loss, gradient
 
-    def activate(self, x: Tensor, out: Tensor, *, relu: bool, mask: DropoutMask | None) -> None:
+    def activate(self, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
         if not (is_plain(x) and is_plain(out)):
-            return super().activate(x, out, relu=relu, mask=mask)
-        self._finish(x, out, relu, mask, None, 1.0)
-
-    def relu_backward(self, gradient: Tensor, activated: Tensor, scale: float, out: Tensor) -> None:
-        if not (is_plain(gradient) and is_plain(out)):
-            return super().relu_backward(gradient, activated, scale, out)
-        self._finish(gradient, out, False, None, activated, scale)
-
-    def _finish(
-        self, x: Tensor, out: Tensor, relu: bool, mask: DropoutMask | None, gate: Tensor | None, gate_scale: float
-    ) -> None:
+            return super().activate(x, out, epilogue)
         operands, shape = Operands(), (x.shape[0], x.shape[1])
         check_shape(out, shape, "the result")
-        epilogue = operands.epilogue(shape, None, relu, mask, gate, gate_scale)
-        self._run(self._library.dgcn_activate, requests.ACTIVATE.pack(*matrix(x), *matrix(out), *epilogue))
+        request = requests.ACTIVATE.pack(*matrix(x), *matrix(out))
+        self._run(self._library.dgcn_activate, request + operands.epilogue(epilogue, shape))
 
-    def quantise_rows(self, x: Tensor, bits: int, key: int) -> Tensor:
+    def quantise_rows(self, x: Tensor, bits: int, key: Tensor) -> Tensor:
         if not is_plain(x):
             return super().quantise_rows(x, bits, key)
         check_bits(bits)
         packed = self.empty(x.shape[0], packed_row_bytes(x.shape[1], bits), torch.uint8)
-        self._run(self._library.dgcn_quantise, requests.QUANTISE.pack(*matrix(x), *matrix(packed), bits, mix_key(key)))
+        request = requests.QUANTISE.pack(*matrix(x), *matrix(packed), bits, mix_key(int(key)))
+        self._run(self._library.dgcn_quantise, request)
         return packed
 
     def dequantise_rows(self, packed: Tensor, width: int, bits: int, out: Tensor | None = None) -> Tensor:
@@ -189,6 +171,91 @@ class NativeKernel(TorchKernel):
         check_shape(out, (packed.shape[0], width), "the result")
         self._run(self._library.dgcn_dequantise, requests.QUANTISE.pack(*matrix(out), *matrix(packed), bits, 0))
         return out
+
+
+def _is_small(block: Block) -> bool:
+    """Whether packing the operand would cost more than the cache misses that it saves."""
+    most_entries = 1 << 19 if block.num_entries < 24 * block.num_columns else 1 << 17
+    return block.num_entries <= most_entries and block.num_columns <= 1 << 15
+
+
+class _NativeProduct(ABC):
+    def __init__(self, context: NativeContext, block: Block) -> None:
+        self._context = context
+        self._shape = block.num_rows, block.num_columns
+
+    @abstractmethod
+    def _run(self, operands: bytes, width: int) -> None: ...
+
+    def multiply(
+        self,
+        x: Tensor,
+        out: Tensor,
+        scales: Scales = NO_SCALES,
+        epilogue: Epilogue = NO_EPILOGUE,
+        *,
+        accumulate: bool = False,
+    ) -> None:
+        rows, columns = self._shape
+        given, shape = x.shape, out.shape
+        if len(given) != 2 or given[0] != columns or shape != (rows, given[1]):
+            raise UsageError(f"a {rows}×{columns} block cannot multiply {list(given)} into {list(shape)}")
+        operands, width = Operands(), given[1]
+        x, x_stride = operands.rows(x, width)
+        total, total_stride = operands.rows(out, width)
+        before = after = operands.vector(scales.right, torch.float32, columns, "the right scale")
+        if scales.left is not scales.right or rows != columns:
+            after = operands.vector(scales.left, torch.float32, rows, "the left scale")
+        factors = operands.vector(scales.diagonal, torch.float32, rows, "the diagonal")
+        own = operands.vector(scales.diagonal_rows, torch.int64, rows, "the diagonal's rows")
+        source, target = x.data_ptr(), total.data_ptr()
+        request = requests.MULTIPLY.pack(
+            source, columns, width, x_stride, target, rows, width, total_stride, before, after, accumulate, factors, own
+        )
+        self._run(request + operands.epilogue(epilogue, (rows, width)), width)
+        if total is not out:
+            out.detach().copy_(total)
+
+
+class LayoutProduct(_NativeProduct):
+    """Owns a copy of the block in the layout of kernels/layout.h."""
+
+    def __init__(
+        self, context: NativeContext, block: Block, row_keys: Tensor | None, column_keys: Tensor | None
+    ) -> None:
+        self._layout = ctypes.c_void_p()
+        super().__init__(context, block)
+        operands = Operands()
+        request = requests.PREPARE.pack(
+            *operands.block(block),
+            operands.vector(row_keys, torch.int32, block.num_rows, "the row keys"),
+            operands.vector(column_keys, torch.int32, block.num_columns, "the column keys"),
+            ctypes.addressof(self._layout),
+        )
+        context.run(context.library.dgcn_prepare, request)
+        self._head = requests.LAYOUT.pack(self._layout.value)
+
+    def __del__(self) -> None:
+        self._context.library.dgcn_free_layout(self._layout)
+
+    def _run(self, operands: bytes, width: int) -> None:
+        self._context.run(self._context.library.dgcn_multiply, self._head + operands)
+
+
+class BlockProduct(_NativeProduct):
+    """Reads the block where it lies, unless one product is wide and dense enough to repay a layout."""
+
+    def __init__(self, context: NativeContext, block: Block) -> None:
+        super().__init__(context, block)
+        self._block, self._copies = block, Operands()
+        self._is_dense = not _is_small(block) and block.num_entries > 64 * max(self._shape)
+        self._head = requests.BLOCK.pack(*self._copies.block(block))
+
+    def _run(self, operands: bytes, width: int) -> None:
+        if width > 64 and self._is_dense and self._shape[1] * width > _CACHED_FLOATS:
+            LayoutProduct(self._context, self._block, None, None)._run(operands, width)
+        else:
+            self._context.run(self._context.library.dgcn_multiply_block, self._head + operands)
 
 
 def _vector(length: int, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,7 @@
-"""Loads the compiled library, and holds one kernel's share of it: an instruction set and a pool of buffers."""
+"""The interface of kernels/api.h: loading the library, its pool of buffers, and its requests.
+
+The library trusts the sizes in a request, so all are checked here.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,15 @@ import ctypes
 import functools
 import importlib.util
 from collections.abc import Callable
+from struct import Struct
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dgcn.errors import DgcnError, UsageError
+from dgcn.kernels.base import Block, Epilogue
+from dgcn.kernels.noise import dropout_terms, mix_key
 
 INSTRUCTION_SETS = {"avx512": "AVX-512", "avx2": "AVX2", "portable": "portable vectors"}
 """From fastest to slowest, with their names for people."""
@@ -31,6 +37,28 @@ _OPERATIONS = (
 _POOLED_TYPES = {torch.float32: "<f4", torch.uint8: "|u1"}
 _LEAST_POOLED_BYTES = 1 << 17
 """Smaller blocks come from malloc's own heap, which is mapped already."""
+
+_MATRIX, _BLOCK = "Q3q", "3Q3q"
+PREPARE = Struct(f"{_BLOCK}3Q")
+SELECT = Struct(f"{_BLOCK}QqQq3Q")
+TRANSPOSE = Struct(f"{_BLOCK}3Q")
+USED_COLUMNS = Struct(f"{_BLOCK}QqQ")
+LAYOUT = Struct("Q")
+BLOCK = Struct(_BLOCK)
+MULTIPLY = Struct(f"{_MATRIX * 2}QQqQQ")
+"""Follows a LAYOUT or a BLOCK. Like LINEAR and ACTIVATE, it is followed by an epilogue."""
+_EPILOGUE = Struct("QqQQqqdQqd")
+LINEAR = Struct(f"{_MATRIX * 2}Qqq")
+GRADIENTS = Struct(f"{_MATRIX * 2}QQ")
+COLUMN_SUM = Struct(f"{_MATRIX}Q")
+MOVE_ROWS = Struct(f"{_MATRIX * 2}QQ")
+ACTIVATE = Struct(_MATRIX * 2)
+CROSS_ENTROPY = Struct(f"{_MATRIX * 2}QdQ")
+QUANTISE = Struct(f"{_MATRIX * 2}qQ")
+
+_NO_DROPOUT = (0, 0, 0, 0, 1.0)
+_NO_EPILOGUE = _EPILOGUE.pack(0, False, *_NO_DROPOUT, 0, 0, 1.0)
+_MOST_ROWS = 2**31 - 1
 
 
 class NativeUnavailableError(DgcnError):
@@ -76,7 +104,9 @@ def supported_instruction_sets(library: ctypes.CDLL) -> list[str]:
     return [name for name in INSTRUCTION_SETS if library.dgcn_supports(name.encode())]
 
 
-class Context:
+class NativeContext:
+    """One kernel's share of the library: an instruction set and a pool of buffers."""
+
     def __init__(self, library: ctypes.CDLL, instruction_set: str) -> None:
         self.library = library
         self.handle: ctypes.c_void_p | None = ctypes.c_void_p(library.dgcn_open(instruction_set.encode()))
@@ -111,7 +141,7 @@ class Context:
 class _Lease:
     """A buffer of the pool, which goes back when the last tensor on it dies."""
 
-    def __init__(self, context: Context, size: int, shape: tuple[int, int], element: str) -> None:
+    def __init__(self, context: NativeContext, size: int, shape: tuple[int, int], element: str) -> None:
         self._context = context
         self._address = context.library.dgcn_take(context.handle, size)
         if not self._address:
@@ -122,3 +152,75 @@ class _Lease:
         # The cycle collector may have finalised the context first, and the pool with it.
         if self._context.handle:
             self._context.library.dgcn_give(self._context.handle, self._address)
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether the library can use the matrix where it lies."""
+    if x.dtype is not torch.float32 or not x.is_cpu or x.ndim != 2:
+        return False
+    return x.is_contiguous() or (x.stride(1) == 1 and x.stride(0) >= x.shape[1])
+
+
+def matrix(x: Tensor) -> tuple[int, int, int, int]:
+    rows, width = x.shape
+    return x.data_ptr(), rows, width, x.stride(0) if rows > 1 else width
+
+
+def address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
+
+
+def check_shape(x: Tensor, shape: tuple[int, ...], role: str) -> None:
+    if x.shape != shape:
+        raise UsageError(f"{role} must have shape {list(shape)}, not {list(x.shape)}")
+
+
+class Operands(list[Tensor]):
+    """Gives the fields for a request's lesser operands, and keeps converted copies alive while it runs."""
+
+    def vector(self, values: Tensor | None, dtype: torch.dtype, length: int, role: str) -> int:
+        if values is None:
+            return 0
+        if values.shape != (length,):
+            raise UsageError(f"{role} must have shape [{length}], not {list(values.shape)}")
+        if values.dtype is not dtype or not values.is_cpu or not values.is_contiguous():
+            values = values.detach().to("cpu", dtype).contiguous()
+            self.append(values)
+        return values.data_ptr()
+
+    def rows(self, x: Tensor, width: int) -> tuple[Tensor, int]:
+        """The matrix, or a plain copy of it, and its stride."""
+        if x.dtype is torch.float32 and x.is_cpu and x.is_contiguous():
+            return x, width
+        if is_plain(x):
+            return x, x.stride(0)
+        self.append(x.detach().to("cpu", torch.float32).contiguous())
+        return self[-1], width
+
+    def block(self, block: Block) -> tuple[int, ...]:
+        rows, columns, entries = block.num_rows, block.num_columns, block.num_entries
+        if not (0 <= rows <= _MOST_ROWS and 0 <= columns <= _MOST_ROWS):
+            raise UsageError(f"a block has 0 to {_MOST_ROWS} rows and columns, not {rows}×{columns}; use more ranks")
+        return (
+            self.vector(block.offsets, torch.int64, rows + 1, "a block's offsets"),
+            self.vector(block.columns, torch.int32, entries, "a block's columns"),
+            self.vector(block.values, torch.float32, entries, "a block's values"),
+            rows,
+            columns,
+            entries,
+        )
+
+    def epilogue(self, epilogue: Epilogue, shape: tuple[int, int]) -> bytes:
+        if not epilogue:
+            return _NO_EPILOGUE
+        dropout, relu_mask = _NO_DROPOUT, (0, 0)
+        if (mask := epilogue.dropout) is not None:
+            threshold, scale = dropout_terms(mask.rate)
+            vertices = self.vector(mask.vertices, torch.int64, shape[0], "the dropout mask's vertices")
+            dropout = vertices, mix_key(int(mask.key)), threshold, mask.first_feature, scale
+        if epilogue.relu_mask is not None:
+            check_shape(epilogue.relu_mask, shape, "the ReLU mask")
+            rows, stride = self.rows(epilogue.relu_mask, shape[1])
+            relu_mask = rows.data_ptr(), stride
+        bias = self.vector(epilogue.bias, torch.float32, shape[1], "the bias")
+        return _EPILOGUE.pack(bias, epilogue.relu, *dropout, *relu_mask, epilogue.relu_mask_scale)

@@ -13,25 +13,43 @@ from torch import Tensor
 from dgcn.errors import UsageError
 
 NOISE_BITS = 24
+_LONGEST_TABLE = 4096
+"""A script that has run for long without naming an epoch must not pay for all its keys again."""
 _GOLDEN = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
 
 class KeyStream:
-    """A sequence of keys that depends on (seed, purpose, epoch) and nothing else, so a run can resume anywhere."""
+    """A sequence of keys that depends on (seed, purpose, epoch) and nothing else, so a run can resume anywhere.
 
-    def __init__(self, seed: int, purpose: str) -> None:
+    `seek` is the host's part of a step: it writes the epoch's keys into a table on the device. Once the table is long
+    enough, `draw` reads nothing else, so a captured step finds new keys in each replay.
+    """
+
+    def __init__(self, seed: int, purpose: str, device: torch.device) -> None:
         self._name = f"{seed}/{purpose}"
+        self._table = torch.empty(0, dtype=torch.int64, device=device)
+        self._table_epoch = 0
         self.position = (0, 0)
         """The epoch, and the number of keys drawn in it."""
 
     def seek(self, epoch: int) -> None:
-        self.position = (epoch, 0)
+        count = max(len(self._table), min(self.position[1], _LONGEST_TABLE))
+        with torch.inference_mode(False):
+            if count > len(self._table):
+                self._table = self._table.new_empty(count)
+            self._table.copy_(self._table.new_tensor([self._key(epoch, index) for index in range(count)]))
+        self._table_epoch, self.position = epoch, (epoch, 0)
 
-    def draw(self) -> int:
-        epoch, drawn = self.position
-        self.position = (epoch, drawn + 1)
-        return int.from_bytes(blake2b(f"{self._name}/{epoch}/{drawn}".encode(), digest_size=8).digest(), "little") >> 1
+    def draw(self) -> Tensor:
+        epoch, index = self.position
+        self.position = (epoch, index + 1)
+        if epoch == self._table_epoch and index < len(self._table):
+            return self._table[index].clone()  # backward may need it after the next `seek`
+        return self._table.new_tensor(self._key(epoch, index))
+
+    def _key(self, epoch: int, index: int) -> int:
+        return int.from_bytes(blake2b(f"{self._name}/{epoch}/{index}".encode(), digest_size=8).digest(), "little") >> 1
 
 
 def mix_key(key: int) -> int:
@@ -49,11 +67,9 @@ def dropout_terms(rate: float) -> tuple[int, float]:
     return round(rate * 2**NOISE_BITS), 1 / (1 - rate) if rate < 1 else 0.0
 
 
-def counter_noise(key: int, ids: Tensor, first_feature: int, width: int) -> Tensor:
+def counter_noise(key: Tensor | int, ids: Tensor, first_feature: int, width: int) -> Tensor:
     """int32 [len(ids), width], uniform in [0, 2^24): a function of (key, id, feature) alone."""
-    seed = ids * _signed(_GOLDEN, 64) + _signed(mix_key(key), 64)
-    for shift, factor in _ROUNDS:
-        seed = (seed ^ _shift_right(seed, shift)) * _signed(factor, 64)
+    seed = _mix(ids * _signed(_GOLDEN, 64) + _mix(torch.as_tensor(key, device=ids.device) + _signed(_GOLDEN, 64)))
     features = torch.arange(first_feature, first_feature + width, device=ids.device)
     word = seed.to(torch.int32)[:, None] + (features * 0x9E3779B9).to(torch.int32)
     word ^= _shift_right(word, 16)
@@ -62,6 +78,12 @@ def counter_noise(key: int, ids: Tensor, first_feature: int, width: int) -> Tens
     word ^= (seed >> 32).to(torch.int32)[:, None]
     word *= 0x735A2D97
     return _shift_right(word, 32 - NOISE_BITS)
+
+
+def _mix(words: Tensor) -> Tensor:
+    for shift, factor in _ROUNDS:
+        words = (words ^ _shift_right(words, shift)) * _signed(factor, 64)
+    return words
 
 
 def _signed(value: int, bits: int) -> int:

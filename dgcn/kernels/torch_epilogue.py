@@ -1,11 +1,11 @@
-"""ReLU, dropout and the ReLU's gradient in torch, in place."""
+"""The epilogue in torch, in place."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from dgcn.errors import UsageError
-from dgcn.kernels.base import DropoutMask
+from dgcn.kernels.base import DropoutMask, Epilogue
 from dgcn.kernels.noise import counter_noise, dropout_terms
 
 
@@ -16,13 +16,16 @@ def row_chunks(x: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(x), step)]
 
 
-def apply_epilogue(x: Tensor, relu: bool, mask: DropoutMask | None, gate: Tensor | None, gate_scale: float) -> None:
-    if relu:
+def apply_epilogue(x: Tensor, epilogue: Epilogue) -> Tensor:
+    if epilogue.bias is not None:
+        x += epilogue.bias
+    if epilogue.relu:
         x.relu_()
-    if mask is not None:
-        _drop(x, mask)
-    if gate is not None:
-        x.mul_(gate_scale).masked_fill_((gate > 0).logical_not_(), 0)
+    if epilogue.dropout is not None:
+        _drop(x, epilogue.dropout)
+    if epilogue.relu_mask is not None:
+        x.mul_(epilogue.relu_mask_scale).masked_fill_((epilogue.relu_mask > 0).logical_not_(), 0)
+    return x
 
 
 def _drop(x: Tensor, mask: DropoutMask) -> None:

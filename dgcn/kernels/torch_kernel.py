@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from dgcn._util.choices import packed_row_bytes
 from dgcn.kernels import blocks, torch_quantiser
-from dgcn.kernels.base import Block, DropoutMask, Product
+from dgcn.kernels.base import NO_EPILOGUE, Block, Epilogue, Product
 from dgcn.kernels.torch_epilogue import apply_epilogue, row_chunks
 from dgcn.kernels.torch_products import CsrProduct
 
@@ -22,7 +23,7 @@ class TorchKernel:
         device: torch.device,
         name: str = "torch",
         description: str | None = None,
-        product: Callable[[Block, torch.device], Product] = CsrProduct,
+        product: Callable[[Block], Product] = CsrProduct,
     ) -> None:
         self.device = device
         self.name = name
@@ -34,7 +35,7 @@ class TorchKernel:
         return self.wrap(blocks.merge_repeats(block) if self._product is CsrProduct else block)
 
     def wrap(self, block: Block) -> Product:
-        return self._product(block, self.device)
+        return self._product(block)
 
     def select(self, block: Block, rows: Tensor | None, column_map: Tensor | None, num_columns: int) -> Block:
         return blocks.select(block, rows, column_map, num_columns)
@@ -67,22 +68,10 @@ class TorchKernel:
             out.index_copy_(0, index, out.index_select(0, index).add_(rows))
 
     @torch.no_grad()
-    def linear(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        *,
-        relu: bool = False,
-        mask: DropoutMask | None = None,
-        gate: Tensor | None = None,
-        gate_scale: float = 1.0,
-        out: Tensor | None = None,
-    ) -> Tensor:
-        weight = weight.to(x.dtype).t()
+    def linear(self, x: Tensor, weight: Tensor, epilogue: Epilogue = NO_EPILOGUE, out: Tensor | None = None) -> Tensor:
+        weight, bias = weight.to(x.dtype).t(), epilogue.bias
         out = torch.mm(x, weight, out=out) if bias is None else torch.addmm(bias.to(x.dtype), x, weight, out=out)
-        apply_epilogue(out, relu, mask, gate, gate_scale)
-        return out
+        return apply_epilogue(out, replace(epilogue, bias=None))
 
     @torch.no_grad()
     def weight_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
@@ -108,16 +97,11 @@ class TorchKernel:
         return losses.masked_fill_(ignored, 0).sum(), gradient.masked_fill_(ignored, 0).to(logits.dtype)
 
     @torch.no_grad()
-    def activate(self, x: Tensor, out: Tensor, *, relu: bool, mask: DropoutMask | None) -> None:
-        apply_epilogue(out.copy_(x), relu, mask, None, 1.0)
+    def activate(self, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+        apply_epilogue(out.copy_(x), epilogue)
 
     @torch.no_grad()
-    def relu_backward(self, gradient: Tensor, activated: Tensor, scale: float, out: Tensor) -> None:
-        closed = (activated > 0).logical_not_()
-        torch.mul(gradient, scale, out=out).masked_fill_(closed, 0)
-
-    @torch.no_grad()
-    def quantise_rows(self, x: Tensor, bits: int, key: int) -> Tensor:
+    def quantise_rows(self, x: Tensor, bits: int, key: Tensor) -> Tensor:
         torch_quantiser.check_bits(bits)
         packed = self.empty(len(x), packed_row_bytes(x.shape[1], bits), torch.uint8)
         for rows in row_chunks(x):

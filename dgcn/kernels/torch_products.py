@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dgcn.errors import UsageError
-from dgcn.kernels.base import Block, DropoutMask
+from dgcn.kernels.base import NO_EPILOGUE, NO_SCALES, Block, Epilogue, Scales
 from dgcn.kernels.torch_epilogue import apply_epilogue
 
 _SCATTER_ENTRIES = 1 << 18
@@ -33,17 +33,10 @@ class TorchProduct(ABC):
         self,
         x: Tensor,
         out: Tensor,
+        scales: Scales = NO_SCALES,
+        epilogue: Epilogue = NO_EPILOGUE,
         *,
-        column_scale: Tensor | None = None,
-        row_scale: Tensor | None = None,
         accumulate: bool = False,
-        diagonal: Tensor | None = None,
-        diagonal_rows: Tensor | None = None,
-        bias: Tensor | None = None,
-        relu: bool = False,
-        mask: DropoutMask | None = None,
-        gate: Tensor | None = None,
-        gate_scale: float = 1.0,
     ) -> None:
         rows, columns = self._shape
         if x.dim() != 2 or len(x) != columns or out.shape != (rows, x.shape[1]):
@@ -51,37 +44,31 @@ class TorchProduct(ABC):
         if self._is_empty or out.numel() == 0:
             total = x.new_zeros(out.shape, dtype=torch.float32)
         else:
-            total = self._times((x.float() if column_scale is None else x * column_scale[:, None]).contiguous())
-        if row_scale is not None:
-            total *= row_scale[:, None]
+            total = self._times((x.float() if scales.right is None else x * scales.right[:, None]).contiguous())
+        if scales.left is not None:
+            total *= scales.left[:, None]
         if accumulate:
             total += out
-        if diagonal is not None and diagonal_rows is None:
+        diagonal, own_rows = scales.diagonal, scales.diagonal_rows
+        if diagonal is not None and own_rows is None:
             total.addcmul_(x[:rows], diagonal[:, None])
-        elif diagonal is not None and diagonal_rows is not None and columns:
-            own = x.index_select(0, diagonal_rows.clamp(min=0)) * diagonal[:, None]
-            total += own.masked_fill_((diagonal_rows < 0)[:, None], 0)
-        if bias is not None:
-            total += bias
-        apply_epilogue(total, relu, mask, gate, gate_scale)
-        out.copy_(total)
+        elif diagonal is not None and own_rows is not None and columns:
+            own = x.index_select(0, own_rows.clamp(min=0)) * diagonal[:, None]
+            total += own.masked_fill_((own_rows < 0)[:, None], 0)
+        out.copy_(apply_epilogue(total, epilogue))
 
 
 class CsrProduct(TorchProduct):
     """MKL on the CPU and cuSPARSE on CUDA, for a block with ascending, distinct columns."""
 
-    def __init__(self, block: Block, device: torch.device) -> None:
+    def __init__(self, block: Block) -> None:
         super().__init__(block)
         index_type = torch.int32 if block.num_entries < 2**31 else torch.int64
-        values = torch.ones(block.num_entries, device=device) if block.values is None else block.values.to(device)
+        values = torch.ones_like(block.columns, dtype=torch.float32) if block.values is None else block.values
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
             self._matrix = torch.sparse_csr_tensor(
-                block.offsets.to(device, index_type),
-                block.columns.to(device, index_type),
-                values,
-                self._shape,
-                check_invariants=False,
+                block.offsets.to(index_type), block.columns.to(index_type), values, self._shape, check_invariants=False
             )
 
     def _times(self, x: Tensor) -> Tensor:
@@ -89,14 +76,14 @@ class CsrProduct(TorchProduct):
 
 
 class TorchSparseProduct(TorchProduct):
-    def __init__(self, block: Block, device: torch.device) -> None:
+    def __init__(self, block: Block) -> None:
         from torch_sparse import SparseTensor
 
         super().__init__(block)
         self._matrix = SparseTensor(
-            rowptr=block.offsets.to(device),
-            col=block.columns.to(device, torch.int64),
-            value=None if block.values is None else block.values.to(device),
+            rowptr=block.offsets,
+            col=block.columns.long(),
+            value=block.values,
             sparse_sizes=self._shape,
             is_sorted=True,
             trust_data=True,
@@ -109,21 +96,21 @@ class TorchSparseProduct(TorchProduct):
 class TorchScatterProduct(TorchProduct):
     """Gathers one message per entry and sums them by row, a range of rows at a time."""
 
-    def __init__(self, block: Block, device: torch.device) -> None:
+    def __init__(self, block: Block) -> None:
         from torch_scatter import segment_sum_csr
 
         super().__init__(block)
         self._segment_sum = segment_sum_csr
-        all_offsets = block.offsets.cpu()
-        cuts = torch.searchsorted(all_offsets, torch.arange(0, block.num_entries, _SCATTER_ENTRIES))
+        cuts = torch.searchsorted(
+            block.offsets, block.offsets.new_tensor(range(0, block.num_entries, _SCATTER_ENTRIES))
+        )
         self._pieces = []
         for start, stop in pairwise(sorted({0, *cuts.tolist(), block.num_rows})):
-            offsets = all_offsets[start : stop + 1]
+            offsets = block.offsets[start : stop + 1]
             entries = slice(int(offsets[0]), int(offsets[-1]))
             if entries.start < entries.stop:
-                values = None if block.values is None else block.values[entries, None].to(device)
-                columns = block.columns[entries].to(device)
-                self._pieces.append((slice(start, stop), (offsets - offsets[0]).to(device), columns, values))
+                values = None if block.values is None else block.values[entries, None]
+                self._pieces.append((slice(start, stop), offsets - offsets[0], block.columns[entries], values))
 
     def _times(self, x: Tensor) -> Tensor:
         total = x.new_zeros(self._shape[0], x.shape[1])

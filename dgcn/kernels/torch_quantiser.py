@@ -32,7 +32,7 @@ def check_packed(packed: Tensor, width: int, bits: int) -> None:
         )
 
 
-def quantise(x: Tensor, bits: int, key: int, first_row: int) -> Tensor:
+def quantise(x: Tensor, bits: int, key: Tensor, first_row: int) -> Tensor:
     rows, width = x.shape
     if width == 0:
         return x.new_zeros((rows, 4), dtype=torch.uint8)

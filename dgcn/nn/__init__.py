@@ -1,6 +1,6 @@
 """Layers, models, losses and metrics over a distributed graph."""
 
-from dgcn.nn.layers import APPNP, GCN2Conv, GCNConv, GINConv, GraphConv, SAGEConv, SGConv
+from dgcn.nn.conv import APPNP, GCN2Conv, GCNConv, GINConv, GraphConv, SAGEConv, SGConv
 from dgcn.nn.models import GCN, GCNII, GIN, APPNPNet, GraphSAGE
 from dgcn.nn.objective import Objective, probabilities
 

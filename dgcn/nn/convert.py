@@ -11,10 +11,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+import dgcn.nn.conv as layers
+import dgcn.nn.models as models
 from dgcn.errors import UsageError
 from dgcn.graph.vertices import check_kind
 from dgcn.grid import Grid
-from dgcn.nn import layers, models
 from dgcn.nn.norms import graph_layer_norm, run_batch_norm
 from dgcn.nn.watch import watched_forward
 
@@ -52,20 +53,24 @@ _MIXES_ROWS = (
 
 
 def convert(model: Model, grid: Grid) -> Model:
-    """A twin of `model` that takes a `dgcn.Graph` for `edge_index`, with global norms and dropout keyed by vertex.
+    """A model that takes a `Graph` for `edge_index`, with global norms and dropout keyed by vertex.
 
-    The two share their parameters and buffers, so training the twin trains the original, which stays plain PyG.
-    Raises a `UsageError` that names every layer and argument that cannot be distributed.
+    It shares its parameters and buffers with the original, so training it trains the original, which stays plain PyG.
+    One `UsageError` names every layer and argument that cannot be distributed.
+
+    Args:
+        model: any `torch.nn.Module`.
+        grid: from `dgcn.start`.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"a model is a torch.nn.Module, not a {type(model).__name__}")
     check_kind(grid, Grid, "dgcn.start")
     conversion = _Conversion(grid)
     with torch.random.fork_rng(devices=[]):
-        twin = conversion.twin(model, "model")
+        converted = conversion.of(model, "model")
     if conversion.problems:
         raise UsageError("\n  ".join(["parts of the model cannot be distributed:", *conversion.problems]))
-    return cast(Model, twin)
+    return cast(Model, converted)
 
 
 @dataclass(frozen=True)
@@ -87,25 +92,25 @@ class _Conversion:
     def __init__(self, grid: Grid) -> None:
         self.problems: list[str] = []
         self._grid = grid
-        self._twins: dict[nn.Module, nn.Module] = {}
+        self._converted: dict[nn.Module, nn.Module] = {}
 
-    def twin(self, module: nn.Module, path: str) -> nn.Module:
-        if module not in self._twins:
+    def of(self, module: nn.Module, path: str) -> nn.Module:
+        if module not in self._converted:
             try:
-                self._twins[module] = self._make_twin(module, path)
+                self._converted[module] = self._convert(module, path)
             except UsageError as error:
                 self.problems.append(f"{path}: {error}")
-                self._twins[module] = module
-        return self._twins[module]
+                self._converted[module] = module
+        return self._converted[module]
 
-    def _make_twin(self, module: Any, path: str) -> nn.Module:
+    def _convert(self, module: Any, path: str) -> nn.Module:
         if isinstance(module, models.Model):
             return module
         origin = _pyg_class(module)
         _refuse_unsupported(module, origin)
-        twin = _distributed_layer(module, origin) if origin in _ARGUMENTS else _copy(module)
-        twin._modules = {
-            name: None if child is None else self.twin(child, f"{path}.{name}")
+        converted = _distributed_layer(module, origin) if origin in _ARGUMENTS else _copy(module)
+        converted._modules = {
+            name: None if child is None else self.of(child, f"{path}.{name}")
             for name, child in module._modules.items()
             if not (origin in _ARGUMENTS and name == "aggr_module")
         }
@@ -113,14 +118,14 @@ class _Conversion:
         if is_batch_norm or (origin == "LayerNorm" and module.mode == "graph"):
             if not type(module).forward.__module__.startswith(("torch.", "torch_geometric.")):
                 raise UsageError(f"{type(module).__name__} is a norm over the vertices with a forward of its own")
-            vars(twin)["forward"] = _GlobalNorm(twin, self._grid)
+            vars(converted)["forward"] = _GlobalNorm(converted, self._grid)
         elif origin == "BatchNorm":
-            vars(twin)["allow_single_element"] = False  # it would count one rank's rows
-        elif (fused := _fused_model(twin, origin)) is not None:
+            vars(converted)["allow_single_element"] = False  # it would count one rank's rows
+        elif (fused := _fused_model(converted, origin)) is not None:
             return fused
-        elif _should_watch(twin, path):
-            vars(twin)["forward"] = partial(watched_forward, twin.forward)
-        return twin
+        elif _should_watch(converted, path):
+            vars(converted)["forward"] = partial(watched_forward, converted.forward)
+        return converted
 
 
 def _pyg_class(module: nn.Module) -> str | None:
@@ -154,16 +159,16 @@ def _refuse_unsupported(module: Any, origin: str | None) -> None:
 
 def _copy(module: nn.Module) -> nn.Module:
     """With the very same tables of parameters and buffers, so that moving one module to a device moves both."""
-    twin = object.__new__(type(module))
+    converted = object.__new__(type(module))
     for name, value in vars(module).items():
         if isinstance(value, MethodType) and value.__self__ is module:
-            value = MethodType(value.__func__, twin)
+            value = MethodType(value.__func__, converted)
         elif name == "forward" and isinstance(value, partial) and value.func is watched_forward:
-            value = MethodType(value.args[0].__func__, twin)  # converted before
+            value = MethodType(value.args[0].__func__, converted)  # converted before
         elif name.endswith("_hooks") or "_hooks_" in name:
             value = copy.copy(value)
-        vars(twin)[name] = value
-    return twin
+        vars(converted)[name] = value
+    return converted
 
 
 def _distributed_layer(layer: Any, name: str) -> nn.Module:
@@ -175,36 +180,46 @@ def _distributed_layer(layer: Any, name: str) -> nn.Module:
             arguments["in_channels"] = weight.shape[1]
     if name == "GINConv":
         arguments |= {"nn": nn.Identity() if isinstance(layer.nn, nn.Module) else layer.nn, "eps": layer.initial_eps}
-    twin = getattr(layers, name)(**arguments)
+    converted = getattr(layers, name)(**arguments)
     for key, value in vars(layer).items():
         if key in ("_parameters", "_buffers", "training", "beta"):
-            vars(twin)[key] = value
+            vars(converted)[key] = value
         elif key.startswith(("_forward_", "_backward_")):
-            vars(twin)[key] = copy.copy(value)
+            vars(converted)[key] = copy.copy(value)
     for key in layer._parameters:
-        vars(twin).pop(key, None)
-    return twin
+        vars(converted).pop(key, None)
+    return converted
 
 
-def _fused_model(twin: Any, origin: str | None) -> nn.Module | None:
+def _fused_model(converted: Any, origin: str | None) -> nn.Module | None:
     """The library's own model in place of a plain one of PyG's, since it fuses and prunes."""
     kinds = {"GCN": (models.GCN, layers.GCNConv), "GraphSAGE": (models.GraphSAGE, layers.SAGEConv)}
-    if origin not in kinds or not _is_pyg(type(twin)):
+    if origin not in kinds or not _is_pyg(type(converted)):
         return None
     kind, layer = kinds[origin]
-    plain = type(twin.act) is nn.ReLU and twin.jk_mode is None and all(type(norm) is nn.Identity for norm in twin.norms)
-    hooked = any(module._forward_hooks or module._forward_pre_hooks for module in twin.modules())
-    if not plain or hooked or twin.dropout.p == 1 or any(type(conv) is not layer for conv in twin.convs):
+    plain = (
+        type(converted.act) is nn.ReLU
+        and converted.jk_mode is None
+        and all(type(norm) is nn.Identity for norm in converted.norms)
+    )
+    hooked = any(module._forward_hooks or module._forward_pre_hooks for module in converted.modules())
+    if not plain or hooked or converted.dropout.p == 1 or any(type(conv) is not layer for conv in converted.convs):
         return None
-    model = kind(twin.convs[0].in_channels, twin.hidden_channels, twin.num_layers, twin.out_channels, twin.dropout.p)
-    model.convs = twin.convs
-    return model.train(twin.training)
+    model = kind(
+        converted.convs[0].in_channels,
+        converted.hidden_channels,
+        converted.num_layers,
+        converted.out_channels,
+        converted.dropout.p,
+    )
+    model.convs = converted.convs
+    return model.train(converted.training)
 
 
-def _should_watch(twin: nn.Module, path: str) -> bool:
+def _should_watch(converted: nn.Module, path: str) -> bool:
     """Any module that holds a graph layer may be the one that is called, as `model.encoder(x, graph)` is."""
-    if isinstance(twin, layers.GraphLayer):
-        return path == "model" and isinstance(twin, layers.GINConv)
-    if type(twin).forward is nn.Module.forward:
+    if isinstance(converted, layers.GraphLayer):
+        return path == "model" and isinstance(converted, layers.GINConv)
+    if type(converted).forward is nn.Module.forward:
         return False
-    return path == "model" or any(isinstance(part, layers.GraphLayer | models.Model) for part in twin.modules())
+    return path == "model" or any(isinstance(part, layers.GraphLayer | models.Model) for part in converted.modules())

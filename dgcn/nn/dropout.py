@@ -2,71 +2,39 @@
 
 from __future__ import annotations
 
-import sys
-import traceback
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dgcn.errors import UsageError
-from dgcn.kernels import DropoutMask
-from dgcn.nn.chain import unwatched
-from dgcn.nn.steps import Activation
-from dgcn.summa.hop import Slice, row_major
+from dgcn.graph import Graph, GraphView
+from dgcn.kernels import Epilogue, row_major
+from dgcn.summa import unwatched
 
 
-def check_rate(rate: float) -> float:
-    if not 0 <= rate < 1:
-        raise UsageError(f"a dropout rate lies in [0, 1), not {rate}")
-    return rate
-
-
-def draw_mask(local: Slice, vertices: Tensor, rate: float) -> DropoutMask | None:
-    """The next mask of the epoch. A zero rate draws no key."""
-    if rate == 0:
-        return None
-    if in_torch_checkpoint():
-        raise UsageError("torch.utils.checkpoint would not replay this model's dropout; build it with recompute=True")
-    return DropoutMask(rate, local.dropout.draw(), vertices)
-
-
-def in_torch_checkpoint() -> bool:
-    """Whether torch will run the calling code twice, or is doing so. It rewinds only its own generators."""
-    frames = traceback.walk_stack(sys._getframe())
-    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames)
-
-
-def activate(x: Tensor, local: Slice, mask: DropoutMask | None, *, relu: bool) -> Tensor:
-    """ReLU and dropout in one pass, which keeps no mask for backward."""
-    if mask is None and not relu:
-        return x
+def activate(x: Tensor, view: GraphView, origins: Tensor, rate: float, *, relu: bool) -> Tensor:
+    """ReLU and dropout in one pass, which keeps no mask for backward. The rows of `x` are the vertices `origins`."""
+    epilogue = Epilogue(relu=relu, dropout=view.dropout_mask(origins, rate))
     with unwatched():
-        return _Activate.apply(x, local, mask, relu)
+        return _Activate.apply(x, view.graph, epilogue) if epilogue else x
 
 
-def _activated(x: Tensor, local: Slice, mask: DropoutMask | None, relu: bool) -> Tensor:
-    with local.grid.timer.phase("dropout"):
-        out = local.kernel.empty(len(x), x.shape[1], x.dtype)
-        local.kernel.activate(row_major(x), out, relu=relu, mask=mask)
+def _activated(x: Tensor, graph: Graph, epilogue: Epilogue) -> Tensor:
+    with graph.grid.timer.phase("dropout"):
+        out = graph.kernel.empty(len(x), x.shape[1], x.dtype)
+        graph.kernel.activate(row_major(x), out, epilogue)
     return out
 
 
 class _Activate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, local: Slice, mask: DropoutMask | None, relu: bool) -> Tensor:
-        out = _activated(x, local, mask, relu)
-        ctx.save_for_backward(out if relu else None)
-        ctx.local, ctx.mask = local, mask
+    def forward(ctx: Any, x: Tensor, graph: Graph, epilogue: Epilogue) -> Tensor:
+        out = _activated(x, graph, epilogue)
+        ctx.save_for_backward(out if epilogue.relu else None)
+        ctx.graph, ctx.epilogue = graph, epilogue
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        (activated,), local = ctx.saved_tensors, ctx.local
-        if activated is None:
-            return _activated(gradient, local, ctx.mask, False), None, None, None
-        with local.grid.timer.phase("dropout"):
-            out = local.kernel.empty(len(gradient), gradient.shape[1], gradient.dtype)
-            local.kernel.relu_backward(row_major(gradient), activated, Activation(ctx.mask).scale, out)
-        return out, None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _activated(gradient, ctx.graph, ctx.epilogue.backward(*ctx.saved_tensors)), None, None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -12,44 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from dgcn.errors import UsageError
-from dgcn.graph.graph import Edges, EdgeWeights, Graph, as_edges, as_hop
+from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
 from dgcn.layout import DEEP_PRUNING
-from dgcn.nn.chain import dense, run_chain
-from dgcn.nn.dropout import activate, check_rate, draw_mask
-from dgcn.nn.layers import APPNP, GCN2Conv, GCNConv, GINConv, SAGEConv, reset_children
-from dgcn.nn.neighbours import Neighbours
+from dgcn.nn.conv import APPNP, GCN2Conv, GCNConv, GINConv, SAGEConv
+from dgcn.nn.dropout import activate
+from dgcn.nn.mlp import MLP
+from dgcn.nn.modules import apply_linear, is_plain, reset_children
 from dgcn.nn.norms import make_norms
-from dgcn.nn.recompute import Stage, State, run_recomputed, run_stages
-from dgcn.nn.steps import Activation, Dense, Sparse
-from dgcn.summa.hop import Slice
-from dgcn.summa.selection import select_rows
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """The vertices that a matrix has rows for."""
-
-    local: Slice
-    origins: Tensor
-
-    @classmethod
-    def before(cls, neighbours: Neighbours) -> _Rows:
-        return cls(neighbours.hop.local, neighbours.hop.input_origins)
-
-    @classmethod
-    def after(cls, neighbours: Neighbours) -> _Rows:
-        return cls(neighbours.hop.local, neighbours.hop.output_origins)
-
-    def linear(self, x: Tensor, lin: Any) -> Tensor:
-        return dense(x, self.local, lin.weight, lin.bias)
-
-    def activate(self, x: Tensor, norm: nn.Module | None, dropout: float, *, relu: bool = True) -> Tensor:
-        x = x if norm is None else norm(x, self.local.grid)
-        return activate(x, self.local, draw_mask(self.local, self.origins, dropout), relu=relu)
+from dgcn.nn.recompute import State, run_stages
+from dgcn.summa import DenseStep, SparseStep, select_rows
 
 
 class Model(nn.Module):
     """`model(x, graph)` gives a row per vertex of the slice; `model(x, graph.prune(mask))` gives those in `mask`."""
+
+    relu = True
 
     def __init__(
         self,
@@ -69,26 +45,33 @@ class Model(nn.Module):
         for name in ("in_channels", "hidden_channels", "num_layers", "out_channels"):
             if getattr(self, name) < 1:
                 raise UsageError(f"a model needs {name} of at least 1, not {getattr(self, name)}")
-        self.dropout, self.input_dropout = check_rate(dropout), check_rate(input_dropout)
+        for rate in (dropout, input_dropout):
+            if not 0 <= rate < 1:
+                raise UsageError(f"a dropout rate lies in [0, 1), not {rate}")
+        self.dropout, self.input_dropout = dropout, input_dropout
         self.norm, self.recompute = norm, recompute
 
     def reset_parameters(self) -> None:
         reset_children(self)
 
-    def forward(self, x: Tensor, edge_index: Graph | Edges, edge_weight: EdgeWeights | None = None) -> Tensor:
-        edges = as_edges(edge_index, edge_weight)
-        path = self._path(edges)
-        out = self._outputs(self._inputs(x, path), path)
-        return out if edges.pruning is None or path[-1].hop.outputs is not None else edges.pruning.select(out)
+    def forward(self, x: Tensor, edge_index: Graph | GraphView, edge_weight: EdgeWeights | None = None) -> Tensor:
+        view = view_of(edge_index, edge_weight, pruned=True)
+        path = view.layers(self._depth, *self._prunable())
+        out = self._outputs(self._inputs(x, path[0]), path)
+        return out if view.pruning is None or path[-1].flow.outputs is not None else view.pruning.select(out)
 
-    def embed(self, x: Tensor, edge_index: Graph | Edges, edge_weight: EdgeWeights | None = None) -> Tensor:
-        """The last hidden layer, which is the input of the output layer."""
-        edges = as_edges(edge_index, edge_weight)
+    def embed(self, x: Tensor, edge_index: Graph | GraphView, edge_weight: EdgeWeights | None = None) -> Tensor:
+        """The last hidden layer, which is the input of the output layer.
+
+        Args:
+            x, edge_index, edge_weight: as for calling the model.
+        """
+        view = view_of(edge_index, edge_weight, pruned=True)
         if not self._has_hidden_layer:
             raise UsageError("a model of one layer has no hidden layer to take embeddings from")
-        path = [Neighbours.along(as_hop(edges.graph), edges)] * self._depth
-        hidden = self._hidden(self._inputs(x, path), path)
-        return hidden if edges.pruning is None else edges.pruning.select(hidden)
+        path = view.layers(self._depth)
+        hidden = self._hidden(self._inputs(x, path[0]), path)
+        return hidden if view.pruning is None else view.pruning.select(hidden)
 
     @property
     def _depth(self) -> int:
@@ -108,42 +91,32 @@ class Model(nn.Module):
         return self.norm == "batch" and self.training
 
     def _prunable(self) -> tuple[int, bool]:
-        """How many of the last hops are pruned, and whether the first of them may drop rows of its input."""
+        """How many of the last layers are pruned, and whether the first of them may drop rows of its input."""
         raise NotImplementedError
 
-    def _hidden(self, x: Tensor, path: Sequence[Neighbours]) -> Tensor:
+    def _hidden(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
         raise NotImplementedError
 
-    def _outputs(self, x: Tensor, path: Sequence[Neighbours]) -> Tensor:
+    def _outputs(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
         raise NotImplementedError
 
-    def _path(self, edges: Edges) -> list[Neighbours]:
-        count, narrow = self._prunable()
-        pruned = edges.pruning.hops(count, narrow and count == self._depth) if edges.pruning and count else []
-        return [Neighbours.along(hop, edges) for hop in [as_hop(edges.graph)] * (self._depth - len(pruned)) + pruned]
-
-    def _inputs(self, x: Tensor, path: Sequence[Neighbours]) -> Tensor:
-        hop = path[0].hop
-        expected = (len(hop.local.origins), self.in_channels)
+    def _inputs(self, x: Tensor, view: GraphView) -> Tensor:
+        expected = (len(view.graph.origins), self.in_channels)
         if not isinstance(x, Tensor) or x.shape != expected:
             found = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
             raise UsageError(f"the model takes this rank's features, of shape {list(expected)}, not {found}")
-        if hop.input_rows is not None:
-            x = select_rows(x, hop.input_rows, hop.local.kernel)
-        return _Rows.before(path[0]).activate(x, None, self.input_dropout if self.training else 0.0, relu=False)
+        if view.flow.inputs is not None:
+            x = select_rows(x, view.flow.inputs, view.graph.kernel)
+        if not (self.training and self.input_dropout):
+            return x
+        return activate(x, view, view.flow.input_origins, self.input_dropout, relu=False)
 
-    def _through(self, stages: Sequence[Stage], path: Sequence[Neighbours], *state: Tensor) -> State:
-        if self.recompute and torch.is_grad_enabled():
-            return run_recomputed(stages, state, self, path[0].hop.local)
-        return run_stages(stages, state)
+    def _activate(self, x: Tensor, norm: nn.Module, view: GraphView, origins: Tensor) -> Tensor:
+        return activate(norm(x, view.graph.grid), view, origins, self._rate, relu=self.relu)
 
 
 class _Stack(Model):
-    """Layers of one kind with norm, ReLU and dropout between them, under the keys of PyG's model of the same name.
-
-    With `residual` they form blocks x + conv(dropout(relu(norm(x)))), between two linear layers. Further keyword
-    arguments go to each layer.
-    """
+    """Layers of one kind with norm, ReLU and dropout between them."""
 
     def __init__(
         self,
@@ -177,9 +150,6 @@ class _Stack(Model):
     def _make_conv(self, in_channels: int, out_channels: int, **kwargs: Any) -> nn.Module:
         raise NotImplementedError
 
-    def _convolve(self, index: int, x: Tensor, neighbours: Neighbours) -> Tensor:
-        return self.convs[index](x, neighbours)
-
     @property
     def _has_hidden_layer(self) -> bool:
         return self.residual or self.num_layers > 1
@@ -192,84 +162,109 @@ class _Stack(Model):
         # Untouched features have a constant product, which is cheaper than any pruning.
         return self.num_layers, self.training and self.input_dropout > 0
 
-    def _layer(self, index: int, neighbours: Neighbours, x: Tensor) -> State:
-        norm = self.norms[index]
+    def _layer(self, index: int, view: GraphView, x: Tensor) -> State:
+        conv, norm, flow = self.convs[index], self.norms[index], view.flow
         if not self.residual:
-            out = self._convolve(index, x, neighbours)
-            return (_Rows.after(neighbours).activate(out, norm, self._rate, relu=self.relu),)
-        activated = _Rows.before(neighbours).activate(x, norm, self._rate, relu=self.relu)
-        return (neighbours.hop.keep(x) + self._convolve(index, activated, neighbours),)
+            return (self._activate(conv(x, view), norm, view, flow.output_origins),)
+        activated = self._activate(x, norm, view, flow.input_origins)
+        return (flow.keep(x) + conv(activated, view),)
 
-    def _hidden(self, x: Tensor, path: Sequence[Neighbours]) -> Tensor:
-        stages = [partial(self._layer, index, neighbours) for index, neighbours in enumerate(path)]
+    def _hidden(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
+        stages, last = [partial(self._layer, index, view) for index, view in enumerate(path)], path[-1]
         if not self.residual:
-            return self._through(stages[:-1], path, x)[0]
-        (x,) = self._through(stages, path, _Rows.before(path[0]).linear(x, self.lin_in))
-        return _Rows.after(path[-1]).activate(x, self.norms[-1], self._rate, relu=self.relu)
+            return run_stages(stages[:-1], (x,), self, last.graph, self.recompute)[0]
+        (x,) = run_stages(stages, (apply_linear(self.lin_in, x, last),), self, last.graph, self.recompute)
+        return self._activate(x, self.norms[-1], last, last.flow.output_origins)
 
-    def _outputs(self, x: Tensor, path: Sequence[Neighbours]) -> Tensor:
+    def _outputs(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
         hidden = self._hidden(x, path)
-        if self.residual:
-            return _Rows.after(path[-1]).linear(hidden, self.lin_out)
-        return self._convolve(-1, hidden, path[-1])
+        return apply_linear(self.lin_out, hidden, path[-1]) if self.residual else self.convs[-1](hidden, path[-1])
 
 
 class GCN(_Stack):
-    """`GCNConv` layers. Without norm, residuals or recomputation, ReLU and dropout are fused into the products."""
+    """`GCNConv` layers with ReLU and dropout between them, under the keys of PyG's `GCN`.
+
+    Without norm, residuals, recomputation or hooks, ReLU and dropout are fused into the products.
+
+    Args:
+        in_channels, hidden_channels, out_channels: the widths; the last is by default that of the hidden layers.
+        num_layers: the number of graph layers.
+        dropout: the rate after each hidden layer.
+        input_dropout: the rate on the features.
+        norm: "layer", "batch" or None, before each ReLU.
+        recompute: keep few activations, and compute the others again in backward.
+        act: "relu" or None.
+        residual: use blocks x + conv(dropout(relu(norm(x)))), between two linear layers.
+        **kwargs: for each layer.
+
+    Shapes:
+        x `[n, in_channels]`, for the n vertices of the rank's slice; edge_index, a `Graph`, its `edge_index` or
+        `graph.prune(mask)`; edge_weight, the graph's `edge_weight` or None.
+        The output is `[n, out_channels]`, or only the rows in `mask`.
+    """
 
     def _make_conv(self, in_channels: int, out_channels: int, **kwargs: Any) -> nn.Module:
         return GCNConv(in_channels, out_channels, **kwargs)
 
-    def _outputs(self, x: Tensor, path: Sequence[Neighbours]) -> Tensor:
-        if self.norm or self.residual or not self.relu or (self.recompute and torch.is_grad_enabled()):
+    def _outputs(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
+        convs: Any = self.convs
+        fusable = self.relu and not (self.norm or self.residual or (self.recompute and torch.is_grad_enabled()))
+        # The chain calls no module, so it would skip their hooks.
+        fusable = fusable and all(is_plain(conv, "GCNConv") and is_plain(conv.lin) for conv in convs)
+        if not (fusable and all(is_plain(norm, "_NoNorm") for norm in self.norms)):
             return super()._outputs(x, path)
-        steps: list[Dense | Sparse] = []
-        for depth, (conv, neighbours) in enumerate(zip(self.convs, path, strict=True), 1):
-            assert isinstance(conv, GCNConv)
-            hop = neighbours.hop
-            last = depth == self.num_layers
-            activation = None if last else Activation(draw_mask(hop.local, hop.output_origins, self._rate))
-            steps += conv.steps(None if steps else x, neighbours, activation)
-        return run_chain(x, steps, training=self.training)
+        steps: list[DenseStep | SparseStep] = []
+        for depth, (conv, view) in enumerate(zip(convs, path, strict=True), 1):
+            hidden = depth < self.num_layers
+            dropout = view.dropout_mask(view.flow.output_origins, self._rate if hidden else 0)
+            steps += conv.steps(None if steps else x, view, hidden, dropout)
+        return path[0].run(x, steps, training=self.training)
 
 
 class GraphSAGE(_Stack):
-    """`SAGEConv` layers."""
+    """`SAGEConv` layers with ReLU and dropout between them, under the keys of PyG's `GraphSAGE`.
+
+    Args:
+        in_channels, hidden_channels, num_layers, out_channels, dropout, act: as for `GCN`.
+        norm, residual, input_dropout, recompute, **kwargs: as for `GCN`.
+
+    Shapes:
+        x, edge_index, edge_weight and the output are as for `GCN`.
+    """
 
     def _make_conv(self, in_channels: int, out_channels: int, **kwargs: Any) -> nn.Module:
         return SAGEConv(in_channels, out_channels, **kwargs)
 
 
-class _Perceptron(nn.Module):
-    """Linear layers with norm, ReLU and dropout between them, under the keys of PyG's `MLP`."""
-
-    def __init__(self, widths: Sequence[int], norm: str | None) -> None:
-        super().__init__()
-        self.lins = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
-        self.norms = make_norms(norm, widths[1], len(widths) - 2)
-
-    def layer(self, index: int, rows: _Rows, dropout: float, x: Tensor, *, relu: bool = True) -> State:
-        return (rows.activate(rows.linear(x, self.lins[index]), self.norms[index], dropout, relu=relu),)
-
-
 class GIN(_Stack):
-    """`GINConv` layers, each with a perceptron of two layers."""
+    """`GINConv` layers, each with a perceptron of two layers, under the keys of PyG's `GIN`.
+
+    Args:
+        in_channels, hidden_channels, num_layers, out_channels, dropout, act: as for `GCN`.
+        norm, residual, input_dropout, recompute, **kwargs: as for `GCN`.
+
+    Shapes:
+        x, edge_index, edge_weight and the output are as for `GCN`.
+    """
 
     def _make_conv(self, in_channels: int, out_channels: int, **kwargs: Any) -> nn.Module:
-        return GINConv(_Perceptron([in_channels, out_channels, out_channels], self.norm), **kwargs)
+        return GINConv(MLP([in_channels, out_channels, out_channels], self.norm, relu=self.relu), **kwargs)
 
     def _prunable(self) -> tuple[int, bool]:
         return (0, False) if self._needs_all_rows else super()._prunable()
 
-    def _convolve(self, index: int, x: Tensor, neighbours: Neighbours) -> Tensor:
-        conv, rows = self.convs[index], _Rows.after(neighbours)
-        assert isinstance(conv, GINConv) and isinstance(conv.nn, _Perceptron)
-        (x,) = conv.nn.layer(0, rows, 0.0, conv.combine(x, neighbours), relu=self.relu)
-        return rows.linear(x, conv.nn.lins[1])
-
 
 class APPNPNet(Model):
-    """A perceptron of `num_layers` layers, whose outputs `APPNP` then spreads over `K` hops."""
+    """A perceptron of `num_layers` layers, whose outputs `APPNP` then spreads over the graph.
+
+    Args:
+        in_channels, hidden_channels, num_layers, out_channels, dropout, norm: as for `GCN`.
+        input_dropout, recompute: as for `GCN`.
+        K, alpha: as for `APPNP`.
+
+    Shapes:
+        x, edge_index, edge_weight and the output are as for `GCN`.
+    """
 
     def __init__(
         self,
@@ -289,7 +284,7 @@ class APPNPNet(Model):
         super().__init__(*sizes, dropout, norm=norm, input_dropout=input_dropout, recompute=recompute)
         if K < 1:
             raise UsageError(f"a model needs K of at least 1, not {K}")
-        self.mlp = _Perceptron([in_channels, *[hidden_channels] * (num_layers - 1), self.out_channels], norm)
+        self.mlp = MLP([in_channels, *[hidden_channels] * (num_layers - 1), self.out_channels], norm)
         self.prop = APPNP(K, alpha)
 
     @property
@@ -299,17 +294,24 @@ class APPNPNet(Model):
     def _prunable(self) -> tuple[int, bool]:
         return min(self._depth, DEEP_PRUNING), not self._needs_all_rows
 
-    def _hidden(self, x: Tensor, path: Sequence[Neighbours]) -> Tensor:
-        rows = _Rows.before(path[0])
-        stages = [partial(self.mlp.layer, index, rows, self._rate) for index in range(self.num_layers - 1)]
-        return self._through(stages, path, x)[0]
+    def _hidden(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
+        return self.mlp.hidden(x, path[0], path[0].flow.input_origins, self._rate, self.recompute)
 
-    def _outputs(self, x: Tensor, path: Sequence[Neighbours]) -> Tensor:
-        return self.prop.diffuse(_Rows.before(path[0]).linear(self._hidden(x, path), self.mlp.lins[-1]), path)
+    def _outputs(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
+        return self.prop(self.mlp(x, path[0], path[0].flow.input_origins, self._rate, self.recompute), path)
 
 
 class GCNII(Model):
-    """`GCN2Conv` layers, each followed by norm, ReLU and dropout, between two linear layers."""
+    """`GCN2Conv` layers, each followed by norm, ReLU and dropout, between two linear layers.
+
+    Args:
+        in_channels, hidden_channels, num_layers, out_channels, dropout, norm: as for `GCN`.
+        input_dropout, recompute: as for `GCN`.
+        alpha, theta: as for `GCN2Conv`.
+
+    Shapes:
+        x, edge_index, edge_weight and the output are as for `GCN`.
+    """
 
     def __init__(
         self,
@@ -339,16 +341,17 @@ class GCNII(Model):
     def _prunable(self) -> tuple[int, bool]:
         return (0 if self._needs_all_rows else min(self.num_layers, DEEP_PRUNING)), True
 
-    def _layer(self, index: int, neighbours: Neighbours, x: Tensor, start: Tensor) -> State:
-        start = neighbours.hop.keep(start)
-        out = self.convs[index](x, start, neighbours)
-        return _Rows.after(neighbours).activate(out, self.norms[index], self._rate), start
+    def _layer(self, index: int, view: GraphView, x: Tensor, start: Tensor) -> State:
+        start = view.flow.keep(start)
+        out = self.convs[index](x, start, view)
+        return self._activate(out, self.norms[index], view, view.flow.output_origins), start
 
-    def _hidden(self, x: Tensor, path: Sequence[Neighbours]) -> Tensor:
-        rows = _Rows.before(path[0])
-        start = rows.activate(rows.linear(x, self.lin_in), None, 0.0)
-        stages = [partial(self._layer, index, neighbours) for index, neighbours in enumerate(path)]
-        return self._through(stages, path, rows.activate(start, None, self._rate, relu=False), start)[0]
+    def _hidden(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
+        first, origins = path[0], path[0].flow.input_origins
+        start = activate(apply_linear(self.lin_in, x, first), first, origins, 0.0, relu=True)
+        state = activate(start, first, origins, self._rate, relu=False), start
+        stages = [partial(self._layer, index, view) for index, view in enumerate(path)]
+        return run_stages(stages, state, self, first.graph, self.recompute)[0]
 
-    def _outputs(self, x: Tensor, path: Sequence[Neighbours]) -> Tensor:
-        return _Rows.after(path[-1]).linear(self._hidden(x, path), self.lin_out)
+    def _outputs(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
+        return apply_linear(self.lin_out, self._hidden(x, path), path[-1])

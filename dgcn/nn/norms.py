@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from dgcn.errors import UsageError
 from dgcn.grid import Grid
-from dgcn.nn.chain import unwatched
+from dgcn.summa import unwatched
 
 
 def batch_norm(

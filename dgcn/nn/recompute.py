@@ -10,49 +10,51 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dgcn.summa.hop import Slice
+from dgcn.graph import Graph
 
 State = tuple[Tensor, ...]
 Stage = Callable[..., State]
 
 
-def run_stages(stages: Sequence[Stage], state: State) -> State:
+def run_stages(stages: Sequence[Stage], state: State, model: nn.Module, graph: Graph, recompute: bool) -> State:
+    """With `recompute`, keep only every √n-th state of n stages; backward computes the others again."""
+    if not (recompute and stages and torch.is_grad_enabled()):
+        return _run(stages, state)
+    length = max(1, round(math.sqrt(len(stages))))
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    segments = [stages[start : start + length] for start in range(0, len(stages), length)]
+    for segment in segments[:-1]:
+        state = _Segment.apply(segment, model, graph, len(state), *state, *parameters)
+    # Backward begins with the last segment, so dropping its activations would save nothing.
+    return _run(segments[-1], state)
+
+
+def _run(stages: Sequence[Stage], state: State) -> State:
     for stage in stages:
         state = stage(*state)
     return state
 
 
-def run_recomputed(stages: Sequence[Stage], state: State, model: nn.Module, local: Slice) -> State:
-    """Keep only every √n-th state of n stages; backward computes the others again."""
-    length = max(1, round(math.sqrt(len(stages))))
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    segments = [stages[start : start + length] for start in range(0, len(stages), length)]
-    for segment in segments[:-1]:
-        state = _Segment.apply(segment, model, local, len(state), *state, *parameters)
-    # Backward begins with the last segment, so dropping its activations would save nothing.
-    return run_stages(segments[-1], state) if segments else state
-
-
 class _Segment(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, stages: Sequence[Stage], model: nn.Module, local: Slice, count: int, *inputs: Tensor
+        ctx: Any, stages: Sequence[Stage], model: nn.Module, graph: Graph, count: int, *inputs: Tensor
     ) -> State:
         ctx.save_for_backward(*inputs[:count])
-        ctx.arguments = stages, model, local, inputs[count:]
-        ctx.positions = local.dropout.position, local.wire.rounding.position
+        ctx.arguments = stages, model, graph, inputs[count:]
+        ctx.positions = graph.dropout_keys.position, graph.rounding_keys.position
         # With autograd on, products are quantised as they will be the second time.
         with torch.enable_grad():
-            return tuple(out.detach() for out in run_stages(stages, _leaves(inputs[:count])))
+            return tuple(out.detach() for out in _run(stages, _leaves(inputs[:count])))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        stages, model, local, parameters = ctx.arguments
+        stages, model, graph, parameters = ctx.arguments
         state = _leaves(ctx.saved_tensors)
         buffers = [buffer.clone() for buffer in model.buffers()]
-        with _rewound(local, ctx.positions), torch.enable_grad():
-            outputs = run_stages(stages, state)
+        with _rewound(graph, ctx.positions), torch.enable_grad():
+            outputs = _run(stages, state)
         inputs = [*state, *parameters]
         pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
         found: Iterator[Tensor | None] = iter(())
@@ -71,8 +73,8 @@ def _leaves(state: Sequence[Tensor]) -> State:
 
 
 @contextmanager
-def _rewound(local: Slice, positions: tuple[tuple[int, int], tuple[int, int]]) -> Iterator[None]:
-    dropout, rounding = local.dropout, local.wire.rounding
+def _rewound(graph: Graph, positions: tuple[tuple[int, int], tuple[int, int]]) -> Iterator[None]:
+    dropout, rounding = graph.dropout_keys, graph.rounding_keys
     now = dropout.position, rounding.position
     dropout.position, rounding.position = positions
     try:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from dgcn.errors import UsageError
-from dgcn.kernels import Kernel
-from dgcn.nn.losses import cross_entropy_share
+from dgcn.kernels import Kernel, row_major
 
 
 class Task(Protocol):
@@ -65,7 +64,7 @@ class Multiclass:
 
     def loss_share(self, outputs: Tensor, targets: Tensor, weights: Tensor | None, total: float) -> Tensor:
         if weights is None:
-            return cross_entropy_share(outputs, targets, total, self.kernel)
+            return _CrossEntropy.apply(outputs, targets, 1 / total, self.kernel)
         weights = functional.pad(weights, (0, outputs.shape[1] - self.classes))
         return (
             functional.cross_entropy(outputs, targets.clamp(min=-1), weights, ignore_index=-1, reduction="sum") / total
@@ -129,3 +128,19 @@ class Columns:
 
     def ranked(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         return outputs, targets
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, scale: float, kernel: Kernel) -> Tensor:
+        loss, gradient = kernel.cross_entropy(row_major(logits), labels, scale)
+        ctx.save_for_backward(gradient)
+        return loss * scale
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        (gradient,) = ctx.saved_tensors
+        # Looking at the value is free on a CPU only.
+        unscaled = upstream.is_cpu and upstream.item() == 1
+        return gradient if unscaled else gradient * upstream.to(gradient.dtype), None, None, None

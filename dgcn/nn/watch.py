@@ -12,11 +12,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from dgcn.errors import UsageError
-from dgcn.graph.graph import Edges, Graph, Pruning, as_edges, as_hop
-from dgcn.nn.chain import dense
-from dgcn.nn.dropout import activate, draw_mask, in_torch_checkpoint
+from dgcn.graph import Graph, GraphView, in_torch_checkpoint, view_of
+from dgcn.nn.dropout import activate
 from dgcn.nn.norms import batch_norm
-from dgcn.summa.hop import Slice
+from dgcn.summa import Pruning
 
 _DIM_POSITION = {
     **dict.fromkeys(("sum", "nansum", "mean", "nanmean", "std", "var", "std_mean", "var_mean", "median", "prod"), 1),
@@ -28,14 +27,16 @@ _DIM_POSITION = {
 
 def watched_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a module's `forward` under a `_Watch`, if it is given a graph."""
-    graphs = [as_edges(value) for value in (*args, *kwargs.values()) if isinstance(value, Graph | Edges)]
+    graphs = [
+        view_of(value, pruned=True) for value in (*args, *kwargs.values()) if isinstance(value, Graph | GraphView)
+    ]
     if not graphs:
         return forward(*args, **kwargs)
 
     def whole(value: Any) -> Any:
-        return replace(value, pruning=None) if isinstance(value, Edges) else value
+        return replace(value, pruning=None) if isinstance(value, GraphView) else value
 
-    with _Watch(as_hop(graphs[0].graph).local):
+    with _Watch(graphs[0]):
         result = forward(*map(whole, args), **{name: whole(value) for name, value in kwargs.items()})
     return result if graphs[0].pruning is None else _selected(result, graphs[0].pruning)
 
@@ -51,9 +52,9 @@ def _selected(result: Any, pruning: Pruning) -> Any:
 class _Watch(TorchFunctionMode):
     """Keys dropout by vertex, runs linear layers and ReLU on the graph's kernel, and refuses to mix vertices."""
 
-    def __init__(self, local: Slice) -> None:
+    def __init__(self, view: GraphView) -> None:
         super().__init__()
-        self._local = local
+        self._view, self._origins = view, view.graph.origins
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -69,10 +70,10 @@ class _Watch(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _is_per_vertex(self, x: Any) -> bool:
-        return type(x) is Tensor and x.dim() >= 2 and len(x) == len(self._local.origins) and x.is_floating_point()
+        return type(x) is Tensor and x.dim() >= 2 and len(x) == len(self._origins) and x.is_floating_point()
 
     def _suits_kernel(self, x: Any) -> bool:
-        features = self._local.features
+        features = self._view.x
         alike = self._is_per_vertex(x) and (x.dtype, x.device) == (features.dtype, features.device)
         return alike and x.layout == torch.strided and 0 not in x.shape[1:]
 
@@ -86,29 +87,29 @@ class _Watch(TorchFunctionMode):
     def dropout(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
         if not training or not 0 < p < 1:
             return None
-        mask = draw_mask(self._local, self._local.origins, p)  # on every rank, to keep their keys in step
         if not self._is_per_vertex(x) or x.layout != torch.strided:
+            self._view.dropout_mask(self._origins, p)  # it may be per vertex on another rank, whose keys must match
             return None
         rows = x.flatten(1) if self._suits_kernel(x) else x.flatten(1).float()
-        out = activate(rows, self._local, mask, relu=False).to(x.dtype)
+        out = activate(rows, self._view, self._origins, p, relu=False).to(x.dtype)
         out = out if x.dim() == 2 else out.view(x.shape)
         return x.copy_(out) if inplace else out
 
     def relu(self, x: Tensor, inplace: bool = False) -> Tensor | None:
         if inplace or not self._suits_kernel(x) or x.dim() != 2 or not x.is_cpu:
             return None
-        return activate(x, self._local, None, relu=True)
+        return activate(x, self._view, self._origins, 0, relu=True)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         if not self._suits_kernel(x) or x.dim() != 2 or torch.is_autocast_enabled(x.device.type):
             return None
         fits = weight.shape[1:] == x.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
-        return dense(x, self._local, weight, bias) if fits and weight.dtype == torch.float32 else None
+        return self._view.linear(x, weight, bias) if fits and weight.dtype == torch.float32 else None
 
     def batch_norm(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if in_torch_checkpoint():
             raise UsageError("cannot distribute the function batch_norm in a checkpoint; use the module BatchNorm1d")
-        return batch_norm(self._local.grid, x, *args, **kwargs)
+        return batch_norm(self._view.graph.grid, x, *args, **kwargs)
 
 
 _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {

@@ -1,1 +1,34 @@
-"""The distributed adjacency and the schedules that multiply by it."""
+"""The stationary schedule: routes that move rows, and the SUMMA product on them. Others import only these names."""
+
+from dgcn.summa.adjacency import Adjacency
+from dgcn.summa.blocks import deliver_block, swap
+from dgcn.summa.entries import Entries
+from dgcn.summa.flow import MessageFlow, Pruning
+from dgcn.summa.operators import Incoming, MeanAggregation, Normalised, Operator, SumAggregation
+from dgcn.summa.product import ConstantProducts, DenseStep, SparseStep, run_steps, unwatched
+from dgcn.summa.routes import Route, Wire
+from dgcn.summa.routing import route_to
+from dgcn.summa.selection import select_rows
+
+__all__ = [
+    "Adjacency",
+    "ConstantProducts",
+    "DenseStep",
+    "Entries",
+    "Incoming",
+    "MeanAggregation",
+    "MessageFlow",
+    "Normalised",
+    "Operator",
+    "Pruning",
+    "Route",
+    "SparseStep",
+    "SumAggregation",
+    "Wire",
+    "deliver_block",
+    "route_to",
+    "run_steps",
+    "select_rows",
+    "swap",
+    "unwatched",
+]

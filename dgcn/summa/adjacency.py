@@ -6,37 +6,49 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dgcn.grid import Grid
-from dgcn.kernels import Block, Kernel
+from dgcn.kernels import Scales
 from dgcn.layout import Layout
 from dgcn.partition.source import EdgeRows, GraphFacts
 from dgcn.summa.blocks import deliver_block, swap
-from dgcn.summa.operators import Incoming, Operator, Scales
-from dgcn.summa.routes import Axis
+from dgcn.summa.operators import Incoming, Operator
+from dgcn.summa.plan import Plan
+from dgcn.summa.routes import Wire
+from dgcn.summa.routing import Axis
 
 
 class Adjacency:
-    """A[row block i, column block j] on rank (i, j), unnormalised and without its loops. Building is collective."""
+    """A[row block i, column block j] on rank (i, j), unnormalised and with its loops apart. Building is collective."""
 
     def __init__(
-        self, grid: Grid, layout: Layout, kernel: Kernel, facts: GraphFacts, edges: EdgeRows, communities: Tensor
+        self,
+        grid: Grid,
+        layout: Layout,
+        wire: Wire,
+        facts: GraphFacts,
+        edges: EdgeRows,
+        origins: Tensor,
+        communities: Tensor,
     ) -> None:
-        self.layout = layout
-        self.symmetric = facts.symmetric
-        self._has_given_weights = facts.weights == "given"
-        counts = facts.weights == "counts"
-        self._incoming = {
-            weighted: Incoming.tally(edges, weighted=weighted, weights_are_counts=counts)
-            for weighted in {False, self._has_given_weights}
-        }
-
-        shape = grid.shape
-        widths = [sum(layout.sizes(shape.column_ranks(column))) for column in range(shape.columns)]
-        self._block = deliver_block(
-            edges, facts.num_vertices, partial(_place_in_column_block, layout), widths, grid.row_group, kernel
+        self.grid, self.layout, self.wire, self.origins = grid, layout, wire, origins
+        self.symmetric, self.has_weights = facts.symmetric, facts.weights == "given"
+        self.loop_rows, self.loop_weights = (
+            torch.from_numpy(part).to(grid.device) for part in (edges.loop_rows, edges.loop_weights)
         )
+        self._incoming = {
+            weighted: Incoming.tally(edges, facts, weighted, grid.device) for weighted in {False, self.has_weights}
+        }
+        self.spare_plans: dict[tuple[bool, bool], Plan] = {}
+        """Plans of the whole graph that only the features' product has used. Each is a copy of the block."""
+
+        shape, place = grid.shape, partial(_place_in_column_block, layout)
+        widths = [sum(layout.sizes(shape.column_ranks(column))) for column in range(shape.columns)]
+        self.block = deliver_block(edges, facts.num_vertices, place, widths, grid.row_group, wire.kernel)
+        self.pattern = replace(self.block, values=None) if self.has_weights else self.block
+        """The block without given weights. Counts of repeated edges stay."""
         self.rows, self.columns = (
             Axis(name, group, layout.sizes(ranks), swap([communities] * group.size, group))
             for name, group, ranks in (
@@ -45,14 +57,8 @@ class Adjacency:
             )
         )
 
-    def uses_weights(self, operator: Operator) -> bool:
-        return operator.weighted and self._has_given_weights
-
-    def block(self, weighted: bool) -> Block:
-        return replace(self._block, values=None) if self._has_given_weights and not weighted else self._block
-
     def scales(self, operator: Operator) -> Scales:
-        return operator.scales(self._incoming[self.uses_weights(operator)])
+        return operator.scales(self._incoming[operator.weighted and self.has_weights])
 
 
 def _place_in_column_block(layout: Layout, positions: np.ndarray, column: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dgcn.comm import Communicator, exchange
 from dgcn.kernels import Block, Kernel
+from dgcn.kernels.blocks import offsets_of
 from dgcn.partition.source import EdgeRows
 
 Placement = Callable[[np.ndarray, int], np.ndarray]
@@ -21,22 +22,21 @@ def deliver_block(
 ) -> Block:
     """Give peer p the columns that `place` assigns to it, `widths[p]` in all; stack what arrives in rank order."""
     weights = None if edges.weights is None else torch.from_numpy(edges.weights)
-    offsets = torch.from_numpy(edges.offsets)
-    if group.size == 1:
-        return Block(offsets, torch.from_numpy(edges.columns), weights, num_vertices)
-
-    if len(edges.columns) < num_vertices:  # on a large grid, even a map of all vertices outweighs a slice
+    # On a large grid, even a map of all vertices outweighs a slice.
+    if group.size > 1 and len(edges.columns) < num_vertices:
         positions, columns = np.unique(edges.columns, return_inverse=True)
     else:
         positions, columns = np.arange(num_vertices, dtype=np.int32), edges.columns
-    rows = Block(offsets, torch.from_numpy(columns.astype(np.int32, copy=False)), weights, len(positions))
-    parts = [kernel.select(rows, None, torch.from_numpy(place(positions, p)), width) for p, width in enumerate(widths)]
+    columns = columns.astype(np.int32, copy=False)
+    rows = Block(torch.from_numpy(edges.offsets), torch.from_numpy(columns), weights, len(positions)).to(kernel.device)
+    if group.size == 1:
+        return rows
 
-    lengths = swap([part.offsets.diff().int() for part in parts], group)
-    block_offsets = torch.zeros(len(lengths) + 1, dtype=torch.int64)
-    torch.cumsum(lengths, 0, out=block_offsets[1:])
+    maps = (torch.from_numpy(place(positions, peer)).to(kernel.device) for peer in range(group.size))
+    parts = [kernel.select(rows, None, column_map, width) for column_map, width in zip(maps, widths, strict=True)]
+    offsets = offsets_of(swap([part.offsets.diff().int() for part in parts], group))
     values = None if weights is None else swap([part.values for part in parts if part.values is not None], group)
-    return Block(block_offsets, swap([part.columns for part in parts], group), values, widths[group.rank])
+    return Block(offsets, swap([part.columns for part in parts], group), values, widths[group.rank])
 
 
 def swap(parts: Sequence[Tensor], group: Communicator) -> Tensor:

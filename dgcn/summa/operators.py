@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dgcn.partition.source import EdgeRows
+from dgcn.kernels import Scales
+from dgcn.partition.source import EdgeRows, GraphFacts
 
 
 @dataclass(frozen=True)
@@ -22,29 +23,22 @@ class Incoming:
     """The total weight of its loops."""
     last_loop: Tensor
     """The weight of its last loop, which is the one that PyG keeps; NaN without one."""
+    count: Tensor
+    """The number of its edges and loops."""
 
     @classmethod
-    def tally(cls, rows: EdgeRows, *, weighted: bool, weights_are_counts: bool) -> Incoming:
-        lengths = np.diff(rows.offsets)
-        edges = lengths.astype(np.float64)
-        loop_weights = np.ones(len(rows.loop_rows))
-        if weighted or weights_are_counts:
+    def tally(cls, rows: EdgeRows, facts: GraphFacts, weighted: bool, device: torch.device) -> Incoming:
+        lengths, are_counts = np.diff(rows.offsets), facts.weights == "counts"
+        edges, loop_weights = lengths.astype(np.float64), np.ones(len(rows.loop_rows))
+        if weighted or are_counts:
             loop_weights = rows.loop_weights
             if rows.weights is not None and len(rows.weights):
                 edges[lengths > 0] = np.add.reduceat(rows.weights, rows.offsets[:-1][lengths > 0], dtype=np.float64)
         loops = np.bincount(rows.loop_rows, loop_weights, len(lengths)).astype(np.float64)
         last_loop = np.full(len(lengths), np.nan)
-        last_loop[rows.loop_rows] = 1 if weights_are_counts else loop_weights
-        return cls(torch.from_numpy(edges), torch.from_numpy(loops), torch.from_numpy(last_loop))
-
-
-@dataclass(frozen=True)
-class Scales:
-    """The three vectors over a slice. None is all ones."""
-
-    left: Tensor | None
-    right: Tensor | None
-    diagonal: Tensor
+        last_loop[rows.loop_rows] = 1 if are_counts else loop_weights
+        count = edges + loops if are_counts else lengths + np.bincount(rows.loop_rows, minlength=len(lengths))
+        return cls(*(torch.from_numpy(part).to(device, torch.float64) for part in (edges, loops, last_loop, count)))
 
 
 class Operator(Protocol):
@@ -58,31 +52,35 @@ class Operator(Protocol):
 
 
 @dataclass(frozen=True)
-class Symmetric:
-    """D^-1/2 (A + I) D^-1/2 with in-degrees. A vertex that has a loop keeps it; None adds no loops."""
+class Normalised:
+    """D^-1/2 (A + added_loop·I) D^-1/2 with in-degrees."""
 
-    added_loop: float | None = 1.0
     weighted: bool = True
+    added_loop: float = 1.0
+    own_loops: Literal["preferred", "added", "dropped"] = "preferred"
+    """What becomes of a vertex's own loops: the last one stands in place of the new one, they add to it, or they go."""
 
     def scales(self, incoming: Incoming) -> Scales:
-        loops = incoming.loops if self.added_loop is None else incoming.last_loop.nan_to_num(self.added_loop)
+        loops = incoming.last_loop.nan_to_num(self.added_loop)
+        if self.own_loops != "preferred":
+            loops = incoming.loops * (self.own_loops == "added") + self.added_loop
         root = _zero_where_infinite((incoming.edges + loops).pow(-0.5))
         return Scales(root, root, root * loops * root)
 
 
 @dataclass(frozen=True)
-class Mean:
-    """The mean over incoming edges; 0 where there are none."""
+class MeanAggregation:
+    """The sum over incoming edges, divided by their number and not by their total weight; 0 where there are none."""
 
     weighted: bool = False
 
     def scales(self, incoming: Incoming) -> Scales:
-        share = _zero_where_infinite((incoming.edges + incoming.loops).reciprocal())
+        share = _zero_where_infinite(incoming.count.reciprocal())
         return Scales(share, None, share * incoming.loops)
 
 
 @dataclass(frozen=True)
-class Sum:
+class SumAggregation:
     """The sum over incoming edges."""
 
     weighted: bool = True

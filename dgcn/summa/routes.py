@@ -1,74 +1,82 @@
-"""Index lists, made once, that say which rows travel between a slice and the blocks that touch it."""
+"""The two ways in which rows move, each the adjoint of the other.
+
+    rows = route.gather(x)           from their owners to the ranks that use them
+    x = route.reduce(rows, "sum")    and back; also "max"
+
+Panels, passes, quantisation and byte counts live here, so whatever moves rows gets them.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from itertools import pairwise
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from dgcn.comm import Communicator
-from dgcn.summa.blocks import swap
+from dgcn._util.choices import EXACT_BITS
+from dgcn.comm import Communicator, Kind
+from dgcn.comm.timing import PhaseTimer
+from dgcn.errors import UsageError
+from dgcn.kernels import Kernel, KeyStream, row_major
+
+Arrival = Callable[[], Tensor]
+"""Waits for rows in flight, and returns them."""
+RowWork = Callable[[slice], None]
 
 
 @dataclass(frozen=True)
-class Axis:
-    """The rows or the columns of a block: the slices of one group's ranks, end to end."""
+class Wire:
+    """What all routes of one graph share."""
 
-    phase: str
-    group: Communicator
-    slice_sizes: list[int]
-    communities: Tensor
+    kernel: Kernel
+    timer: PhaseTimer
+    rounding: KeyStream
+    overlap: bool
+    training_bits: int
 
-    @property
-    def size(self) -> int:
-        return sum(self.slice_sizes)
-
-    @property
-    def own_start(self) -> int:
-        return sum(self.slice_sizes[: self.group.rank])
-
-    def share(self, slice_mask: Tensor) -> Tensor:
-        """From each rank's mask over its slice, the mask over the axis."""
-        return swap([slice_mask] * self.group.size, self.group)
-
-    def announce(self, used: Tensor) -> Demand:
-        """Tell each owner which of its vertices this block uses."""
-        by_owner = used.split(self.slice_sizes)
-        return Demand(self, used, swap(by_owner, self.group).view(self.group.size, len(by_owner[self.group.rank])))
-
-
-@dataclass(frozen=True)
-class Demand:
-    axis: Axis
-    used: Tensor
-    """bool [axis]: the vertices that this rank's block uses."""
-    wanted: Tensor
-    """bool [peers, slice]: the vertices of this rank's slice that each peer's block uses."""
+    def bits(self, training: bool) -> int:
+        """Only training steps quantise, so that scores and predictions are exact."""
+        return self.training_bits if training and torch.is_grad_enabled() else EXACT_BITS
 
 
 @dataclass(frozen=True)
 class Panel:
-    """One message to and from every peer. The slice's end names rows of a matrix; the block's end is a buffer."""
+    """One message to and from every peer."""
 
     span: slice
-    """The rows of the matrix from which `matrix_rows` are taken. The panels' spans cover it, in order."""
-    matrix_rows: Tensor
-    matrix_counts: list[int]
+    """The rows of the owner's matrix from which `rows` are taken. The panels' spans cover it, in order."""
+    rows: Tensor
+    """The rows of this rank's matrix that the peers use, peer by peer."""
+    row_counts: list[int]
     places: Tensor
-    """Where on the axis each row of the buffer belongs."""
-    buffer_counts: list[int]
+    """The peers' rows that this rank uses, by their places among all rows of the group."""
+    place_counts: list[int]
 
 
 @dataclass(frozen=True)
 class Route:
-    """How a matrix over some of a slice's vertices meets one axis of the blocks."""
+    """Which rows of each rank's matrix the ranks of a group use. Moving them is collective, in backward too.
 
-    axis: Axis
+    Gathered rows come in parts: the rank's own, which never travel, and then those of each panel.
+    """
+
+    wire: Wire
+    group: Communicator
+    phase: str
+    height: int
+    """Of this rank's matrix."""
+    widest_pass: int
+    """How many columns travel at a time, which bounds the buffers. The same on all ranks."""
     own_places: Tensor
-    """Where on the axis each row of this rank's matrix belongs. These rows are used in place, and never travel."""
     panels: list[Panel]
+    own_rows: Tensor | None = None
+    """The rows of this rank's matrix that it uses itself; None is all."""
+    index: Tensor | None = None
+    """Picks from the parts, in any order and with repeats; None takes them as they come."""
 
     @property
     def parts(self) -> list[Tensor]:
@@ -77,36 +85,177 @@ class Route:
     @property
     def travelling_rows(self) -> int:
         """At both ends."""
-        return sum(len(panel.matrix_rows) + len(panel.places) for panel in self.panels)
+        return sum(len(panel.rows) + len(panel.places) for panel in self.panels)
+
+    def at(self, places: Tensor, num_places: int) -> Route:
+        """This route with one gathered row for each of `places`, which must be among its parts."""
+        carried = torch.cat(self.parts)
+        lookup = carried.new_full((num_places,), -1)
+        lookup[carried] = torch.arange(len(carried), device=carried.device)
+        return replace(self, index=lookup[places])
+
+    def gather(self, x: Tensor, *, training: bool = False) -> Tensor:
+        """The rows that this rank uses, of all ranks' `x`. With `training`, both directions may be quantised."""
+        _require_rows(x, self.height, "gather")
+        bits = self.wire.bits(training and x.is_floating_point())
+        return _Adjoint.apply(x, partial(self._gather, bits), partial(self._reduce, "sum", bits))
+
+    def reduce(
+        self, rows: Tensor, reduction: Literal["sum", "max"], counts: Tensor | None = None, *, training: bool = False
+    ) -> Tensor:
+        """For each row of this rank's matrix, the sum or maximum of all ranks' `rows` that stand for it; 0 if none do.
+
+        Row k stands for `counts[k]` equal rows. Sums may be quantised with `training`; maxima never are, since their
+        gradient finds the winners by comparison.
+        """
+        _require_rows(rows, sum(map(len, self.parts)) if self.index is None else len(self.index), "reduce")
+        if reduction not in ("sum", "max"):
+            raise UsageError(f"rows are reduced by 'sum' or 'max', not {reduction!r}")
+        counts = None if counts is None else counts.view(-1, *[1] * (rows.dim() - 1))
+        if reduction == "max":
+            return _Maximum.apply(rows, counts, self)
+        bits = self.wire.bits(training and rows.is_floating_point())
+        rows = rows if counts is None else (rows * counts).to(rows.dtype)
+        return _Adjoint.apply(rows, partial(self._reduce, "sum", bits), partial(self._gather, bits))
+
+    # The halves of both operations, outside autograd, between which a fused product does its own work.
+
+    def passes(self, width: int) -> list[slice]:
+        return [slice(start, min(width, start + self.widest_pass)) for start in range(0, width, self.widest_pass)]
+
+    def start_gather(self, panel: Panel, x: Tensor, scale: Tensor | None, bits: int) -> Arrival:
+        with self.wire.timer.phase(self.phase):
+            outgoing = self.wire.kernel.take_rows(x, panel.rows, scale)
+        return self._send(outgoing, panel.row_counts, panel.place_counts, bits)
+
+    def start_reduce(self, panel: Panel, rows: Tensor, bits: int) -> Arrival:
+        return self._send(rows, panel.place_counts, panel.row_counts, bits)
+
+    def finish_sum(self, panel: Panel, arrival: Arrival, out: Tensor, scale: Tensor | None) -> None:
+        """Peers are added in rank order, so that a run repeats bit for bit."""
+        sums = arrival().split(panel.row_counts)
+        with self.wire.timer.phase(self.phase):
+            for rows, part in zip(panel.rows.split(panel.row_counts), sums, strict=True):
+                self.wire.kernel.add_rows(out, rows, part, scale)
+
+    def _send(self, rows: Tensor, sent: list[int], received: list[int], bits: int) -> Arrival:
+        kernel, timer, width = self.wire.kernel, self.wire.timer, rows.shape[1]
+        kind: Kind = "activations" if rows.is_floating_point() else "adjacency"
+        if bits != EXACT_BITS:
+            with timer.phase("quantisation"):
+                rows = kernel.quantise_rows(rows, bits, self.wire.rounding.draw())
+        with timer.phase(self.phase):
+            incoming = kernel.empty(sum(received), rows.shape[1], rows.dtype)
+            # The outgoing rows must outlive the collective, and no longer.
+            in_flight = [(self.group.all_to_all(incoming, rows, received, sent, kind=kind), rows)]
+
+        def finish() -> None:
+            if in_flight:
+                with timer.phase(self.phase):
+                    in_flight[0][0].wait()
+                in_flight.clear()
+
+        def arrive() -> Tensor:
+            finish()
+            if bits == EXACT_BITS:
+                return incoming
+            with timer.phase("quantisation"):
+                return kernel.dequantise_rows(incoming, width, bits)
+
+        if not self.wire.overlap:
+            finish()
+        return arrive
+
+    def _gather(self, bits: int, values: Tensor) -> Tensor:
+        x, kernel, sizes = _as_matrix(values), self.wire.kernel, list(map(len, self.parts))
+        out = kernel.empty(sum(sizes), x.shape[1], x.dtype)
+        for span in self.passes(x.shape[1]):
+            arrivals = [self.start_gather(panel, x[:, span], None, bits) for panel in self.panels]
+            own, *others = out[:, span].split(sizes)
+            kernel.take_rows(x[:, span], self.own_rows, None, own)
+            for part, arrival in zip(others, arrivals, strict=True):
+                part.copy_(arrival())
+        out = out if self.index is None else kernel.take_rows(out, self.index, None)
+        return _shaped(out, values)
+
+    def _reduce(self, reduction: str, bits: int, values: Tensor) -> Tensor:
+        rows, sizes = _as_matrix(values), list(map(len, self.parts))
+        width, is_sum = rows.shape[1], reduction == "sum"
+        # Sums are float32 whatever travels, as in the kernels.
+        wide = torch.promote_types(rows.dtype, torch.float32) if rows.is_floating_point() else rows.dtype
+
+        def combined(count: int, index: Tensor | None, terms: Tensor, out: Tensor | None = None) -> Tensor:
+            out = terms.new_full((count, width), 0 if is_sum else -torch.inf, dtype=wide) if out is None else out
+            index = torch.arange(len(terms), device=terms.device) if index is None else index
+            if is_sum:
+                return out.index_add_(0, index, terms.to(wide))
+            return out.scatter_reduce_(0, index[:, None].expand_as(terms), terms.to(wide), "amax")
+
+        own, *others = (rows if self.index is None else combined(sum(sizes), self.index, rows)).split(sizes)
+        out = combined(self.height, self.own_rows, own)
+        for span in self.passes(width):
+            outgoing = (part[:, span].to(rows.dtype).contiguous() for part in others)
+            arrivals = [self.start_reduce(*pair, bits) for pair in zip(self.panels, outgoing, strict=True)]
+            for panel, arrival in zip(self.panels, arrivals, strict=True):
+                if is_sum:
+                    self.finish_sum(panel, arrival, out[:, span], None)
+                else:
+                    combined(self.height, panel.rows, arrival(), out[:, span])
+        return _shaped(out.to(rows.dtype), values)
+
+    @cached_property
+    def _unreached(self) -> Tensor:
+        """The rows of this rank's matrix for which no rank has a row."""
+        with torch.inference_mode(False):
+            ones = torch.ones_like(torch.cat(self.parts) if self.index is None else self.index)
+            return (self._reduce("sum", EXACT_BITS, ones) == 0).nonzero().view(-1)
 
 
-def make_route(demand: Demand, vertices: Tensor | None, panels: int, device: torch.device) -> Route:
-    """The route for a matrix whose rows are `vertices` (ascending; None is the whole slice)."""
-    axis, group = demand.axis, demand.axis.group
-    own = torch.arange(demand.wanted.shape[1]) if vertices is None else vertices
-    if group.size == 1:
-        return Route(axis, own, [])
+class _Adjoint(torch.autograd.Function):
+    """A linear map, given with its transpose."""
 
-    def cuts(slice_size: int) -> Tensor:
-        return torch.arange(panels + 1) * slice_size // panels
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, apply: Callable[[Tensor], Tensor], transpose: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        ctx.maps = transpose, apply
+        return apply(x)
 
-    def split(ascending: Tensor, bounds: Tensor) -> tuple[Tensor, ...]:
-        return ascending.tensor_split(torch.searchsorted(ascending, bounds[1:-1]))
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Adjoint.apply(gradient, *ctx.maps), None, None
 
-    row_bounds = torch.searchsorted(own, cuts(axis.slice_sizes[group.rank]))
-    nothing = torch.empty(0, dtype=torch.int64)
-    rows_by_peer, places_by_peer, start = [], [], 0
-    for peer, used in enumerate(demand.used.split(axis.slice_sizes)):
-        rows = nothing if peer == group.rank else demand.wanted[peer][own].nonzero().view(-1)
-        places = nothing if peer == group.rank else used.nonzero().view(-1) + start
-        rows_by_peer.append(split(rows, row_bounds))
-        places_by_peer.append(split(places, cuts(len(used)) + start))
-        start += len(used)
 
-    def panel(span: tuple[int, int], rows: tuple[Tensor, ...], places: tuple[Tensor, ...]) -> Panel:
-        row_counts, place_counts = list(map(len, rows)), list(map(len, places))
-        return Panel(slice(*span), torch.cat(rows).to(device), row_counts, torch.cat(places), place_counts)
+class _Maximum(torch.autograd.Function):
+    """Tied rows share the gradient evenly, on whichever ranks they lie. A maximum of maxima would not do that."""
 
-    spans = pairwise(row_bounds.tolist())
-    cut = map(panel, spans, zip(*rows_by_peer, strict=True), zip(*places_by_peer, strict=True))
-    return Route(axis, own + axis.own_start, list(cut))
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, counts: Tensor | None, route: Route) -> Tensor:
+        out = route._reduce("max", EXACT_BITS, rows).index_fill_(0, route._unreached, 0)
+        ctx.save_for_backward(rows, counts, out)
+        ctx.route = route
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (rows, counts, out), route = ctx.saved_tensors, ctx.route
+        winners = (rows == route.gather(out)).float()
+        winners = winners if counts is None else winners.mul_(counts)
+        # PyG scatters into zeros, and torch's gradient counts that zero as one more tie.
+        ties = route.reduce(winners, "sum") + (out == 0)
+        return route.gather(gradient / ties).mul_(winners).to(rows.dtype), None, None
+
+
+def _require_rows(x: Tensor, count: int, operation: str) -> None:
+    if x.shape[:1] != (count,):
+        raise UsageError(f"this route can {operation} {count} rows on this rank, not shape {list(x.shape)}")
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    return row_major(x.reshape(len(x), math.prod(x.shape[1:])))
+
+
+def _shaped(matrix: Tensor, like: Tensor) -> Tensor:
+    """Detached, since autograd forbids writing to a view that a custom function returns."""
+    return matrix.view(len(matrix), *like.shape[1:]).detach()

@@ -9,15 +9,14 @@ from dgcn.classic import DenseMatrix
 from dgcn.classic.gcn import activate, convolve, dropout_mask
 from dgcn.classic.graph import BlockedGraph
 from dgcn.classic.loss import SplitCrossEntropy, gather_outputs
-from dgcn.graph.vertices import Vertices
+from dgcn.graph import Vertices
 from dgcn.grid import Grid
-from dgcn.kernels import DropoutMask
-from dgcn.kernels.noise import KeyStream
+from dgcn.kernels import Epilogue, KeyStream
 from dgcn.nn import GCNConv
 from dgcn.partition.source import GraphSource
 from dgcn.runs.models import make_model
 from dgcn.runs.record import RunRecord
-from dgcn.summa.operators import Sum, Symmetric
+from dgcn.summa import Normalised, SumAggregation
 from dgcn.train.config import TrainConfig
 from dgcn.train.scoring import Scoring, Validation
 
@@ -31,17 +30,19 @@ class ClassicLearner:
         vertices = Vertices(grid, source, options.split, config.product.kernel)
         self.kernel = vertices.kernel
         self.scoring = Scoring(vertices, options, record)
-        self._graph = BlockedGraph(vertices, source, Symmetric() if options.normalize_adjacency else Sum())
+        self._graph = BlockedGraph(vertices, source, Normalised() if options.normalize_adjacency else SumAggregation())
         self._cross_entropy: SplitCrossEntropy | None = None
         if facts.task == "multiclass" and options.parsed_class_weights is None:
             labels = vertices.y.where(vertices.train_mask, -1)
             self._cross_entropy = SplitCrossEntropy(self._graph, labels, facts.num_classes, self.scoring.training.size)
         self.model = make_model(options, facts.num_features, facts.num_classes, config.loop.seed).to(grid.device)
         self._layers = [layer for layer in self.model.modules() if isinstance(layer, GCNConv)]
-        self._keys = KeyStream(config.loop.seed, "dropout")
+        self._keys = KeyStream(config.loop.seed, "dropout", grid.device)
 
-    def loss(self, epoch: int) -> Tensor:
+    def begin_epoch(self, epoch: int) -> None:
         self._keys.seek(epoch)
+
+    def loss(self) -> Tensor:
         outputs = self._forward(self._options.input_dropout, self._options.dropout)
         with self._grid.timer.phase("loss"):
             if self._cross_entropy is not None:
@@ -60,16 +61,12 @@ class ClassicLearner:
 
     def _forward(self, input_dropout: float, dropout: float) -> DenseMatrix:
         graph, width = self._graph, sum(self._graph.features.columns)
-        x = graph.matrix(
-            activate(graph, graph.features.block, relu=False, mask=self._mask(width, input_dropout)), width
-        )
+        x = graph.matrix(activate(graph, graph.features.block, self._activation(False, width, input_dropout)), width)
         *hidden, last = self._layers
         relu = self._options.activation == "relu"
         for layer in hidden:
-            x = convolve(
-                graph, x, layer.lin.weight, layer.bias, relu=relu, mask=self._mask(layer.out_channels, dropout)
-            )
-        return convolve(graph, x, last.lin.weight, last.bias, relu=False, mask=None)
+            x = convolve(graph, x, layer.lin.weight, layer.bias, self._activation(relu, layer.out_channels, dropout))
+        return convolve(graph, x, last.lin.weight, last.bias, Epilogue())
 
-    def _mask(self, width: int, rate: float) -> DropoutMask | None:
-        return dropout_mask(self._graph, width, rate, self._keys.draw()) if rate > 0 else None
+    def _activation(self, relu: bool, width: int, rate: float) -> Epilogue:
+        return Epilogue(None, relu, dropout_mask(self._graph, width, rate, self._keys.draw()) if rate > 0 else None)

@@ -22,7 +22,10 @@ class Learner(Protocol):
     @property
     def scoring(self) -> Scoring: ...
 
-    def loss(self, epoch: int) -> Tensor:
+    def begin_epoch(self, epoch: int) -> None:
+        """The host's part of a step: write the epoch's keys to the device."""
+
+    def loss(self) -> Tensor:
         """This rank's share of the training loss. The shares add up, and so do their gradients."""
 
     def validate(self) -> Validation | None:

@@ -17,7 +17,6 @@ from dgcn.launch import StopSignals
 from dgcn.nn.objective import with_total
 from dgcn.train.config import TrainConfig
 from dgcn.train.learner import Learner
-from dgcn.train.rates import rate_factor
 from dgcn.train.state import Best, TrainingState, copy_weights
 
 _DIVERGED = 10
@@ -36,7 +35,7 @@ class Observer(Protocol):
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Report:
     """One training step, as all ranks together saw it."""
 
     loss: float
@@ -49,8 +48,9 @@ class _Step:
 def rehearse(learner: Learner, grid: Grid) -> float:
     """Run a step that changes nothing, so that plans and constant products count as set-up. Returns its loss."""
     weights = copy_weights(learner.model)
+    learner.begin_epoch(0)
     with grid.timer.phase("set-up"):
-        loss = with_total(learner.loss(0), grid.world)
+        loss = with_total(learner.loss(), grid.world)
         loss.backward()
     learner.model.zero_grad()
     learner.model.load_state_dict(weights)
@@ -87,6 +87,19 @@ def run_epochs(
     return 0
 
 
+def rate_factor(options: LoopOptions, epoch: int) -> float:
+    """What multiplies --lr in an epoch, counted from 1. A resumed run needs no state for it."""
+    if epoch <= options.lr_warmup:
+        return epoch / options.lr_warmup
+    done = (epoch - 1 - options.lr_warmup) / (options.epochs - options.lr_warmup)
+    return {
+        "constant": 1.0,
+        "cosine": (1 + math.cos(math.pi * done)) / 2,
+        "linear": 1 - done,
+        "step": 0.1 ** ((done >= 0.5) + (done >= 0.75)),
+    }[options.lr_schedule]
+
+
 def validate(learner: Learner, state: TrainingState, grid: Grid) -> dict[str, float]:
     """Returns the scores, and keeps the weights if they are the best so far."""
     with grid.timer.direction("validation"):
@@ -114,14 +127,15 @@ def finished(epoch: int, best_epoch: int | None, options: LoopOptions) -> bool:
 
 def _train_step(
     learner: Learner, state: TrainingState, grid: Grid, config: TrainConfig, observer: Observer, signals: StopSignals
-) -> _Step:
+) -> _Report:
     world, timer = grid.world, grid.timer
     sent_before = world.traffic.sent.copy()
     timer.enabled = config.loop.timing
     start = Stopwatch(grid.device)
+    learner.begin_epoch(state.epoch)
     with timer.phase("other"):
         with timer.direction("forward"):
-            share = learner.loss(state.epoch)
+            share = learner.loss()
         loss = state.updater.step(share)
     seconds = start.seconds_until(Stopwatch(grid.device))
     timer.enabled = False
@@ -133,4 +147,4 @@ def _train_step(
         world.all_gather(reports, torch.tensor(own, dtype=torch.float64, device=grid.device), kind="control").wait()
     slowest, signal, checkpoint = reports[:, :3].amax(0).tolist()
     totals = dict(zip(BYTE_KINDS, map(int, reports[:, 3:].sum(0).tolist()), strict=True))
-    return _Step(loss.item(), slowest, totals, int(signal), bool(checkpoint))
+    return _Report(loss.item(), slowest, totals, int(signal), bool(checkpoint))

@@ -11,7 +11,7 @@ from torch import Tensor
 from dgcn._util.metric_names import LOWER_IS_BETTER, chosen_metric, usual_metrics
 from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, UsageError
-from dgcn.graph.vertices import Vertices
+from dgcn.graph import Vertices
 from dgcn.nn import Objective
 from dgcn.nn.objective import rarer_class
 from dgcn.runs.record import RunRecord

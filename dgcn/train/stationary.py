@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-import dgcn
+from dgcn.api import distribute
+from dgcn.grid import Grid
 from dgcn.partition.source import GraphSource
 from dgcn.runs.models import make_model
 from dgcn.runs.record import RunRecord
@@ -14,9 +15,9 @@ from dgcn.train.scoring import Scoring, Validation
 
 
 class StationaryLearner:
-    def __init__(self, grid: dgcn.Grid, source: GraphSource, config: TrainConfig, record: RunRecord | None) -> None:
+    def __init__(self, grid: Grid, source: GraphSource, config: TrainConfig, record: RunRecord | None) -> None:
         product, options = config.product, config.model
-        self._graph = graph = dgcn.distribute(
+        self._graph = graph = distribute(
             source,
             grid,
             split=options.split,
@@ -32,8 +33,10 @@ class StationaryLearner:
         self.model = make_model(options, graph.num_features, graph.num_classes, config.loop.seed).to(grid.device)
         self._training, self._validation = graph.prune(graph.train_mask), graph.prune(graph.val_mask)
 
-    def loss(self, epoch: int) -> Tensor:
+    def begin_epoch(self, epoch: int) -> None:
         self._graph.begin_epoch(epoch)
+
+    def loss(self) -> Tensor:
         outputs = self.model.train()(self._graph.x, self._training)
         with self._graph.grid.timer.phase("loss"):
             return self.scoring.loss_share(outputs)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from dgcn._util.choices import KERNELS
-from dgcn.kernels import Block, DropoutMask, Kernel, make_kernel
+from dgcn.kernels import Block, DropoutMask, Epilogue, Kernel, Scales, make_kernel
 from dgcn.partition import GraphRequest, ensure_store
 from scripts.bench.common import print_table
 from scripts.bench.floors import Machine, measure_machine, print_machine
@@ -83,7 +83,7 @@ def sparse_rows(graph: str, kernel: Kernel, machine: Machine, args: argparse.Nam
     def compare(width: int) -> list[object]:
         x, out = kernel.empty(size, width).uniform_(-1, 1), kernel.empty(size, width).zero_()
         calls = [
-            lambda: product.multiply(x, out, column_scale=scale, row_scale=scale),
+            lambda: product.multiply(x, out, Scales(scale, scale)),
             lambda: torch.mm(matrix, x, out=out),
         ]
         ours, theirs = best_times(calls, args.seconds)
@@ -103,10 +103,10 @@ def sparse_rows(graph: str, kernel: Kernel, machine: Machine, args: argparse.Nam
 def dense_rows(inputs: int, outputs: int, kernel: Kernel, machine: Machine, budget: float) -> Iterator[list[object]]:
     x, gradient = (kernel.empty(DENSE_ROWS, width).uniform_(-1, 1) for width in (inputs, outputs))
     weight, bias, out = torch.randn(outputs, inputs), torch.randn(outputs), kernel.empty(DENSE_ROWS, outputs).zero_()
-    mask = DropoutMask(0.5, 0, torch.arange(DENSE_ROWS))
+    plain, fused = Epilogue(bias), Epilogue(bias, True, DropoutMask(0.5, torch.tensor(0), torch.arange(DENSE_ROWS)))
     pairs = {
-        "x·Wᵀ + b": (lambda: kernel.linear(x, weight, bias), lambda: torch.addmm(bias, x, weight.t(), out=out)),
-        "with ReLU and dropout": (lambda: kernel.linear(x, weight, bias, relu=True, mask=mask), None),
+        "x·Wᵀ + b": (lambda: kernel.linear(x, weight, plain), lambda: torch.addmm(bias, x, weight.t(), out=out)),
+        "with ReLU and dropout": (lambda: kernel.linear(x, weight, fused), None),
         "gᵀ·x": (lambda: kernel.weight_gradient(gradient, x), lambda: gradient.t() @ x),
     }
     floor = milliseconds(machine.dense_seconds(DENSE_ROWS, inputs, outputs))

@@ -51,7 +51,8 @@ class Training:
         world, timer = self._grid.world, self._grid.timer
         world.barrier()
         timer.enabled, sent, start = True, world.traffic.total, time.perf_counter()
-        self.losses.append(self._updater.step(self._learner.loss(len(self.losses) + 1)).item())
+        self._learner.begin_epoch(len(self.losses) + 1)
+        self.losses.append(self._updater.step(self._learner.loss()).item())
         seconds, timer.enabled = time.perf_counter() - start, False
         phases = {name: phase.seconds for name, phase in timer.collect().items()}
         talking = sum(spent for name, spent in phases.items() if name.endswith(("exchange", "reduction")))

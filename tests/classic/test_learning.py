@@ -72,7 +72,8 @@ def differentiate(world):
     for case, hidden, layers in ODD_CASES:
         flags = f"--graph unread --schedule classic --dropout 0 --hidden {hidden} --layers {layers}"
         learner = make_learner(grid, case.source(), parse_config(flags.split()))
-        share = learner.loss(1)
+        learner.begin_epoch(1)
+        share = learner.loss()
         share.backward()
         gradients = {name: parameter.grad for name, parameter in learner.model.named_parameters()}
         results.append((learner.model.state_dict(), share.detach(), gradients))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy.sparse import csr_matrix
 
-from dgcn.kernels import Block, DropoutMask
+from dgcn.kernels import Block, DropoutMask, Epilogue
 from dgcn.kernels.noise import counter_noise
 
 WIDTHS = (1, 2, 3, 7, 8, 15, 16, 17, 31, 33, 41, 48, 64, 65, 100, 128, 130)
@@ -43,21 +43,17 @@ class Cases:
         lengths = (self.rng.lognormal(-0.5, 1, rows) * degree).astype(np.int64) * (columns > 0)
         lengths[self.rng.random(rows) < 0.15] = 0
         indices = (self.rng.random(lengths.sum()) ** 2 * columns).astype(np.int32)
-        values = self.floats(len(indices)).cpu() if weighted else None
-        return Block(torch.from_numpy(np.append(0, lengths.cumsum())), torch.from_numpy(indices), values, columns)
+        values = self.floats(len(indices)) if weighted else None
+        offsets = torch.from_numpy(np.append(0, lengths.cumsum()))
+        return Block(offsets, torch.from_numpy(indices), values, columns).to(self.device)
 
     def mask(self, rows):
-        key = int(self.rng.integers(2**63))
+        key = torch.tensor(self.rng.integers(2**63), device=self.device)
         return DropoutMask(self.choice(0.1, 0.5), key, self.integers(0, 2**40, rows), self.choice(0, 5))
 
     def epilogue(self, rows, width):
-        return {
-            "bias": self.maybe(self.floats(width)),
-            "relu": self.choice(False, True),
-            "mask": self.maybe(self.mask(rows)),
-            "gate": self.maybe(self.matrix(rows, width, 0.8)),
-            "gate_scale": 2.0,
-        }
+        bias, relu, dropout = self.maybe(self.floats(width)), self.choice(False, True), self.maybe(self.mask(rows))
+        return Epilogue(bias, relu, dropout, self.maybe(self.matrix(rows, width, 0.8)), 2.0)
 
 
 def exact(x):
@@ -65,6 +61,7 @@ def exact(x):
 
 
 def to_scipy(block):
+    block = block.to("cpu")
     values = np.ones(block.num_entries) if block.values is None else block.values.double().numpy()
     arrays = values, block.columns.numpy(), block.offsets.numpy()
     return csr_matrix(arrays, (block.num_rows, block.num_columns), copy=True)
@@ -74,21 +71,21 @@ def dense(block):
     return torch.from_numpy(to_scipy(block).toarray())
 
 
-def finished(total, bias=None, relu=False, mask=None, gate=None, gate_scale=1.0):
-    if bias is not None:
-        total = total + exact(bias)
-    if relu:
+def finished(total, epilogue):
+    if epilogue.bias is not None:
+        total = total + exact(epilogue.bias)
+    if epilogue.relu:
         total = total.relu()
-    if mask is not None:
-        noise = counter_noise(mask.key, mask.vertices.cpu(), mask.first_feature, total.shape[1])
+    if (mask := epilogue.dropout) is not None:
+        noise = counter_noise(int(mask.key), mask.vertices.cpu(), mask.first_feature, total.shape[1])
         total = total * (noise >= round(mask.rate * 2**24)) / (1 - mask.rate)
-    if gate is not None:
-        total = total * (exact(gate) > 0) * gate_scale
+    if epilogue.relu_mask is not None:
+        total = total * (exact(epilogue.relu_mask) > 0) * epilogue.relu_mask_scale
     return total
 
 
 def mask_on_cpu(mask):
-    return replace(mask, vertices=mask.vertices.cpu())
+    return replace(mask, key=mask.key.cpu(), vertices=mask.vertices.cpu())
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -13,11 +13,11 @@ def each_case(kernel, count):
 def check_linear(kernel, cases, x, outputs):
     rows, inputs = x.shape
     weight = cases.choice(cases.floats(outputs, inputs), cases.floats(inputs, outputs).t())
-    options = cases.epilogue(rows, outputs)
-    result = kernel.linear(x, weight, **options)
-    assert_close(result, finished(exact(x) @ exact(weight).t(), **options))
+    epilogue = cases.epilogue(rows, outputs)
+    result = kernel.linear(x, weight, epilogue)
+    assert_close(result, finished(exact(x) @ exact(weight).t(), epilogue))
     room = result.new_full((rows + 2, outputs), 7)
-    kernel.linear(x, weight, **options, out=room[1:-1])
+    kernel.linear(x, weight, epilogue, room[1:-1])
     assert_close(room[1:-1], exact(result))
     assert (room[[0, -1]] == 7).all()
 

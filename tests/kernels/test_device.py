@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dgcn.kernels import make_kernel
+from dgcn.kernels import Epilogue, Scales, make_kernel
 from dgcn.kernels.torch_products import TorchProduct
 from tests.kernels.cases import Cases
 from tests.kernels.conftest import kernel_named
@@ -16,17 +16,16 @@ def step_of(kernel, product, dtype):
     cases = Cases(0, kernel.device)
     x, weight = cases.floats(ROWS, WIDTH).to(dtype), cases.floats(WIDTH, WIDTH)
     scale, index = cases.floats(ROWS), torch.arange(ROWS, device=kernel.device)
-    terms = {"column_scale": scale, "row_scale": scale, "diagonal": scale, "diagonal_rows": index}
-    epilogue = {"bias": weight[0], "relu": True, "mask": cases.mask(ROWS), "gate": x}
+    scales, epilogue = Scales(scale, scale, scale, index), Epilogue(weight[0], True, cases.mask(ROWS), x)
 
     def step():
-        out = kernel.linear(x, weight, **epilogue)
-        product.multiply(x, out, accumulate=True, **terms, **epilogue)
-        packed = kernel.quantise_rows(kernel.take_rows(out, index, scale), 4, 1)
+        out = kernel.linear(x, weight, epilogue)
+        product.multiply(x, out, scales, epilogue, accumulate=True)
+        packed = kernel.quantise_rows(kernel.take_rows(out, index, scale), 4, epilogue.dropout.key)
         kernel.add_rows(out, index, kernel.dequantise_rows(packed, WIDTH, 4), scale)
-        kernel.activate(out, out, relu=True, mask=epilogue["mask"])
+        kernel.activate(out, out, epilogue)
         loss, gradient = kernel.cross_entropy(out, index % WIDTH, 0.5)
-        kernel.relu_backward(gradient, out, 2.0, gradient)
+        kernel.activate(gradient, gradient, epilogue.backward(out))
         return loss, *kernel.linear_gradients(gradient, x)
 
     return step
@@ -49,7 +48,7 @@ def test_a_step_runs_on_tensors_that_have_no_values(dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_step_on_cuda_does_not_synchronise(dtype):
     kernel = kernel_named("torch/cuda")
-    step = step_of(kernel, kernel.prepare(Cases(0).block(ROWS, ROWS, 3, True)), dtype)
+    step = step_of(kernel, kernel.prepare(Cases(0, kernel.device).block(ROWS, ROWS, 3, True)), dtype)
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = step()

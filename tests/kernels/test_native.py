@@ -10,9 +10,8 @@ import pytest
 import torch
 
 from dgcn.errors import UsageError
-from dgcn.kernels import Block, factory, make_kernel, native_library
-from dgcn.kernels.native_kernel import NativeKernel
-from dgcn.kernels.native_product import LayoutProduct
+from dgcn.kernels import Block, Epilogue, Scales, factory, make_kernel, native_library
+from dgcn.kernels.native_kernel import LayoutProduct, NativeKernel
 from tests.kernels.cases import Cases, assert_close, exact
 from tests.kernels.conftest import kernel_named
 
@@ -135,21 +134,21 @@ def test_a_damaged_block_is_refused(fresh, offsets, columns):
 def test_indices_and_sizes_out_of_range_are_refused(fresh):
     x, far = torch.ones(3, 2), torch.tensor([0, 3, 1])
     block = Block(torch.tensor([0, 1, 1, 2]), torch.tensor([0, 2]).int(), None, 3)
-    diagonal = {"diagonal": torch.ones(3), "diagonal_rows": far}
+    diagonal = Scales(diagonal=torch.ones(3), diagonal_rows=far)
     for cause, operation in (
         ("index", lambda: fresh.take_rows(x, far, None)),
         ("index", lambda: fresh.add_rows(x.clone(), -far, x, None)),
         ("index", lambda: fresh.select(block, far, None, 3)),
         ("index", lambda: fresh.select(block, None, far.int(), 3)),
-        ("index", lambda: fresh.wrap(block).multiply(x, x.clone(), **diagonal)),
-        ("index", lambda: LayoutProduct(fresh.context, block, None, None).multiply(x, x.clone(), **diagonal)),
+        ("index", lambda: fresh.wrap(block).multiply(x, x.clone(), diagonal)),
+        ("index", lambda: LayoutProduct(fresh.context, block, None, None).multiply(x, x.clone(), diagonal)),
         ("label", lambda: fresh.cross_entropy(x, far, 1.0)),
-        ("row scale", lambda: fresh.wrap(block).multiply(x, x.clone(), row_scale=torch.ones(2))),
-        ("bias", lambda: fresh.linear(x, x, torch.ones(2))),
-        ("gate", lambda: fresh.linear(x, x, gate=x)),
+        ("left scale", lambda: fresh.wrap(block).multiply(x, x.clone(), Scales(torch.ones(2)))),
+        ("bias", lambda: fresh.linear(x, x, Epilogue(torch.ones(2)))),
+        ("ReLU mask", lambda: fresh.linear(x, x, Epilogue(relu_mask=x))),
         ("weight", lambda: fresh.linear(x, x.t())),
         ("gradient", lambda: fresh.weight_gradient(x[:2], x)),
-        ("result", lambda: fresh.activate(x, x[:2], relu=True, mask=None)),
+        ("result", lambda: fresh.activate(x, x[:2], Epilogue(relu=True))),
     ):
         with pytest.raises(UsageError, match=cause):
             operation()

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -5,47 +6,38 @@ import pytest
 import torch
 
 from dgcn.errors import UsageError
-from dgcn.kernels import Block
+from dgcn.kernels import Block, Epilogue, Scales
 from dgcn.kernels.blocks import merge_repeats
-from dgcn.kernels.native_product import LayoutProduct
+from dgcn.kernels.native_kernel import LayoutProduct
 from tests.kernels.cases import WIDTHS, Cases, assert_close, assert_guards_intact, dense, exact, finished, to_scipy
 
 
-def random_options(cases, rows, columns, width):
-    options = {
-        "column_scale": cases.maybe(cases.floats(columns)),
-        "row_scale": cases.maybe(cases.floats(rows)),
-        "accumulate": cases.choice(False, True),
-        "diagonal": cases.maybe(cases.floats(rows)),
-    }
-    if options["diagonal"] is not None and (rows > columns or cases.choice(False, True)):
-        options["diagonal_rows"] = cases.integers(-1, columns, rows)
-    return options | cases.epilogue(rows, width)
+def random_scales(cases, rows, columns):
+    right, left, diagonal = (cases.maybe(cases.floats(count)) for count in (columns, rows, rows))
+    named = diagonal is not None and (rows > columns or cases.choice(False, True))
+    return Scales(left, right, diagonal, cases.integers(-1, columns, rows) if named else None)
 
 
-def expected_product(
-    matrix, x, out, column_scale=None, row_scale=None, accumulate=False, diagonal=None, diagonal_rows=None, **epilogue
-):
+def expected_product(matrix, x, scales):
     x = exact(x)
-    total = torch.as_tensor(matrix @ (x if column_scale is None else x * exact(column_scale)[:, None]).numpy())
-    if row_scale is not None:
-        total *= exact(row_scale)[:, None]
-    if accumulate:
-        total += exact(out)
-    if diagonal is not None:
-        own = torch.arange(len(out)) if diagonal_rows is None else diagonal_rows.cpu()
-        total[own >= 0] += exact(diagonal)[own >= 0, None] * x[own[own >= 0]]
-    return finished(total, **epilogue)
+    total = torch.as_tensor(matrix @ (x if scales.right is None else x * exact(scales.right)[:, None]).numpy())
+    if scales.left is not None:
+        total *= exact(scales.left)[:, None]
+    if scales.diagonal is not None:
+        own = torch.arange(len(total)) if scales.diagonal_rows is None else scales.diagonal_rows.cpu()
+        total[own >= 0] += exact(scales.diagonal)[own >= 0, None] * x[own[own >= 0]]
+    return total
 
 
 def check_product(product, matrix, cases, width, **fixed):
     rows, columns = matrix.shape
     x, out = cases.matrix(columns, width), cases.matrix(rows, width)
-    options = random_options(cases, rows, columns, width) | fixed
-    expected = expected_product(matrix, x, out, **options)
-    if not options["accumulate"]:
+    scales, epilogue = replace(random_scales(cases, rows, columns), **fixed), cases.epilogue(rows, width)
+    accumulate = cases.choice(False, True)
+    expected = finished(expected_product(matrix, x, scales) + accumulate * exact(out), epilogue)
+    if not accumulate:
         out.fill_(torch.nan)
-    product.multiply(x, out, **options)
+    product.multiply(x, out, scales, epilogue, accumulate=accumulate)
     assert_close(out, expected)
     assert_guards_intact(out)
 
@@ -55,7 +47,7 @@ def check_random_products(prepare, device):
         cases = Cases(seed, device)
         rows, columns = cases.choice(0, 1, 9, 70, 300), cases.choice(0, 1, 9, 70, 600)
         block = cases.block(rows, columns, cases.choice(0, 3, 40), cases.choice(False, True))
-        keys = [cases.maybe(cases.integers(-3, 3, count).int().cpu() * 2**29) for count in (rows, columns)]
+        keys = [cases.maybe(cases.integers(-3, 3, count).int() * 2**29) for count in (rows, columns)]
         check_product(prepare(block, *keys), dense(block).numpy(), cases, cases.choice(0, *WIDTHS, 200))
 
 
@@ -70,8 +62,7 @@ def test_the_layout_of_large_blocks_is_right_for_small_ones_too(native):
 def test_wrapped_block(backend):
     cases = Cases(0, backend.device)
     block = merge_repeats(cases.block(60, 90, 8, True))
-    arrays = (array.to(backend.device) for array in (block.offsets, block.columns, block.values))
-    check_product(backend.wrap(Block(*arrays, 90)), to_scipy(block), cases, 41)
+    check_product(backend.wrap(block), to_scipy(block), cases, 41)
 
 
 def clustered_block(weighted):
@@ -92,13 +83,13 @@ def test_tiled_block_with_a_hub_row(native, weighted):
     product = LayoutProduct(native.context, block, torch.arange(block.num_rows).int() % 2, None)
     for width in (5, 16, 41, 140):
         for scale in (None, Cases(0).floats(block.num_columns)):
-            check_product(product, to_scipy(block), Cases(width), width, column_scale=scale)
+            check_product(product, to_scipy(block), Cases(width), width, right=scale)
 
 
 def test_block_with_more_columns_than_16_bits_count(backend):
     cases = Cases(4, backend.device)
     block = cases.block(30000, 70000, 10, False)
-    keys = cases.integers(0, 9, 70000).int().cpu()
+    keys = cases.integers(0, 9, 70000).int()
     check_product(backend.prepare(block, keys[:30000], keys), to_scipy(block), cases, 8)
 
 
@@ -108,7 +99,7 @@ def test_operands_too_large_for_the_cache(native):
     sources = torch.arange(rows).flip(0)
     block = Block(torch.arange(rows + 1) * repeats, sources.repeat_interleave(repeats).int(), None, rows)
     x, out = (torch.arange(rows * width) % 65521).float().view(rows, width), native.empty(rows, width)
-    native.prepare(block).multiply(x, out, row_scale=torch.full((rows,), 1 / repeats))
+    native.prepare(block).multiply(x, out, Scales(torch.full((rows,), 1 / repeats)))
     assert torch.equal(out, x[sources])
     assert torch.equal(native.take_rows(x, sources, None), out)
     assert torch.equal(native.linear(x, torch.eye(width)), x)
@@ -146,7 +137,7 @@ def test_a_non_finite_row_reaches_only_its_neighbours(backend):
 
 
 def test_bfloat16_rows_are_summed_in_float32(backend):
-    block = Block(torch.tensor([0, 4000]), torch.arange(4000).int(), None, 4000)
+    block = Block(torch.tensor([0, 4000]), torch.arange(4000).int(), None, 4000).to(backend.device)
     x = torch.ones(4000, 3, dtype=torch.bfloat16, device=backend.device)
     for dtype in (torch.float32, torch.bfloat16):
         out = backend.empty(1, 3, dtype)
@@ -160,4 +151,4 @@ def test_mismatched_operands_are_refused(backend):
     with pytest.raises(UsageError, match=r"4×5 block cannot multiply \[6, 2\]"):
         product.multiply(cases.floats(6, 2), cases.floats(4, 2))
     with pytest.raises(UsageError, match="dropout mask"):
-        product.multiply(cases.floats(5, 2), cases.floats(4, 2), mask=cases.mask(3))
+        product.multiply(cases.floats(5, 2), cases.floats(4, 2), epilogue=Epilogue(dropout=cases.mask(3)))

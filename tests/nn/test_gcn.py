@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch_geometric.nn.models import GCN as PygGCN
 
-from dgcn.graph.graph import Graph
+from dgcn.graph import Graph
 from dgcn.grid import Grid
 from dgcn.layout import GridShape
 from dgcn.nn import GCN, Objective

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from dgcn.graph.graph import Graph, as_hop
+from dgcn.graph import Graph
 from dgcn.grid import Grid
 from dgcn.layout import GridShape, Layout
 from dgcn.nn import GCN, Objective
@@ -21,7 +21,7 @@ def learn(world, shape, overlap, dtype):
     with cut_finely():
         for case in CASES:
             graph = Graph(grid, case.source(), overlap=overlap, dtype=dtype)
-            assert as_hop(graph).travels_in_panels == overlap
+            assert graph.adj_t.flow.travels_in_panels == overlap
             objective, training = Objective(graph, graph.train_mask), graph.prune(graph.train_mask)
             for hidden, layers, frozen in MODELS:
                 torch.manual_seed(0)

@@ -2,9 +2,9 @@
 
 import torch
 
-from dgcn.summa.operators import Mean, Sum, Symmetric
+from dgcn.summa import MeanAggregation, Normalised, SumAggregation
 
-OPERATORS = {"symmetric": Symmetric(), "mean": Mean(), "sum": Sum()}
+OPERATORS = {"symmetric": Normalised(), "mean": MeanAggregation(), "sum": SumAggregation()}
 
 
 def adjacency(case, weighted):

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from dgcn.graph.graph import Graph, as_hop
+from dgcn.graph import Graph
 from dgcn.grid import Grid
-from dgcn.kernels import DropoutMask
+from dgcn.kernels import DropoutMask, Epilogue
 from dgcn.layout import GridShape
-from dgcn.summa.epilogue import Epilogue
 from tests.summa.oracle import OPERATORS, operator_matrix, random_rows, reaches, rows_needed
+from tests.summa.support import propagate
 from tests.support.graphs import Case, assemble, assert_matches, cut_finely
 
 CASES = [
@@ -25,16 +25,16 @@ def products(world, shape, overlap):
     with cut_finely():
         for case in CASES:
             graph = Graph(grid, case.source(), overlap=overlap)
-            inner, last = graph.prune(graph.train_mask).pruning.hops(2, prune_features=True)
-            for reach, hop in ((None, as_hop(graph)), (0, last), (1, inner)):
+            inner, last = graph.prune(graph.train_mask).layers(2, 2, prune_features=True)
+            for reach, view in ((None, graph.adj_t), (0, last), (1, inner)):
                 for name, operator in OPERATORS.items():
-                    x = random_rows(case, WIDTH, 0)[hop.input_origins].requires_grad_()
+                    x = random_rows(case, WIDTH, 0)[view.flow.input_origins].requires_grad_()
                     before = world.traffic.sent["activations"]
-                    out = hop.propagate(x, operator)
-                    out.backward(random_rows(case, WIDTH, 1)[hop.output_origins])
+                    out = propagate(view, x, operator)
+                    out.backward(random_rows(case, WIDTH, 1)[view.flow.output_origins])
                     results[case, reach, name] = {
-                        "out": (hop.output_origins, out.detach()),
-                        "gradient": (hop.input_origins, x.grad),
+                        "out": (view.flow.output_origins, out.detach()),
+                        "gradient": (view.flow.input_origins, x.grad),
                         "bytes": world.traffic.sent["activations"] - before,
                         "owned": graph.origins,
                     }
@@ -79,13 +79,13 @@ def with_epilogue(world, shape, overlap):
     case = CASES[0]
     with cut_finely():
         graph = Graph(Grid(world, shape), case.source(), overlap=overlap)
-        hop, origins = as_hop(graph), graph.origins
-        mask = DropoutMask(0.5, 7, origins)
+        origins = graph.origins
+        mask = DropoutMask(0.5, torch.tensor(7), origins)
         epilogue = Epilogue(random_rows(case, WIDTH, 2)[0], True, mask, random_rows(case, WIDTH, 3)[origins], 3.0)
         x = random_rows(case, WIDTH, 0)[origins]
-        out = hop.multiply(x, OPERATORS["symmetric"], hop.wire(training=True), epilogue)
+        out = graph.adj_t.flow.multiply(x, OPERATORS["symmetric"], epilogue)
     survivors = torch.ones_like(out)
-    graph.kernel.activate(survivors, survivors, relu=False, mask=mask)
+    graph.kernel.activate(survivors, survivors, Epilogue(dropout=mask))
     return (origins, out), (origins, survivors)
 
 
@@ -114,12 +114,12 @@ def events_of_a_product(world, overlap):
     grid, case, events = Grid(world, "2x3"), CASES[1], []
     with cut_finely():
         graph = Graph(grid, case.source(), overlap=overlap)
-        hop, x = as_hop(graph), random_rows(case, 8, 0)[graph.origins]
-        hop.propagate(x, OPERATORS["sum"])
+        view, x = graph.adj_t, random_rows(case, 8, 0)[graph.origins]
+        propagate(view, x, OPERATORS["sum"])
         for name, group in (("row", grid.row_group), ("column", grid.column_group)):
             send = group.all_to_all
             group.all_to_all = lambda *args, send=send, name=name, **kw: Watched(send(*args, **kw), name, events)
-        hop.propagate(x, OPERATORS["sum"])
+        propagate(view, x, OPERATORS["sum"])
     return events
 
 

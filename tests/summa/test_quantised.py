@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 
-from dgcn.graph.graph import Graph, as_hop
+from dgcn.graph import Graph
 from dgcn.grid import Grid
 from tests.summa.oracle import OPERATORS, operator_matrix, random_rows, rows_needed
+from tests.summa.support import propagate
 from tests.support.graphs import Case, assemble, assert_matches
 
 CASE = Case(vertices=48, edges=300, weighted=True, features=13)
@@ -19,18 +20,18 @@ def draw_products(world):
     grid, operator, results = Grid(world, "2x2"), OPERATORS["symmetric"], {}
     for bits in BITS:
         graph = Graph(grid, CASE.source(), activation_bits=bits)
-        hop, origins = as_hop(graph), graph.origins
+        view, origins = graph.adj_t, graph.origins
         x = random_rows(CASE, WIDTH, 0)[origins].requires_grad_()
         upstream, draws = random_rows(CASE, WIDTH, 1)[origins], []
         for epoch in [*range(DRAWS), 0]:
             graph.begin_epoch(epoch)
             before = world.traffic.sent["activations"]
-            out = hop.propagate(x, operator)
+            out = propagate(view, x, operator)
             draws.append(torch.stack([out.detach(), *torch.autograd.grad(out, x, upstream)], 1))
         sent = world.traffic.sent["activations"] - before
         with torch.no_grad():
-            without_gradients = hop.propagate(x, operator)
-        exact = [without_gradients, hop.propagate(x, operator, training=False), hop.propagate(graph.x, operator)]
+            without_gradients = propagate(view, x, operator)
+        exact = [without_gradients, propagate(view, x, operator, training=False), propagate(view, graph.x, operator)]
         results[bits] = {"draws": torch.stack(draws, 1), "exact": torch.stack(exact, 1).detach(), "bytes": sent}
     return origins, results
 

@@ -59,10 +59,13 @@ def test_a_step_never_waits_for_the_device():
     grid = Grid(LocalCommunicator(torch.device("cuda", 0)))
     learner = make_learner(grid, ensure_store(config.data), config)
     updater = Updater(learner.model, grid.world, config.updates, seed=0)
-    first = updater.step(learner.loss(1))
+    learner.begin_epoch(1)
+    first = updater.step(learner.loss())
+    learner.begin_epoch(2)
+    updater.set_rate(0.01)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        second = updater.step(learner.loss(2))
+        second = updater.device_step(learner.loss())
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert second.item() < first.item()

@@ -1,0 +1,81 @@
+"""The graph convolution."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Parameter, init
+
+from dgcn.errors import UsageError
+from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
+from dgcn.kernels import DropoutMask, Epilogue
+from dgcn.nn.conv.base import NormalisedLayer
+from dgcn.nn.modules import apply_linear, is_plain
+from dgcn.summa import DenseStep, SparseStep
+
+
+class GCNConv(NormalisedLayer):
+    """The convolution of "Semi-Supervised Classification with Graph Convolutional Networks" (Kipf and Welling 2017).
+
+    X' = Â·X·Wᵀ + b, where Â = D^-1/2 (A + I) D^-1/2 and D holds the in-degrees of A + I.
+
+    Args:
+        in_channels: the width of the input.
+        out_channels: the width of the output.
+        improved: add 2·I, where PyG does.
+        cached: accepted for PyG's sake; the graph always keeps its normalisation.
+        add_self_loops: False leaves out I; by default as `normalize`.
+        normalize: False uses A as it is.
+        bias: False leaves out b.
+        **kwargs: those of PyG's `MessagePassing`; values that cannot be distributed are refused.
+
+    Shapes:
+        x `[n, in_channels]`, for the n vertices of the rank's slice; edge_index, a `Graph` or its `edge_index`;
+        edge_weight, the graph's `edge_weight` or None.
+        The output is `[n, out_channels]`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        improved: bool = False,
+        cached: bool = False,
+        add_self_loops: bool | None = None,
+        normalize: bool = True,
+        bias: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(cached, normalize if add_self_loops is None else add_self_loops, normalize, improved, **kwargs)
+        if add_self_loops and not normalize:
+            raise UsageError("GCNConv adds self-loops only with normalize=True")
+        self.in_channels, self.out_channels = self._width(in_channels), out_channels
+        self.lin = Linear(self.in_channels, out_channels, bias=False)
+        self.bias = Parameter(torch.empty(out_channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init.xavier_uniform_(self.lin.weight)
+        if self.bias is not None:
+            init.zeros_(self.bias)
+
+    def forward(self, x: Tensor, edge_index: Graph | GraphView, edge_weight: EdgeWeights | None = None) -> Tensor:
+        view = view_of(edge_index, edge_weight)
+        if is_plain(self.lin):
+            return view.run(x, self.steps(x, view), training=self.training)
+        self._check(x, self.in_channels)
+        product = SparseStep(view.flow, self._operator(view), Epilogue(self.bias))
+        return view.run(apply_linear(self.lin, x, view), [product], training=self.training)
+
+    def steps(
+        self, x: Tensor | None, view: GraphView, relu: bool = False, dropout: DropoutMask | None = None
+    ) -> list[DenseStep | SparseStep]:
+        # This layer as part of a fused chain, in which only the first layer knows its `x`.
+        if x is not None:
+            self._check(x, self.in_channels)
+        return self._project(x, view, self._operator(view), self.lin.weight, Epilogue(self.bias, relu, dropout))
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.out_channels}"

@@ -1,0 +1,52 @@
+"""The layer with a weight for the neighbours and one for the vertex itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Linear
+
+from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
+from dgcn.nn.conv.base import Channels, GraphLayer
+from dgcn.nn.modules import reset_children
+
+
+class GraphConv(GraphLayer):
+    """The layer of "Weisfeiler and Leman Go Neural" (Morris et al. 2019).
+
+    x'ᵢ = W_rel·aggr(eⱼᵢ·xⱼ) + b + W_root·xᵢ, over the edges j → i with weights eⱼᵢ.
+
+    Args:
+        in_channels: the width of the input.
+        out_channels: the width of the output.
+        aggr: "add", "sum" or "mean".
+        bias: False leaves out b.
+        **kwargs: those of PyG's `MessagePassing`; values that cannot be distributed are refused.
+
+    Shapes:
+        x `[n, in_channels]`, for the n vertices of the rank's slice; edge_index, a `Graph` or its `edge_index`;
+        edge_weight, the graph's `edge_weight` or None.
+        The output is `[n, out_channels]`.
+    """
+
+    aggregations = ("add", "sum", "mean")
+
+    def __init__(
+        self, in_channels: Channels, out_channels: int, aggr: str = "add", bias: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(aggr, **kwargs)
+        self.in_channels, self.out_channels = self._width(in_channels), out_channels
+        self.lin_rel = Linear(self.in_channels, out_channels, bias=bias)
+        self.lin_root = Linear(self.in_channels, out_channels, bias=False)
+
+    def reset_parameters(self) -> None:
+        reset_children(self)
+
+    def forward(
+        self, x: Tensor, edge_index: Graph | GraphView, edge_weight: EdgeWeights | None = None, size: None = None
+    ) -> Tensor:
+        self._check(x, self.in_channels)
+        view = view_of(edge_index, edge_weight)
+        operator = self._aggregation(view, takes_weights=True)
+        return self._project_with_root(x, x, view, operator, self.lin_rel, self.lin_root)

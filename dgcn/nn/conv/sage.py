@@ -1,0 +1,65 @@
+"""The GraphSAGE layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Linear, functional
+
+from dgcn.graph import Graph, GraphView, view_of
+from dgcn.nn.conv.base import Channels, GraphLayer
+from dgcn.nn.modules import apply_linear, reset_children
+
+
+class SAGEConv(GraphLayer):
+    """The layer of "Inductive Representation Learning on Large Graphs" (Hamilton, Ying and Leskovec 2017).
+
+    x'ᵢ = W_l·aggr(xⱼ) + b + W_r·xᵢ, over the edges j → i.
+
+    Args:
+        in_channels: the width of the input.
+        out_channels: the width of the output.
+        aggr: "mean", "add" or "sum".
+        normalize: scale each output row to length 1.
+        root_weight: False leaves out W_r.
+        project: pass each xⱼ through a linear layer and ReLU first.
+        bias: False leaves out b.
+        **kwargs: those of PyG's `MessagePassing`; values that cannot be distributed are refused.
+
+    Shapes:
+        x `[n, in_channels]`, for the n vertices of the rank's slice; edge_index, a `Graph` or its `edge_index`.
+        The output is `[n, out_channels]`.
+    """
+
+    aggregations = ("mean", "add", "sum")
+
+    def __init__(
+        self,
+        in_channels: Channels,
+        out_channels: int,
+        aggr: str = "mean",
+        normalize: bool = False,
+        root_weight: bool = True,
+        project: bool = False,
+        bias: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(aggr, **kwargs)
+        self.in_channels, self.out_channels = self._width(in_channels), out_channels
+        self.normalize, self.root_weight, self.project = normalize, root_weight, project
+        if project:
+            self.lin = Linear(self.in_channels, self.in_channels)
+        self.lin_l = Linear(self.in_channels, out_channels, bias=bias)
+        if root_weight:
+            self.lin_r = Linear(self.in_channels, out_channels, bias=False)
+
+    def reset_parameters(self) -> None:
+        reset_children(self)
+
+    def forward(self, x: Tensor, edge_index: Graph | GraphView, size: None = None) -> Tensor:
+        self._check(x, self.in_channels)
+        view, root = view_of(edge_index), self.lin_r if self.root_weight else None
+        sent = apply_linear(self.lin, x, view).relu() if self.project else x
+        out = self._project_with_root(sent, x, view, self._aggregation(view, takes_weights=False), self.lin_l, root)
+        return functional.normalize(out, dim=-1) if self.normalize else out
