@@ -60,11 +60,15 @@ def from_arrays(
     order: str = "balanced",
     merge_duplicates: bool = False,
 ) -> GraphSource:
-    """A graph with PyG's meaning: edge k carries a message from `sources[k]` to `destinations[k]`.
+    """A graph in memory, which needs no store.
 
-    Equal arguments give an equal source, so every rank can build its own.
+    As in PyG, edge k carries a message from `sources[k]` to `destinations[k]`, so an undirected edge is listed both
+    ways. Equal arguments give an equal graph, so every rank can build its own.
 
     Args:
+        num_vertices: the vertices are numbered from 0.
+        sources, destinations: integers [edges].
+        weights: finite numbers [edges]. None gives an unweighted graph.
         features: [vertices, width]; not copied. None gives width 0.
         labels: class numbers [vertices], negative if missing; or [vertices, targets], NaN if missing.
         splits: [vertices] or [vertices, splits] of 0 (none), 1 (train), 2 (validation) and 3 (test).
@@ -74,6 +78,9 @@ def from_arrays(
         order: "balanced", "natural" or "random".
         merge_duplicates: store a repeated edge once, with its count or the sum of its weights, not as repeated
             entries. Weighted self-loops stay apart in their input order, since layers differ in which they use.
+
+    Returns:
+        A graph to pass to `dgcn.distribute`.
     """
     if not 0 <= num_vertices <= MAX_VERTICES:
         raise DataError(f"a graph has 0 to {MAX_VERTICES:,} vertices, not {num_vertices:,}")

@@ -40,12 +40,19 @@ def ensure_store(
     schema: dict[str, Any] | None = None,
     show_progress: bool = False,
 ) -> Store:
-    """Any number of processes may call this at once.
+    """The store that a request names, or else one in the cache, which is written if it is missing or out of date.
+
+    Any number of processes may call this at once. One writes the store, and the others wait for it.
 
     Args:
-        grid: needed only by the METIS order.
-        schema: a trained run's `Store.schema`. The graph gets that run's feature columns, transforms, direction and
-            classes, or is refused. It may lack labels and splits.
+        request: the graph, and how to read its files.
+        grid: a grid's `shape`, needed only by the METIS order.
+        schema: the `schema` of a trained run's store. The graph gets that run's feature columns, transforms, direction
+            and classes, or is refused. It may lack labels and splits.
+        show_progress: report downloading and writing on standard error.
+
+    Returns:
+        The open store, as from `open_store`.
     """
     request.check()
     if (store := ready_store(request, grid, schema)) is not None:

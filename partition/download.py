@@ -21,9 +21,17 @@ _TIMEOUT_SECONDS = 30
 
 
 def fetch(request: GraphRequest, *, show_progress: bool = False) -> Path | None:
-    """The folder of the named dataset, downloaded if need be. None for a path, and for a graph that needs no files.
+    """Download whatever is missing of a named dataset, without writing a store.
 
-    With DGCN_MIRROR set, each file comes from DGCN_MIRROR/NAME/FILE.
+    The files go under the request's `root`, or into the cache if that is read-only. With `DGCN_MIRROR=URL` set, each
+    comes from `URL/NAME/FILE`.
+
+    Args:
+        request: its `graph` names the dataset.
+        show_progress: report downloading on standard error.
+
+    Returns:
+        The dataset's folder. None if the request names a path, or a graph that needs no files.
     """
     dataset = find_dataset(request.graph or "")
     if dataset is None:

@@ -60,7 +60,19 @@ def manifest_checksum(manifest: dict[str, Any]) -> str:
 
 
 def open_store(path: str | os.PathLike[str]) -> Store:
-    """Checks the manifest and the sizes of the files, and reads nothing else."""
+    """Open a store. This checks the manifest and the sizes of the files; the values are checked as they are read.
+
+    Args:
+        path: the folder that `dgcn partition --out` wrote.
+
+    Returns:
+        A store to pass to `dgcn.distribute`. Its `facts` are the graph's sizes and task, and its `schema` is the
+        feature columns, transforms and `class_names`. `read_ids(start, stop)` gives the original ids of a range of
+        vertices in the store's order.
+
+    Raises:
+        DataError: the folder is not a store, is damaged, or has a later format.
+    """
     return Store(Path(path).expanduser())
 
 
