@@ -1,19 +1,24 @@
-"""The manual's commands run, page by page, and its links lead somewhere."""
+"""The examples of this manual and of the first release's run, links lead somewhere, and the reference is whole."""
 
-import os
 import re
+import runpy
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
+import torch
 
 from dgcn.__main__ import main
 from dgcn.train.config import parse_config
-from tests.support.docs import PAGES, blocks
+from scripts import reference
+from tests.reducers.support import LOOPBACK
+from tests.support.docs import CHECKOUT, PAGES, blocks
 
 COMMAND = re.compile(r"(?:^(?:\$ )?dgcn |-m dgcn\.)(train|partition|predict|plan|doctor|report)\b(.*)", re.MULTILINE)
 DOWNLOADED = re.compile(r"^(--graphname=)?(?:data/)?(?:Reddit\d*|Cora)$")
+TESTED_ELSEWHERE = ("library.md", "models.md", "reducers.md")
+FIRST_MANUAL = CHECKOUT / "tests/fixtures/manual-0.1.0"
+"""Its Python examples, with the commands whose output they read. They stand for users' programs: never edit them."""
 
 
 def commands(page):
@@ -41,27 +46,39 @@ def write_users_files(folder):
     (folder / "march" / "features.csv").write_text(as_wide_as_the_embedded_graph)
 
 
-def follow(world, page, folder):
-    start = Path.cwd()
-    os.chdir(folder)
-    try:
+def follow(world, page, folder, with_python=True):
+    write_users_files(folder)
+    with torch.random.fork_rng(), pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
         for name, flags in commands(page):
             try:
                 status = main(shrink(name, flags))
             except SystemExit as stopped:
                 status = stopped.code
             assert not status, f"dgcn {name} {shlex.join(flags)}"
-        if page.name in ("README.md", "cagnet.md", "store.md"):  # the other pages' code has tests of its own
-            for block in blocks(page, "python"):
-                exec(block, {"__name__": "__main__"})
-    finally:
-        os.chdir(start)
+        if with_python:
+            exec("\n".join(blocks(page, "python")), {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if commands(page)])
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if commands(page) and page != reference.PAGE])
 def test_a_pages_examples_run(ranks, tmp_path, name):
-    write_users_files(tmp_path)
-    ranks.run(1, follow, PAGES[name], tmp_path)
+    ranks.run(1, follow, PAGES[name], tmp_path, with_python=name not in TESTED_ELSEWHERE)
+
+
+@pytest.mark.parametrize("name", ["README", "cagnet", "library", "predict", "reducers", "store"])
+def test_the_first_manuals_examples_still_run(ranks, tmp_path, name):
+    ranks.run(1, follow, FIRST_MANUAL / f"{name}.md", tmp_path)
+
+
+def load_in_plain_pyg(world, folder):
+    follow(world, FIRST_MANUAL / "models.md", folder)
+    model = runpy.run_path(str(FIRST_MANUAL / "pyg_models.py"))["load_run"](folder / "runs/sage")
+    return tuple(model(torch.ones(2, 64), torch.tensor([[0], [1]])).shape)
+
+
+def test_the_first_manuals_pyg_models_still_load_a_run(ranks, tmp_path):
+    assert ranks.run(1, load_in_plain_pyg, tmp_path) == [(2, 8)]
 
 
 def anchors(page):
@@ -81,3 +98,26 @@ def test_links_lead_somewhere(name):
 
 def test_the_readme_lists_every_page():
     assert [name for name in PAGES if f"(docs/{name})" not in PAGES["README.md"].read_text()] == ["README.md"]
+
+
+def test_the_reference_is_up_to_date():
+    is_current = reference.PAGE.read_text(encoding="utf-8") == reference.render()
+    assert is_current, "docs/reference.md is stale; run python -m scripts.reference"
+
+
+def undescribed(entry, owner=None):
+    """A short method may describe a parameter in its prose, in backticks, and `forward` under `Shapes:`."""
+    covered = reference.described(entry.doc)
+    if owner is not None:
+        covered |= set(re.findall(r"`\**(\w+)", entry.doc))
+    if entry.name.endswith(".forward"):
+        covered |= set(re.findall(r"\w+", "".join(reference.section(part.doc, "Shapes") for part in (entry, owner))))
+    parameters = entry.signature.parameters if entry.signature and entry.name != reference.FLAGS else ()
+    gaps = [f"{entry.name}({name})" for name in parameters if name not in covered] if entry.doc else [entry.name]
+    return gaps + [gap for member in entry.members for gap in undescribed(member, entry)]
+
+
+@pytest.mark.parametrize("module", reference.MODULES)
+def test_public_names_and_their_parameters_are_described(module):
+    gaps = [gap for entry in reference.public_names(module) for gap in undescribed(entry)]
+    assert not gaps, f"no docstring describes {', '.join(gaps)}"
