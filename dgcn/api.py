@@ -34,7 +34,9 @@ def start(
 ) -> Grid:
     """Join the ranks that mpirun, srun or torchrun started, or run alone.
 
-    `shape` is such as "2x3", and by default nearest to a square. The rest are as the flags of `dgcn train`.
+    Args:
+        shape: rows and columns, such as "2x3"; by default the nearest to a square.
+        device, backend, threads, timeout: as the flags of `dgcn train`.
     """
     parsed = None if shape is None else GridShape.parse(shape)
     world = connect(LaunchOptions(device=device, backend=backend, threads=threads, timeout=timeout))
@@ -59,12 +61,18 @@ def distribute(
     overlap: bool = True,
     keep_features: bool = True,
 ) -> Graph:
-    """This rank's part of a PyG `Data`, which every rank passes whole, or of a store, given by its path.
+    """This rank's part of a graph.
 
     Args:
+        data: a PyG `Data`, which every rank passes whole, or the path of a store, of which each reads only its part.
+            A `Data` has an `edge_index` with an optional `edge_weight`, or a sparse `adj_t`.
+        grid: from `start`.
         split: which of the store's splits, or which column of two-dimensional masks.
-        task: for a `Data`, "multiclass", "multilabel" or "regression"; by default it follows from `data.y`.
+        task: for a `Data`, "multiclass", "multilabel" or "regression"; by default, one column of integers in `y`
+            is multiclass, several columns of 0 and 1 are multi-label, and the rest is regression.
         seed: of dropout and stochastic rounding; by default rank 0's seed of torch.
+        kernel, activation_bits, overlap: as the flags of `dgcn train`.
+        dtype: of the activations, `torch.float32` or `torch.bfloat16`.
         keep_features: False saves memory by letting the first layer's product overwrite `graph.x`, which then reads
             NaN. It suits models in which one `GCNConv` is the only reader of `graph.x`.
     """
@@ -99,8 +107,11 @@ def wrap(
 ) -> Model:
     """`convert` the model, move it to the rank's device, and make `backward` sum its gradients over the ranks.
 
-    Every rank starts from rank 0's weights. `reducer`, `optimizer` and `settings` are those of
-    `dgcn.reducers.synchronise`.
+    Every rank starts from rank 0's weights. Ranks whose weights later differ raise an error.
+
+    Args:
+        model, grid: as for `convert`.
+        reducer, optimizer, **settings: as for `dgcn.reducers.synchronise`.
     """
     from dgcn.reducers import synchronise
 
@@ -110,18 +121,35 @@ def wrap(
 
 
 def loss(outputs: Tensor, graph: Graph, mask: Tensor | None = None, *, class_weights: ClassWeights = None) -> Tensor:
-    """The task's mean loss over the vertices in `mask` on all ranks; see `dgcn.nn.Objective`."""
+    """The task's mean loss over all ranks: cross-entropy, binary cross-entropy or squared error.
+
+    Its value is the same on every rank, and its gradient is this rank's share.
+
+    Args:
+        outputs: a row for each vertex of the slice, or only for those in `mask`.
+        graph, mask, class_weights: as for `dgcn.nn.Objective`.
+    """
     return Objective(graph, mask, class_weights=class_weights).loss(outputs)
 
 
 def score(outputs: Tensor, graph: Graph, mask: Tensor | None = None, metric: str = "auto") -> float:
-    """A metric over the vertices in `mask` on all ranks; by default accuracy, ROC AUC, micro-F1 or RMSE, by task."""
+    """A metric over all ranks.
+
+    Args:
+        outputs, graph, mask: as for `loss`.
+        metric: as `--metric`; by default accuracy, ROC AUC, micro-F1 or RMSE, by task.
+    """
     (value,) = Objective(graph, mask).scores(outputs, [metric]).values()
     return value
 
 
 def mean_loss(terms: Tensor, graph: Graph) -> Tensor:
-    """The mean of all ranks' `terms`, for a loss of your own, such as one of torch's with `reduction="none"`."""
+    """The mean of all ranks' terms, for a loss of your own.
+
+    Args:
+        terms: this rank's, of any shape, such as those of one of torch's losses with `reduction="none"`.
+        graph: from `distribute`.
+    """
     check_kind(graph, Graph, "dgcn.distribute")
     if terms.dim() == 0:
         raise UsageError("mean_loss takes the terms of a loss, not their mean or sum; pass reduction='none'")

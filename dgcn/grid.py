@@ -13,7 +13,14 @@ from dgcn.layout import GridShape
 
 
 class Grid:
-    """The ranks of `world` as R×C; rank (i, j) is i·C + j. Building one is collective."""
+    """A job's ranks in R rows and C columns, from `dgcn.start`. A `with` block closes it.
+
+    Attributes:
+        rank: this process's number; that of rank (i, j) is i·C + j.
+        size: the number of ranks.
+        shape: has `rows` and `columns`, and prints as "2x3".
+        device: where this rank computes.
+    """
 
     def __init__(self, world: Communicator, shape: GridShape | str | None = None) -> None:
         if isinstance(shape, str):
@@ -34,13 +41,14 @@ class Grid:
 
     @cached_property
     def transpose_group(self) -> Communicator:
-        """Ranks (i, j) and (j, i), alone on the diagonal. The first use is collective."""
+        # Ranks (i, j) and (j, i), alone on the diagonal. The first use is collective.
         side = self.shape.rows
         if side != self.shape.columns:
             raise UsageError(f"only a square grid has transpose partners, and this one is {self.shape}")
         return self.world.split([sorted({i * side + j, j * side + i}) for i in range(side) for j in range(i, side)])
 
     def close(self) -> None:
+        """Leave the job."""
         self.world.close()
 
     def __enter__(self) -> Grid:

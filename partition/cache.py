@@ -6,6 +6,7 @@ named after its contents, so changed sources give another one, and the runs that
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import json
 import os
@@ -66,7 +67,8 @@ def ensure_store(
     if (store := _current(index)) is None:
         with locked(index.with_suffix(".lock"), progress):
             if (store := _current(index)) is None:
-                if all(map(os.path.exists, targets)):  # otherwise the reader's refusal is all that there is to say
+                # Of a missing file, the reader's refusal is all that there is to say.
+                if all(os.path.exists(target) or glob.glob(target) for target in targets):
                     progress.say(f"writing the store of {request.name} in {index.parent}")
                 order = {"request": asdict(request), "parts": parts, "schema": schema, "shown": show_progress}
                 store = _write_entry(index, order)

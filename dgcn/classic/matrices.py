@@ -24,24 +24,36 @@ def span(cuts: Cuts, part: int) -> slice:
 
 @dataclass(frozen=True)
 class DenseMatrix:
+    """One rank's block of a dense matrix.
+
+    Args:
+        block: float32 `[rows[i], columns[j]]` on rank (i, j).
+        rows, columns: the sizes of the q parts of each dimension. Any may be zero.
+        column_major: whether blocks travel column by column, which spares a transpose its copy. The same on all ranks.
+    """
+
     block: Tensor
-    """float32 [rows[i], columns[j]]."""
     rows: Cuts
     columns: Cuts
     column_major: bool = False
-    """Whether blocks travel column by column, which spares a transpose its copy. The same on all ranks."""
 
     @property
     def stored(self) -> Tensor:
-        """The block as it travels."""
+        # The block as it travels.
         return (self.block.t() if self.column_major else self.block).contiguous()
 
 
 @dataclass(frozen=True)
 class SparseMatrix:
+    """One rank's block of a sparse matrix.
+
+    Args:
+        block: CSR on the grid's device, with ascending, distinct columns in each row.
+        rows, columns: as for `DenseMatrix`.
+        entries: how many each block of this grid row has.
+    """
+
     block: Block
-    """CSR on the grid's device, with ascending, distinct columns in each row."""
     rows: Cuts
     columns: Cuts
     entries: tuple[int, ...]
-    """How many each block of this grid row has."""

@@ -21,6 +21,10 @@ class Summa:
     """Distributed float32 matrix algebra on a square grid, outside autograd. Everything but `dense` is collective.
 
     Each broadcast ends before the next begins, so one group is busy at a time, as NCCL requires.
+
+    Args:
+        grid: a square one, from `dgcn.start`.
+        kernel: as `--kernel`.
     """
 
     def __init__(self, grid: Grid, kernel: Kernel | str = "auto") -> None:
@@ -32,13 +36,13 @@ class Summa:
         self._partners = grid.transpose_group
 
     def dense(self, whole: Tensor) -> DenseMatrix:
-        """This rank's block of a matrix that every rank has."""
+        """This rank's block of the matrix `whole`, which every rank has."""
         rows, columns = self._cut(whole)
         block = whole.detach()[span(rows, self.grid.row), span(columns, self.grid.column)]
         return DenseMatrix(block.to(self.grid.device, torch.float32).contiguous(), rows, columns)
 
     def sparse(self, whole: Tensor) -> SparseMatrix:
-        """This rank's block of a matrix, in any of torch's layouts, that every rank has."""
+        """This rank's block of the matrix `whole`, which every rank has, in any of torch's layouts."""
         rows, columns = self._cut(whole)
         entries = whole.detach().cpu().to_sparse_coo().coalesce()
         first = span(rows, self.grid.row).start, span(columns, self.grid.column).start
@@ -50,12 +54,12 @@ class Summa:
         return self.sparse_from_block(block, rows, columns)
 
     def sparse_from_block(self, block: Block, rows: Cuts, columns: Cuts) -> SparseMatrix:
-        """The matrix made of each rank's own block."""
+        """The matrix made of each rank's own `block`, where `rows` and `columns` are the blocks' sizes."""
         entries = gather_json(self.grid.row_group, block.num_entries)
         return SparseMatrix(block.to(self.grid.device), rows, columns, tuple(entries))
 
     def gather(self, x: DenseMatrix) -> Tensor:
-        """The whole matrix, on every rank."""
+        """The whole of `x`, on every rank."""
         grid = self.grid
         stripe = torch.cat([self._along_row(x, stage) for stage in range(self.side)], 1)
         return torch.cat(
@@ -66,7 +70,7 @@ class Summa:
         )
 
     def sparse_product(self, a: SparseMatrix, x: DenseMatrix) -> DenseMatrix:
-        """A·X. Stage k broadcasts A[i, k] along the rows and X[k, j] along the columns."""
+        """`a`·`x`. Stage k broadcasts a[i, k] along the rows and x[k, j] along the columns."""
         _require_match(a.columns, x.rows)
         out = self.kernel.empty(a.rows[self.grid.row], x.columns[self.grid.column])
         for stage in range(self.side):
@@ -78,7 +82,7 @@ class Summa:
         return DenseMatrix(out, a.rows, x.columns)
 
     def dense_product(self, a: DenseMatrix, b: DenseMatrix) -> DenseMatrix:
-        """A·B. Stage k broadcasts A[i, k] along the rows and B[k, j] along the columns."""
+        """`a`·`b`. Stage k broadcasts a[i, k] along the rows and b[k, j] along the columns."""
         _require_match(a.columns, b.rows)
         out = a.block.new_zeros(a.rows[self.grid.row], b.columns[self.grid.column])
         for stage in range(self.side):
@@ -91,7 +95,7 @@ class Summa:
         return DenseMatrix(out, a.rows, b.columns)
 
     def replicated_product(self, x: DenseMatrix, weight: Tensor) -> DenseMatrix:
-        """X·W for a small W that every rank has. Stage k broadcasts X[i, k] along the rows."""
+        """`x`·`weight` for a small weight that every rank has. Stage k broadcasts x[i, k] along the rows."""
         columns = self._cut(weight)[1]
         if len(weight) != sum(x.columns):
             raise UsageError(f"cannot multiply {sum(x.columns)} columns by {len(weight)} rows")
@@ -106,7 +110,7 @@ class Summa:
         return DenseMatrix(x.block.new_zeros(len(x.block), panel.shape[1]) if out is None else out, x.rows, columns)
 
     def transpose(self, x: DenseMatrix) -> DenseMatrix:
-        """Xᵀ, by one exchange between ranks (i, j) and (j, i)."""
+        """`x`ᵀ, by one exchange between ranks (i, j) and (j, i)."""
         block = x.block
         if self._partners.size > 1:
             with self.grid.timer.phase("transpose"):
@@ -118,7 +122,7 @@ class Summa:
         return DenseMatrix(block.t(), x.columns, x.rows, not x.column_major)
 
     def sparse_transpose(self, a: SparseMatrix) -> SparseMatrix:
-        """Aᵀ, by one exchange between ranks (i, j) and (j, i)."""
+        """`a`ᵀ, by one exchange between ranks (i, j) and (j, i)."""
 
         def exchange(part: Tensor) -> Tensor:
             return swap(self._for_partner(part, part[:0]), self._partners)

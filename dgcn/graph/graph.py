@@ -42,14 +42,14 @@ Form = Literal["edge_index", "torch.sparse", "SparseTensor"]
 class Graph(Vertices, NotATensor):
     """This rank's slice of the vertices and its block of the adjacency. Layers take it in place of `edge_index`.
 
-    Make one with `dgcn.distribute`. Its tensors have a row for each vertex of the slice: `x`, `y`, `train_mask`,
-    `val_mask`, `test_mask`, and `origins`, which is each row's index in the original graph. It also has its `grid`, its
-    `kernel`, and the `positive_class` of a binary task.
+    Make one with `dgcn.distribute`.
 
-    Args:
-        grid, split, seed, kernel, dtype, activation_bits, overlap, keep_features: as for `dgcn.distribute`.
-        source: the graph, of which each rank reads its own part.
-        form: which of PyG's forms of edges the layers imitate.
+    Attributes:
+        x, y, train_mask, val_mask, test_mask: as in PyG, but with a row for each vertex of the slice.
+        origins: each row's index in the original graph.
+        grid: the one that it is spread over.
+        kernel: its `description` names the back end in use.
+        positive_class: of two classes, the one that the average precision is for.
     """
 
     def __init__(

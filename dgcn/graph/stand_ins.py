@@ -17,8 +17,7 @@ class NotATensor:
     """Explains itself where code that was written for `edge_index` looks inside."""
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        """It is already on its rank's device."""
-        return self
+        return self  # it is already on its rank's device
 
     def __getitem__(self, index: Any) -> NoReturn:
         raise _not_a_tensor("indexing")

@@ -33,11 +33,18 @@ _TALLY_OF = {
 
 
 class Objective:
-    """The loss and metrics of the graph's task on the labelled vertices in `mask`. Building one is collective.
+    """The loss and metrics of a graph's task, with the labels counted once. Building one is collective.
 
-    The loss is the mean cross-entropy, binary cross-entropy or squared error. Outputs have a row for each vertex of
-    the slice, or only for those in `mask`. `class_weights` is torch's `weight` for classes, and its `pos_weight` for
-    multiple labels.
+    The loss is the mean cross-entropy, binary cross-entropy or squared error, over the labelled vertices of all ranks.
+
+    Args:
+        graph: from `dgcn.distribute`.
+        mask: a bool for each vertex of the slice; by default all count.
+        class_weights: "balanced", or a number for each class: torch's `weight`, or `pos_weight` for multiple labels.
+
+    Shapes:
+        outputs `[n, classes]`, for the n vertices of the slice or only for those in `mask`. Two classes may have one
+        logit.
     """
 
     def __init__(self, graph: Vertices, mask: Tensor | None = None, *, class_weights: ClassWeights = None) -> None:
@@ -66,7 +73,7 @@ class Objective:
         self._total = float(self._sums @ weights) if weights is not None and weighs_rows else self.size
 
     def loss_share(self, outputs: Tensor) -> Tensor:
-        """This rank's part of the loss, with no communication. The parts add up, and so do their gradients."""
+        """This rank's part of the loss of `outputs`, with no communication. Parts add up, as do their gradients."""
         if not self._total:
             raise DataError("no vertex in the mask has a label" + (" of non-zero weight" if self.size else ""))
         outputs = self._checked_outputs(outputs)
@@ -74,12 +81,12 @@ class Objective:
         return self._task.loss_share(outputs, targets, self.class_weights, self._total)
 
     def loss(self, outputs: Tensor) -> Tensor:
-        """The whole loss, whose gradient is that of `loss_share`. Collective."""
+        """The whole loss of `outputs`, whose gradient is that of `loss_share`. Collective."""
         return with_total(self.loss_share(outputs), self._world)
 
     @torch.no_grad()
     def scores(self, outputs: Tensor, metrics: Iterable[str] = ("auto",)) -> dict[str, float]:
-        """Each metric by name, the same on all ranks, and NaN where it is undefined. Collective."""
+        """Each of `metrics` for `outputs`, by name: the same on all ranks, and NaN where undefined. Collective."""
         names = [chosen_metric(name, self._facts.task, self._facts.num_classes) for name in metrics]
         if not self.size:
             raise DataError("no vertex in the mask has a label")
@@ -161,7 +168,12 @@ def rarer_class(graph: Vertices) -> int:
 
 
 def probabilities(outputs: Tensor, task: str) -> Tensor:
-    """Softmax for a "multiclass" task, and the sigmoid for a "multilabel" one."""
+    """A model's outputs as probabilities.
+
+    Args:
+        outputs: logits, `[n, classes]`.
+        task: "multiclass" takes the softmax of each row, and "multilabel" the sigmoid of each element.
+    """
     if task not in ("multiclass", "multilabel"):
         raise UsageError(f"a {task} task has no probabilities")
     return outputs.float().softmax(1) if task == "multiclass" else outputs.float().sigmoid()

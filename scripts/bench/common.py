@@ -28,12 +28,12 @@ class Run:
         return median(line["seconds"] for line in self.epochs)
 
 
-def run_training(*flags: object, launcher: Sequence[str] = (), deadline: float = 3600) -> Run:
+def run_training(*flags: object, launcher: Sequence[str] = (), deadline: float = 3600, cwd: Path | None = None) -> Run:
     """`python -m dgcn.train` with a RUN folder that is removed afterwards."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "run")
         command = [*launcher, sys.executable, "-m", "dgcn.train", *map(str, flags), "--quiet", "--out", str(out)]
-        subprocess.run(command, check=True, timeout=deadline)
+        subprocess.run(command, check=True, timeout=deadline, cwd=cwd)
         return Run(
             json.loads((out / "summary.json").read_text()),
             [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()],
