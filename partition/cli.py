@@ -8,23 +8,49 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from dgcn._util.arguments import at_least, planned_grid, planned_ranks
+from dgcn._util.arguments import MOST_PLANNED_RANKS, PLANNED_RANKS, POSITIVE, Value, at_least, options_from
+from dgcn._util.flags import Settings, command_parser, declared, flag
 from dgcn._util.outputs import refuse_to_replace
 from dgcn._util.stdout import say
 from dgcn.errors import DgcnError, UsageError
 from dgcn.layout import GridShape
 from dgcn.partition.progress import Progress
-from dgcn.partition.request import GraphRequest, add_graph_arguments
+from dgcn.partition.request import GraphRequest
 
 if TYPE_CHECKING:
     from dgcn.partition.store import Store
 
 _LAYERS, _HIDDEN = 2, 256
+_GRID = Value(
+    "RxC|N",
+    f"a grid or a count of {PLANNED_RANKS}",
+    lambda text: int(text) if text.isdecimal() else GridShape.parse(text),
+    lambda grid: 1 <= (grid if isinstance(grid, int) else grid.size) <= MOST_PLANNED_RANKS,
+)
+
+
+@dataclass(frozen=True)
+class _StoreOptions(Settings):
+    out: str | None = flag(
+        None, "the folder to write (the cache, where dgcn train finds it)", Value("STORE"), group="output"
+    )
+    overwrite: bool = flag(False, "replace the store in STORE, and a picture that dgcn did not draw")
+    verify: bool = flag(False, "read the store back and check its checksums")
+    quiet: bool = flag(False, "print only errors")
+
+    grid: GridShape | int | None = flag(  # noqa: RUF009
+        None, "blocks, traffic and memory for this grid or rank count", _GRID, group="report"
+    )
+    picture: str | None = flag(
+        None, "the block picture (STORE/blocks-RxC.png; for an existing store, here)", Value("PNG")
+    )
+    layers: int | None = flag(None, f"for the prediction ({_LAYERS})", at_least(1, below=1000))
+    hidden: int | None = flag(None, f"for the prediction ({_HIDDEN})", POSITIVE)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,24 +59,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="dgcn partition",
-        usage="%(prog)s (--graph NAME|PATH | --edges F [--features F] [--labels F]) [--out STORE] [options]",
-        description="Turn graph files into one store that serves every grid, or report on an existing store.",
-        allow_abbrev=False,
-    )
-    add = parser.add_argument_group("output").add_argument
-    add("--out", metavar="STORE", help="the folder to write (the cache, where dgcn train finds it)")
-    add("--overwrite", action="store_true", help="replace the store in STORE, and a picture that dgcn did not draw")
-    add("--verify", action="store_true", help="read the store back and check its checksums")
-    add("--quiet", action="store_true", help="print only errors")
-    add = parser.add_argument_group("report").add_argument
-    add("--grid", type=_grid, metavar="RxC|N", help="report blocks, traffic and memory for this grid or rank count")
-    add("--picture", metavar="PNG", help="the block picture (STORE/blocks-RxC.png; for an existing store, here)")
-    add("--layers", type=at_least(1, below=1000), metavar="N", help=f"for the prediction ({_LAYERS})")
-    add("--hidden", type=at_least(1), metavar="N", help=f"for the prediction ({_HIDDEN})")
-    add_graph_arguments(parser)
-    return parser
+    usage = "(--graph NAME|PATH | --edges F [--features F] [--labels F]) [--out STORE] [options]"
+    about = "Turn graph files into one store that serves every grid, or report on an existing store."
+    return command_parser(_Parser, "partition", usage, about, declared(_StoreOptions, GraphRequest))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -76,7 +87,8 @@ def _run(arguments: argparse.Namespace) -> None:
                 say(f"{title:<11}{text}")
 
     _refuse_idle_flags(arguments)
-    request, progress = GraphRequest.from_arguments(arguments), Progress(not arguments.quiet)
+    request, progress = options_from(GraphRequest, arguments), Progress(not arguments.quiet)
+    request.check()
     out = None if arguments.out is None else Path(os.path.realpath(os.path.expanduser(arguments.out)))
     picture = None if arguments.grid is None else _choose_picture(request, out, arguments)
     store = _obtain_store(request, out, arguments, progress)
@@ -158,10 +170,6 @@ def _check_out(out: Path, request: GraphRequest, overwrite: bool) -> None:
         # A new order loses nothing.
         if out in source.parents or (source == out and not ready_store(replace(request, order=None), None)):
             raise UsageError(f"replacing the store {out} would delete its own source, {source}; choose another --out")
-
-
-def _grid(text: str) -> GridShape | int:
-    return planned_ranks(int(text)) if text.isdecimal() else planned_grid(text)
 
 
 @contextmanager

@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
+from dgcn._util.flags import declared, spelled
 from dgcn.errors import UsageError
 from dgcn.partition.raw import Context, RawGraph
 from dgcn.partition.request import GraphRequest
-
-_NEEDS = {
-    "source_column": "a table of edges",
-    "target_column": "a table of edges",
-    "weight_column": "a table of edges",
-    "id_column": "a table of features, labels or splits that has this column",
-    "id_base": "an array, or a table without ids, whose rows are the vertices",
-    "delimiter": "a table in a text file",
-    "decimal": "a table in a text file",
-    "feature_lists": "a column of lists among the features",
-    "split_fractions": "labels",
-}
 
 
 def refuse_idle_flags(asked: GraphRequest, graph: RawGraph, context: Context) -> None:
     """`asked` is the request before a named graph or a trained run added to it."""
     if asked.legacy:
         return
-    for name, need in _NEEDS.items():
-        if getattr(asked, name) is not None and name not in context.used:
-            raise _idle(name, f"it needs {need}")
+    for name, each in declared(GraphRequest).items():
+        if each.needs and getattr(asked, name) is not None and name not in context.used:
+            raise _idle(name, f"it needs {each.needs}")
     for name in ("header", "no_header"):
         for table in filter(None, (getattr(asked, name) or "").split(",")):
             if f"{name} {table}" not in context.used:
@@ -50,4 +39,4 @@ def refuse_idle_flags(asked: GraphRequest, graph: RawGraph, context: Context) ->
 
 
 def _idle(name: str, reason: str) -> UsageError:
-    return UsageError(f"--{name.replace('_', '-')} would change nothing: {reason}")
+    return UsageError(f"{spelled(name)} would change nothing: {reason}")

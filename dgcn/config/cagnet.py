@@ -5,13 +5,10 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from dgcn._util.stdout import say
 from dgcn.errors import UsageError
-
-if TYPE_CHECKING:
-    from dgcn.partition.request import GraphRequest
+from dgcn.partition.request import GraphRequest
 
 PRESET = "--schedule classic --order natural --layers 2 --no-bias --dropout 0 --init uniform --divide-features"
 

@@ -2,33 +2,21 @@
 
 from __future__ import annotations
 
-import argparse
-import difflib
 import importlib
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
-from dgcn.errors import DataError
+from dgcn.config.settings import checked_settings
+from dgcn.errors import DataError, UsageError
 
 
-def read_defaults(path: Path, parser: argparse.ArgumentParser) -> dict[str, Any]:
-    actions = {action.dest: action for action in reversed(parser._actions) if action.default is not argparse.SUPPRESS}
-    del actions["config"]
-    defaults = {}
-    for key, value in _read_table(path).items():
-        setting = key.lstrip("-").replace("-", "_")
-        if setting not in actions:
-            hint = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(setting, actions, 1))
-            raise DataError(f"{path}: there is no setting {key!r}{hint}")
-        if setting in defaults:
-            raise DataError(f"{path}: {setting!r} is set twice")
-        try:
-            defaults[setting] = _checked(actions[setting], value)
-        except (argparse.ArgumentTypeError, ValueError) as error:
-            raise DataError(f"{path}: {key} {error}") from None
-    return defaults
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        return checked_settings(_read_table(path))
+    except UsageError as error:
+        raise DataError(f"{path}: {error}") from None
 
 
 def _read_table(path: Path) -> dict[str, Any]:
@@ -57,27 +45,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"{key!r} is set twice")
         table[key] = value
     return table
-
-
-def _checked(action: argparse.Action, value: Any) -> Any:
-    if value is None or (type(value) is type(action.default) and value == action.default):
-        return action.default
-    if action.nargs == 0:
-        if not isinstance(value, bool):
-            raise ValueError(f"is true or false, not {value!r}")
-        return value
-    if action.nargs in ("+", "*"):
-        return [_converted(action, item) for item in (value if isinstance(value, list) else [value])]
-    return _converted(action, value)
-
-
-def _converted(action: argparse.Action, value: Any) -> Any:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise ValueError(f"takes one number or text, not {value!r}")
-    try:
-        converted = action.type(str(value)) if callable(action.type) else str(value)
-    except ValueError:
-        raise ValueError(f"takes a {'whole ' * (action.type is int)}number, not {value!r}") from None
-    if action.choices is not None and converted not in action.choices:
-        raise ValueError(f"is one of {', '.join(map(str, action.choices))}, not {value!r}")
-    return converted

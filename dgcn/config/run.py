@@ -2,97 +2,60 @@
 
 from __future__ import annotations
 
-import argparse
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from dgcn._util.arguments import at_least, grid_or_auto
+from dgcn._util.arguments import COUNT, GRID, ON_OFF, POSITIVE, Value, at_least, one_of
 from dgcn._util.choices import ACTIVATION_BITS, EXACT_BITS, KERNELS
+from dgcn._util.flags import Settings, Tag, flag
 from dgcn.errors import UsageError
 
-
-@dataclass(frozen=True)
-class ProductOptions:
-    grid: str = "auto"
-    schedule: str = "stationary"
-    kernel: str = "auto"
-    dtype: str = "float32"
-    activation_bits: int = EXACT_BITS
-    overlap: bool = True
+_RUN = Value("RUN")
+_BITS, _DECAY = one_of(*ACTIVATION_BITS), one_of("constant", "cosine", "linear", "step")
+_MEASURES = Tag.FREE | Tag.NO_VARIANT
+_EXCHANGE = Tag.STATIONARY | Tag.COST
 
 
 @dataclass(frozen=True)
-class LoopOptions:
-    epochs: int = 200
-    seed: int = 0
-    eval_every: int = 1
-    patience: int = 0
-    lr_schedule: str = "constant"
-    lr_warmup: int = 0
-    timing: bool = False
-    runs: int = 1
+class ProductOptions(Settings):
+    grid: str = flag("auto", "the process grid", GRID, Tag.FREE | Tag.NO_VARIANT, group="products")
+    schedule: str = flag("stationary", "which SUMMA", one_of("stationary", "classic"), Tag.FREE)
+    kernel: str = flag("auto", "the local products", one_of(*KERNELS), Tag.FREE)
+    dtype: str = flag("float32", "of activations; sums are float32", one_of("float32", "bf16"), _EXCHANGE)
+    activation_bits: int = flag(EXACT_BITS, "quantise the rows that training exchanges (32, exact)", _BITS, _EXCHANGE)
+    overlap: bool = flag(True, "compute while rows travel", ON_OFF, Tag.FREE | Tag.COST)
 
 
 @dataclass(frozen=True)
-class OutputOptions:
-    out: str | None = None
-    overwrite: bool = False
-    resume: bool = False
-    init_from: str | None = None
-    checkpoint_every: int | None = None
-    tensorboard: bool = False
-    quiet: bool = False
+class LoopOptions(Settings):
+    epochs: int = flag(200, "how many in all", COUNT, group="training")
+    seed: int = flag(0, "weights and dropout", at_least(0, below=2**63), Tag.IDENTITY | Tag.NO_VARIANT)
+    eval_every: int = flag(1, "0 turns evaluation off, and saves its memory", COUNT, Tag.COST)
+    patience: int = flag(0, "stop N epochs after the best validation score; 0 is never", COUNT)
+    lr_schedule: str = flag("constant", "decay over --epochs; step divides by 10 at a half and three quarters", _DECAY)
+    lr_warmup: int = flag(0, "raise the rate linearly over N epochs", COUNT)
+    timing: bool = flag(False, "print time and bytes by phase", ON_OFF, _MEASURES, group="output")
+    runs: int = flag(1, "repeat the run, and report the median time", POSITIVE, _MEASURES | Tag.PER_JOB)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.patience and not self.eval_every:
+            raise UsageError("--patience needs validation scores, which --eval-every 0 turns off")
 
 
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    switch = argparse.BooleanOptionalAction
-    product, loop = ProductOptions(), LoopOptions()
+@dataclass(frozen=True)
+class OutputOptions(Settings):
+    out: str | None = flag(None, "the run's folder (a fresh name under runs/)", _RUN, Tag.ONE_OFF, group="output")
+    overwrite: bool = flag(False, "replace the run that is in RUN", tags=Tag.ONE_OFF)
+    resume: bool = flag(False, "continue the run in RUN, or start it if there is none", tags=Tag.ONE_OFF)
+    init_from: str | None = flag(None, "start from another run's trained weights", _RUN)
+    checkpoint_every: int | None = flag(None, "in epochs; 0 is never (every three minutes)", COUNT, Tag.NO_VARIANT)
+    tensorboard: bool = flag(False, "also log to RUN/tensorboard", ON_OFF, Tag.NO_VARIANT)
+    quiet: bool = flag(False, "print only warnings and errors", tags=Tag.ONE_OFF | Tag.PER_RANK)
 
-    add = parser.add_argument_group("training").add_argument
-    add("--epochs", type=at_least(0), default=loop.epochs, metavar="N", help="how many in all (%(default)s)")
-    add("--seed", type=at_least(0, below=2**63), default=loop.seed, metavar="N", help="weights and dropout (0)")
-    add("--eval-every", type=at_least(0), default=loop.eval_every, metavar="N", help="0 turns evaluation off (1)")
-    add("--patience", type=at_least(0), default=0, metavar="N", help="stop N epochs after the best validation score")
-    add(
-        "--lr-schedule",
-        choices=["constant", "cosine", "linear", "step"],
-        default=loop.lr_schedule,
-        help="decay over --epochs; step divides by 10 at a half and at three quarters (%(default)s)",
-    )
-    add("--lr-warmup", type=at_least(0), default=0, metavar="N", help="raise the rate linearly over N epochs")
-
-    add = parser.add_argument_group("products").add_argument
-    add("--grid", type=grid_or_auto, default=product.grid, metavar="RxC", help="the process grid (%(default)s)")
-    add("--schedule", choices=["stationary", "classic"], default=product.schedule, help="which SUMMA (%(default)s)")
-    add("--kernel", choices=KERNELS, default=product.kernel, help="the local products (%(default)s)")
-    add_exchange_arguments(add)
-
-    add = parser.add_argument_group("output").add_argument
-    add("--out", metavar="RUN", help="the run's folder (a fresh name under runs/)")
-    add("--overwrite", action="store_true", help="replace the run that is in RUN")
-    add("--checkpoint-every", type=at_least(0), metavar="N", help="in epochs; 0 is never (every three minutes)")
-    add("--resume", action="store_true", help="continue the run in RUN, or start it if there is none")
-    add("--init-from", metavar="RUN", help="start from another run's trained weights")
-    add("--timing", action=switch, default=False, help="print time and bytes by phase")
-    add("--runs", type=at_least(1), default=loop.runs, metavar="N", help="repeat the run, and report the median time")
-    add("--tensorboard", action=switch, default=False, help="also log to RUN/tensorboard")
-    add("--quiet", action="store_true", help="print only warnings and errors")
-
-
-def add_exchange_arguments(add: Callable[..., object]) -> None:
-    """How rows travel, which `dgcn plan` needs to know too."""
-    product, bits = ProductOptions(), "quantise the rows that training steps exchange (32, exact)"
-    add("--dtype", choices=["float32", "bf16"], default=product.dtype, help="of activations; sums are float32")
-    add("--activation-bits", type=int, choices=ACTIVATION_BITS, default=product.activation_bits, help=bits)
-    add("--overlap", action=argparse.BooleanOptionalAction, default=True, help="compute while rows travel (on)")
-
-
-def check_run_options(loop: LoopOptions, output: OutputOptions) -> None:
-    if output.resume and output.out is None:
-        raise UsageError("--resume needs --out RUN, to know which run to continue")
-    if output.resume and output.overwrite:
-        raise UsageError("--resume continues a run and --overwrite replaces it; choose one")
-    if output.resume and loop.runs > 1:
-        raise UsageError("--runs repeats a run from its start, so it cannot be combined with --resume")
-    if loop.patience and not loop.eval_every:
-        raise UsageError("--patience needs validation scores, which --eval-every 0 turns off")
+    def check_resume(self, runs: int) -> None:
+        if self.resume and self.out is None:
+            raise UsageError("--resume needs --out RUN, to know which run to continue")
+        if self.resume and self.overwrite:
+            raise UsageError("--resume continues a run and --overwrite replaces it; choose one")
+        if self.resume and runs > 1:
+            raise UsageError("--runs repeats a run from its start, so it cannot be combined with --resume")

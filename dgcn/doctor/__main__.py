@@ -7,23 +7,21 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from dgcn._util.arguments import options_from
+from dgcn._util.flags import command_parser, declared
 from dgcn._util.stdout import say
 from dgcn.errors import DgcnError
-from dgcn.launch import LaunchOptions, Parser, add_launch_arguments, fail_early, run_command
+from dgcn.launch import LaunchOptions, Parser, fail_early, run_command
 
 if TYPE_CHECKING:
     from dgcn.comm import Communicator
 
+_ABOUT = """Show each rank's host, device, threads, kernel and transport, and measure the links.
+Start it as you would start training: under mpirun, srun or torchrun, or with --nproc."""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    parser = Parser(
-        prog="dgcn doctor",
-        description="Show each rank's host, device, threads, kernel and transport, and measure the links. "
-        "Start it as you would start training: under mpirun, srun or torchrun, or with --nproc.",
-        allow_abbrev=False,
-    )
-    add_launch_arguments(parser)
+    parser = command_parser(Parser, "doctor", "[options]", _ABOUT, declared(LaunchOptions))
     try:
         options = options_from(LaunchOptions, parser.parse_args(arguments))
     except DgcnError as error:

@@ -2,7 +2,7 @@
 
 from dgcn.launch.agreement import outside_timeout, require_same
 from dgcn.launch.command import Parser, fail_early, run_command
-from dgcn.launch.options import LaunchOptions, add_launch_arguments
+from dgcn.launch.options import LaunchOptions
 from dgcn.launch.signals import StopSignals
 from dgcn.launch.world import connect
 
@@ -10,7 +10,6 @@ __all__ = [
     "LaunchOptions",
     "Parser",
     "StopSignals",
-    "add_launch_arguments",
     "connect",
     "fail_early",
     "outside_timeout",

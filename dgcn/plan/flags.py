@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import argparse
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from dgcn._util.arguments import at_least, planned_grid, planned_ranks
-from dgcn.config.model import add_model_arguments
-from dgcn.config.run import add_exchange_arguments
+from dgcn._util.arguments import MOST_PLANNED_RANKS, PLANNED_GRID, PLANNED_RANKS, Value, at_least
+from dgcn._util.flags import Settings, Tag, command_parser, declared, flag
+from dgcn.config.model import ModelOptions
+from dgcn.config.settings import training_flags
 from dgcn.cost import Sizes
 from dgcn.cost.random_graph import USUAL_SKEW
 from dgcn.errors import UsageError
 from dgcn.launch import Parser
-from dgcn.partition.request import ORDERS, GraphRequest
+from dgcn.layout import GridShape
+from dgcn.partition.request import SIZE, GraphRequest
 
 # Every graph is taken as undirected, which is how it is usually trained.
 PUBLISHED = {
@@ -23,58 +26,69 @@ PUBLISHED = {
     "ogbn-papers100M": Sizes(111_059_956, 2 * 1_615_685_872, 128, 172, 0.0109, 0.0011),
 }
 
-_SIZE_FLAGS = {
-    "vertices": "vertices",
-    "edges": "entries",
-    "features": "features",
-    "classes": "classes",
-    "train_share": "train_share",
-    "val_share": "validation_share",
-    "symmetric": "symmetric",
-    "weighted": "weighted",
-}
 _MULTIPLIERS = {"k": 1e3, "m": 1e6, "g": 1e9, "b": 1e9}
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = Parser(
-        prog="dgcn plan",
-        usage="%(prog)s (--graph NAME|PATH | --like NAME | --vertices N --edges N --features N --classes N) [options]",
-        description="Predict the memory, traffic and work of training a model on a graph, without training it.",
-        allow_abbrev=False,
+def _count(text: str) -> int:
+    multiplier = _MULTIPLIERS.get(text[-1:].lower())
+    value = float(text[:-1]) * multiplier if multiplier else float(text)
+    if not 1 <= value < 1e18 or not math.isclose(value, round(value)):
+        raise ValueError(text)
+    return round(value)
+
+
+def _published(text: str) -> str | None:
+    return next((name for name in PUBLISHED if name.lower() in (text.lower(), f"ogbn-{text.lower()}")), None)
+
+
+_COUNT = Value("N", "a positive whole number, such as 2500000 or 2.5M", _count)
+_RANKS = Value("N", PLANNED_RANKS, _count, lambda count: count <= MOST_PLANNED_RANKS).many()
+_NAME = Value("NAME", f"one of {', '.join(PUBLISHED)}", _published, bool)
+
+
+@dataclass(frozen=True)
+class _PlanOptions(Settings):
+    sample: int = flag(4_000_000, "count up to N edges, and sample beyond (4M)", _COUNT, group="graph")
+
+    like: str | None = flag(
+        None,
+        f"start from the sizes of {', '.join(PUBLISHED)}",
+        _NAME,
+        group="or its sizes\nA number N may be written 2500000, 2.5M or 2.5e6.",
     )
-    add = parser.add_argument_group("a graph that you have").add_argument
-    add("--graph", metavar="NAME|PATH", help="a store, or anything else that dgcn train's --graph takes")
-    add("--root", default=GraphRequest.root, metavar="DIR", help="named datasets lie in DIR/NAME/raw (%(default)s)")
-    add("--order", choices=ORDERS, help="of the vertices, unless the graph is a store (balanced)")
-    add("--sample", type=_count, default=4_000_000, metavar="N", help="count up to N edges, and sample beyond (4M)")
+    vertices: int | None = flag(None, "in all", _COUNT)
+    edges: int | None = flag(None, "an undirected edge counts twice", _COUNT)
+    features: int | None = flag(None, "per vertex", _COUNT)
+    classes: int | None = flag(None, "or targets", _COUNT)
+    train_share: float | None = flag(None, "of the vertices (1)", at_least(0.0, "P"))
+    val_share: float | None = flag(None, "of the vertices (0)", at_least(0.0, "P"))
+    directed: bool | None = flag(None, "edges have a direction")
+    weighted: bool | None = flag(None, "edges have weights")
+    skew: float | None = flag(None, f"standard deviation of log(degree) ({USUAL_SKEW})", at_least(0.0, "S", below=4))
 
-    add = parser.add_argument_group("or its sizes", "A number N may be written 2500000, 2.5M or 2.5e6.").add_argument
-    add("--like", type=_published, metavar="NAME", help=f"start from the sizes of {', '.join(PUBLISHED)}")
-    add("--vertices", type=_count, metavar="N")
-    add("--edges", type=_count, metavar="N", help="an undirected edge counts twice")
-    add("--features", type=_count, metavar="N", help="per vertex")
-    add("--classes", type=_count, metavar="N", help="or targets")
-    add("--train-share", type=at_least(0.0), metavar="P", help="of the vertices (1)")
-    add("--val-share", type=at_least(0.0), metavar="P", help="of the vertices (0)")
-    add("--directed", action="store_false", dest="symmetric", default=None, help="edges have a direction")
-    add("--weighted", action="store_true", default=None, help="edges have weights")
-    add("--skew", type=at_least(0.0, below=4), metavar="S", help=f"standard deviation of log(degree) ({USUAL_SKEW})")
+    ranks: Sequence[int] | None = flag(
+        None, "the best grid for each; for one count, every grid", _RANKS, group="the job"
+    )
+    grid: Sequence[GridShape] | None = flag(None, "just these grids", PLANNED_GRID.many())
+    memory: str | None = flag(None, "of one rank, such as 64G; alone, it finds how many ranks you need", SIZE)
+    json: bool = flag(False, "print the figures as JSON")
 
-    add = parser.add_argument_group("the job").add_argument
-    add("--ranks", type=_ranks, nargs="+", metavar="N", help="the best grid for each; for one count, every grid")
-    add("--grid", type=planned_grid, nargs="+", metavar="RxC", help="just these grids")
-    add("--memory", metavar="SIZE", help="of one rank, such as 64G; alone, it finds how many ranks you need")
-    add_exchange_arguments(add)
-    add("--eval-every", type=at_least(0), default=1, metavar="N", help="0 saves the memory of evaluation (1)")
-    add("--json", action="store_true", help="print the figures as JSON")
-    add_model_arguments(parser)
-    return parser
+
+def make_parser() -> argparse.ArgumentParser:
+    usage = "(--graph NAME|PATH | --like NAME | --vertices N --edges N --features N --classes N) [options]"
+    about = "Predict the memory, traffic and work of training a model on a graph, without training it."
+    graph = {name: declared(GraphRequest)[name] for name in ("graph", "root", "order")}
+    flags = graph | declared(_PlanOptions, ModelOptions) | training_flags(Tag.COST)
+    return command_parser(Parser, "plan", usage, about, flags)
 
 
 def sizes_from(arguments: argparse.Namespace) -> Sizes | None:
     """None if the graph itself is given."""
-    given = {field: value for flag, field in _SIZE_FLAGS.items() if (value := getattr(arguments, flag)) is not None}
+    needed = ("vertices", "edges", "features", "classes")
+    typed = {name: getattr(arguments, name) for name in (*needed, "train_share", "val_share", "weighted")}
+    fields = {"edges": "entries", "val_share": "validation_share"}
+    given = {fields.get(name, name): value for name, value in typed.items() if value is not None}
+    given |= {"symmetric": False} if arguments.directed else {}
     if arguments.graph is not None:
         if given or arguments.like or arguments.skew is not None:
             raise UsageError("--graph has its own sizes; give either a graph, or sizes and --like")
@@ -82,8 +96,8 @@ def sizes_from(arguments: argparse.Namespace) -> Sizes | None:
     if arguments.order is not None:
         raise UsageError("--order needs --graph: bare sizes say nothing about an order")
     if arguments.like:
-        sizes = replace(arguments.like, **given)
-    elif missing := [f"--{flag}" for flag in list(_SIZE_FLAGS)[:4] if getattr(arguments, flag) is None]:
+        sizes = replace(PUBLISHED[arguments.like], **given)
+    elif missing := [f"--{name}" for name in needed if typed[name] is None]:
         raise UsageError(f"give --graph, or --like, or all four sizes; missing are {', '.join(missing)}")
     else:
         sizes = Sizes(**given)
@@ -94,25 +108,3 @@ def sizes_from(arguments: argparse.Namespace) -> Sizes | None:
     if sizes.entries > sizes.vertices * (sizes.vertices - 1):
         raise UsageError(f"{sizes.vertices:,} vertices cannot have {sizes.entries:,} edges")
     return sizes
-
-
-def _count(text: str) -> int:
-    multiplier = _MULTIPLIERS.get(text[-1:].lower())
-    try:
-        value = float(text[:-1]) * multiplier if multiplier else float(text)
-    except ValueError:
-        value = math.nan
-    if not 1 <= value < 1e18 or not math.isclose(value, round(value)):
-        raise argparse.ArgumentTypeError(f"takes a positive whole number, such as 2500000 or 2.5M, not {text!r}")
-    return round(value)
-
-
-def _ranks(text: str) -> int:
-    return planned_ranks(_count(text))
-
-
-def _published(text: str) -> Sizes:
-    for name, sizes in PUBLISHED.items():
-        if text.lower() in (name.lower(), name.lower().removeprefix("ogbn-")):
-            return sizes
-    raise argparse.ArgumentTypeError(f"takes one of {', '.join(PUBLISHED)}, not {text!r}")

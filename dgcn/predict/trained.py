@@ -6,10 +6,11 @@ import re
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from dgcn._util.flags import Tag, declared, rivals
 from dgcn.comm import Communicator, gather_json, together
 from dgcn.errors import DataError, UsageError
 from dgcn.partition import ensure_store
-from dgcn.partition.request import RIVALS, SAME_GRAPH, GraphRequest
+from dgcn.partition.request import GraphRequest
 from dgcn.partition.store import Store, is_store
 from dgcn.runs.graph import own_request, own_store
 from dgcn.runs.record import CONFIG
@@ -41,10 +42,9 @@ def open_graph(run: StoredRun, request: GraphRequest, with_labels: bool, show_pr
     if request.graph is None and request.edges is None:
         usual = asdict(GraphRequest())
         changes = {name: value for name, value in asdict(request).items() if value != usual[name]}
-        displaced = {other: usual[other] for pair in RIVALS for name, other in (pair, pair[::-1]) if name in changes}
-        request = replace(own, **displaced | changes)
+        request = replace(own, **{name: usual[name] for name in rivals(GraphRequest, changes)} | changes)
         request.check()
-        if changes.keys() <= SAME_GRAPH:
+        if changes.keys() <= declared(GraphRequest, tagged=Tag.SAME_GRAPH).keys():
             try:
                 return own_store(run, request, show_progress)
             except DataError as error:

@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from dgcn._util.arguments import Value
+from dgcn._util.flags import Settings, command_parser, declared, flag
 from dgcn._util.stdout import say
 from dgcn.errors import DgcnError, UsageError
 from dgcn.launch import Parser
 from dgcn.launch.failure import describe, show
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = Parser(
-        prog="dgcn report",
-        description="Compare runs on one self-contained HTML page, and write its table as CSV beside it.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder that holds runs")
-    add = parser.add_argument_group("output").add_argument
-    add("--out", default="report.html", metavar="FILE.html", help="the page; the table goes to FILE.csv (%(default)s)")
-    add("--title", default="dgcn runs", metavar="TEXT", help="the page's heading (%(default)s)")
-    add("--overwrite", action="store_true", help="replace files even if they are not an earlier report, unchanged")
-    return parser
+@dataclass(frozen=True)
+class _PageOptions(Settings):
+    out: str = flag("report.html", "the page; the table goes to FILE.csv", Value("FILE.html"), group="output")
+    title: str = flag("dgcn runs", "the page's heading", Value("TEXT"))
+    overwrite: bool = flag(False, "replace files even if they are not an earlier report, unchanged")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(argv)
+    about = "Compare runs on one self-contained HTML page, and write its table as CSV beside it."
+    parser = command_parser(Parser, "report", "RUN [RUN ...] [options]", about, declared(_PageOptions))
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder that holds runs")
+    arguments = parser.parse_args(argv)
     try:
         _report(arguments)
     except (DgcnError, OSError, KeyboardInterrupt) as error:

@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
+from dgcn._util.flags import Tag
 from dgcn._util.units import printable
+from dgcn.config.settings import training_flags
 from dgcn.report.names import distinct, shown_setting
-from dgcn.report.runs import GRAPH_FILES, Run
+from dgcn.report.runs import Run
 
-_NOT_A_VARIANT = {
-    *("seed", "nproc", "grid", *GRAPH_FILES),
-    *("out", "overwrite", "resume", "quiet", "checkpoint_every", "tensorboard", "timing", "timeout", "runs"),
-}
 # Okabe and Ito's colours, which readers with colour blindness can tell apart, and then some of Paul Tol's.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#332288", "#999933", "#882255")
 
@@ -66,7 +64,8 @@ class Comparison:
             )
             for name in dict.fromkeys(name for run in runs for name in run.config)
         }
-        settings = {name: list(shown.values()) for name, shown in self._shown.items() if name not in _NOT_A_VARIANT}
+        incidental = training_flags(Tag.NO_VARIANT | Tag.ONE_OFF | Tag.PATH)
+        settings = {name: list(shown.values()) for name, shown in self._shown.items() if name not in incidental}
         self.varying = [name for name, values in settings.items() if len(values) > 1]
         """The settings in which the runs differ, among those runs that record them."""
         self.shared = {

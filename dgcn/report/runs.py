@@ -14,13 +14,13 @@ from statistics import fmean, median
 from typing import Any
 
 from dgcn._util.files import read_json
+from dgcn._util.flags import Tag
 from dgcn._util.units import BYTE_KINDS, printable
+from dgcn.config.settings import training_flags
 from dgcn.errors import DataError
 from dgcn.report.names import file_names, folder_names
 from dgcn.runs.metrics_file import read_metrics
 from dgcn.runs.record import CONFIG, METRICS, RECORD, SUMMARY, read_versioned
-
-GRAPH_FILES = ("graph", "root", "edges", "features", "labels", "splits")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ class Run:
     def graph(self) -> str:
         """Tells graphs apart, wherever their files lay."""
         facts = _table(self.record.get("facts") or self.summary.get("graph"))
-        return json.dumps(facts.get("fingerprint") or [self.config.get(name) for name in GRAPH_FILES])
+        return json.dumps(facts.get("fingerprint") or [self.config.get(name) for name in training_flags(Tag.PATH)])
 
     @property
     def graph_name(self) -> str:

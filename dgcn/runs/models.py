@@ -12,31 +12,20 @@ from dgcn.nn import GCN, GCNII, GIN, APPNPNet, GraphSAGE
 
 AnyModel = GCN | GraphSAGE | GIN | APPNPNet | GCNII
 
+_CLASSES: dict[str, type[AnyModel]] = {"gcn": GCN, "sage": GraphSAGE, "gin": GIN, "appnp": APPNPNet, "gcn2": GCNII}
+_KEYWORDS = {"activation": "act", "hops": "K", "normalize_adjacency": "normalize"}
+"""Each flag of the architecture is passed to the class. These go by PyG's names there, and the others by their own."""
+
 
 def make_model(options: ModelOptions, features: int, outputs: int, seed: int) -> AnyModel:
     """On the CPU, with initial weights that depend on the seed alone."""
-    stack = {"residual": options.residual, "act": None if options.activation == "none" else "relu"}
-    recipes: dict[str, tuple[type[AnyModel], dict[str, Any]]] = {
-        "gcn": (GCN, {**stack, "bias": options.bias, "normalize": options.normalize_adjacency}),
-        "sage": (GraphSAGE, {**stack, "bias": options.bias}),
-        "gin": (GIN, stack),
-        "appnp": (APPNPNet, {"K": options.hops, "alpha": options.alpha}),
-        "gcn2": (GCNII, {"alpha": options.alpha, "theta": options.theta}),
-    }
-    kind, particular = recipes[options.model]
+    given = {_KEYWORDS.get(name, name): value for name, value in options.architecture().items()}
+    kind, hidden, layers = _CLASSES[given.pop("model")], given.pop("hidden"), given.pop("layers")
+    keywords: dict[str, Any] = {"input_dropout": options.input_dropout, "recompute": options.recompute}
+    keywords |= {name: None if value == "none" else value for name, value in given.items()}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = kind(
-            features,
-            options.hidden,
-            options.layers,
-            outputs,
-            options.dropout,
-            norm=None if options.norm == "none" else options.norm,
-            input_dropout=options.input_dropout,
-            recompute=options.recompute,
-            **particular,
-        )
+        model = kind(features, hidden, layers, outputs, options.dropout, **keywords)
         if options.init == "uniform":
             for parameter in model.parameters():
                 if parameter.dim() > 1:

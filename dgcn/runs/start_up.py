@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from dgcn._util.flags import Tag, spelled
 from dgcn.comm import Communicator
+from dgcn.config.settings import training_flags
 from dgcn.launch import outside_timeout, require_same
 from dgcn.partition.identity import identity_of
 from dgcn.partition.store import Store
 from dgcn.runs.console import Console
 
-_MAY_DIFFER_BY_RANK = {"root", "graph", "edges", "features", "labels", "splits", "threads", "device", "quiet"}
-
 
 def require_same_flags(world: Communicator, flags: Mapping[str, Any]) -> None:
-    shared = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if name not in _MAY_DIFFER_BY_RANK}
+    own = training_flags(Tag.PER_RANK | Tag.PATH)
+    shared = {spelled(name): value for name, value in flags.items() if name not in own}
     require_same(world, "arguments", shared)
 
 

@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from dgcn.config.file import read_defaults
-from dgcn.config.parser import make_parser
+from dgcn.config.file import read_settings
 from dgcn.runs.record import CONFIG, RunRecord
 
 SINCE_FORMAT_2 = ("legacy", "rescale", "positive_class")
@@ -24,7 +23,7 @@ class StoredRun:
     @classmethod
     def read(cls, path: Path) -> StoredRun:
         record = RunRecord.read(path)
-        flags = read_defaults(path / CONFIG, make_parser()) if (path / CONFIG).exists() else {}
+        flags = read_settings(path / CONFIG) if (path / CONFIG).exists() else {}
         if "legacy" not in flags and (flags or "reducer_options" not in record.identity):
             flags = {name: record.identity.get(name) for name in SINCE_FORMAT_2} | {"legacy": True} | flags
         return cls(path, record, flags)

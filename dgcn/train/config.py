@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from dgcn._util.arguments import options_from
+from dgcn._util.arguments import Options, options_from
+from dgcn._util.flags import Tag, declared, rivals
 from dgcn.config import cagnet
-from dgcn.config.file import read_defaults
+from dgcn.config.classic import check_classic
+from dgcn.config.file import read_settings
 from dgcn.config.model import ModelOptions
 from dgcn.config.parser import make_parser
-from dgcn.config.run import LoopOptions, OutputOptions, ProductOptions, check_run_options
+from dgcn.config.run import LoopOptions, OutputOptions, ProductOptions
+from dgcn.config.settings import training_flags
 from dgcn.config.updates import UpdateOptions
 from dgcn.errors import UsageError
 from dgcn.launch.options import LaunchOptions
 from dgcn.layout import GridShape
-from dgcn.partition.request import RIVALS, SAME_GRAPH, GraphRequest
+from dgcn.partition.request import GraphRequest
 from dgcn.runs.record import CONFIG, RECORD
 from dgcn.runs.stored import SINCE_FORMAT_2, StoredRun
-from dgcn.train.schedules import refuse_flags
 
-_ONE_OFF = ("out", "overwrite", "resume", "quiet")
-_OF_THE_JOB = frozenset({*(field.name for field in fields(LaunchOptions)), "runs"})
-"""What a resumed run does not take from its earlier jobs."""
-_OF_THE_GRAPH = frozenset(field.name for field in fields(GraphRequest))
+
+def _part(kind: type[Options]) -> cached_property[Options]:
+    return cached_property(lambda config: options_from(kind, config.settings))
 
 
 @dataclass(frozen=True)
@@ -45,33 +46,18 @@ class TrainConfig:
     repeats: bool = False
     """The graph and any starting weights are meant to be those of `source`."""
 
+    launch = _part(LaunchOptions)
+    model = _part(ModelOptions)
+    updates = _part(UpdateOptions)
+    product = _part(ProductOptions)
+    loop = _part(LoopOptions)
+    output = _part(OutputOptions)
+
     @cached_property
     def data(self) -> GraphRequest:
-        return GraphRequest.from_arguments(self.settings)
-
-    @cached_property
-    def launch(self) -> LaunchOptions:
-        return options_from(LaunchOptions, self.settings)
-
-    @cached_property
-    def model(self) -> ModelOptions:
-        return options_from(ModelOptions, self.settings)
-
-    @cached_property
-    def updates(self) -> UpdateOptions:
-        return options_from(UpdateOptions, self.settings)
-
-    @cached_property
-    def product(self) -> ProductOptions:
-        return options_from(ProductOptions, self.settings)
-
-    @cached_property
-    def loop(self) -> LoopOptions:
-        return options_from(LoopOptions, self.settings)
-
-    @cached_property
-    def output(self) -> OutputOptions:
-        return options_from(OutputOptions, self.settings)
+        request = options_from(GraphRequest, self.settings)
+        request.check()
+        return request
 
     def flags(self) -> dict[str, Any]:
         """Every setting, under its flag's name."""
@@ -80,7 +66,7 @@ class TrainConfig:
 
     def reproducible_flags(self) -> dict[str, Any]:
         """What `--config` needs to repeat this run from any folder."""
-        flags = {name: value for name, value in self.flags().items() if name not in _ONE_OFF}
+        flags = _without(self.flags(), training_flags(Tag.ONE_OFF))
         origin = self.output.init_from and os.path.abspath(os.path.expanduser(self.output.init_from))
         return flags | asdict(self.data.absolute()) | {"init_from": origin}
 
@@ -88,7 +74,7 @@ class TrainConfig:
         """With the run's own value for each setting that was left out."""
         if run is None:
             return self.checked()
-        own = {name: value for name, value in run.flags.items() if name not in _OF_THE_JOB}
+        own = _without(run.flags, declared(LaunchOptions) | training_flags(Tag.PER_JOB))
         if own.get("grid", "auto") != "auto" and GridShape.parse(own["grid"]).size != ranks:
             del own["grid"]
             if own.get("order") == "metis":  # It was cut for that grid.
@@ -97,9 +83,10 @@ class TrainConfig:
         return replace(self, settings=settings, source=run, repeats=False).checked()
 
     def checked(self) -> TrainConfig:
-        self.flags()
-        check_run_options(self.loop, self.output)
-        refuse_flags(self)
+        flags = self.flags()
+        self.output.check_resume(self.loop.runs)
+        if self.product.schedule == "classic":
+            check_classic(flags)
         if self.data.weight_column and not self.model.weighs_edges and not self.data.legacy:
             raise UsageError(f"--model {self.model.model} has no use for edge weights; leave out --weight-column")
         return self
@@ -114,11 +101,11 @@ def parse_config(argv: Sequence[str]) -> TrainConfig:
         given = _over(_given(parser, cagnet.PRESET.split()), given)
     config = TrainConfig(given, line.notes, line.download)
     if "config" in given:
-        config = _with_file(config, Path(given["config"]).expanduser(), parser)
+        config = _with_file(config, Path(given["config"]).expanduser())
     if not config.output.resume:
         return config.checked()
     _ = config.launch
-    check_run_options(LoopOptions(runs=given.get("runs", 1)), config.output)
+    config.output.check_resume(given.get("runs", 1))
     return config
 
 
@@ -128,21 +115,20 @@ def _given(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> dict[st
     return {name: value for name, value in vars(parser.parse_args(arguments, absent)).items() if value is not None}
 
 
-def _with_file(config: TrainConfig, path: Path, parser: argparse.ArgumentParser) -> TrainConfig:
+def _with_file(config: TrainConfig, path: Path) -> TrainConfig:
     path, given = path / CONFIG if path.is_dir() else path, config.settings
     if path.name != CONFIG or not path.with_name(RECORD).exists():
-        return replace(config, settings=_over(read_defaults(path, parser), given))
+        return replace(config, settings=_over(read_settings(path), given))
     run = StoredRun.read(path.parent)
-    repeats = not given.keys() & {*(_OF_THE_GRAPH - SAME_GRAPH), "init_from"}
+    repeats = not given.keys() & {*_without(declared(GraphRequest), training_flags(Tag.SAME_GRAPH)), "init_from"}
     outgrown = SINCE_FORMAT_2 if run.flags.get("legacy") and not repeats else ()
-    own = {name: value for name, value in run.flags.items() if name not in outgrown}
-    return replace(config, settings=_over_run(own, given), source=run, repeats=repeats)
+    return replace(config, settings=_over_run(_without(run.flags, outgrown), given), source=run, repeats=repeats)
 
 
 def _over_run(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """A graph that is named in the other way than the run's is not read with the run's flags."""
     if (own.get("edges") and given.get("graph")) or (own.get("graph") and given.get("edges")):
-        own = {name: value for name, value in own.items() if name not in _OF_THE_GRAPH}
+        own = _without(own, declared(GraphRequest))
     if given.get("preset") and own.get("legacy") and own.get("normalize_features"):
         given = {**given, "divide_features": False}  # In format 1, the preset stood for that flag.
     return _over(own, given)
@@ -150,7 +136,11 @@ def _over_run(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any
 
 def _over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
     """A setting also displaces the one that it excludes."""
-    displaced = {other for pair in RIVALS for name, other in (pair, pair[::-1]) if upper.get(name)}
+    displaced = rivals(GraphRequest, [name for name, value in upper.items() if value])
     if upper.get("normalize_features") is False:
         displaced.add("divide_features")
-    return {name: value for name, value in lower.items() if name not in displaced} | dict(upper)
+    return _without(lower, displaced) | dict(upper)
+
+
+def _without(settings: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dgcn._util.files import read_json
+from dgcn._util.flags import Tag, spelled
+from dgcn.config.settings import training_flags
 from dgcn.errors import DataError, UsageError
 from dgcn.partition.store import Store
 from dgcn.runs.checkpoints import Checkpoint, read_newest
@@ -29,8 +31,6 @@ _TITLES = {
     "reducer_options": "the reducer",
     "init_sha256": "the checksum of the first weights",
 }
-_BETWEEN_JOBS = ("epochs", "timing", "runs", "check_replicas_every", "time_reduction_every")
-"""Settings that a resumed run may change without changing what it learns."""
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,11 @@ class Earlier:
 
 def make_identity(store: Store, config: TrainConfig) -> dict[str, Any]:
     """What a resumed run must share, as far as the flags and the store tell."""
-    facts = asdict(store.facts)
-    identity = {
-        **{name: facts[name] for name in _TITLES if name in facts},
-        **config.model.architecture(),
-        **config.model.objective(),
-        "optimizer": config.updates.optimizer,
-        "reducer": config.updates.reducer,
-        "seed": config.loop.seed,
-    }
-    return _as_stored(identity)
+    facts = {name: getattr(store.facts, name) for name in _TITLES if hasattr(store.facts, name)}
+    flags = config.flags()
+    return _as_stored(
+        facts | config.model.architecture() | {name: flags[name] for name in training_flags(Tag.IDENTITY)}
+    )
 
 
 def find_earlier(run: Path, identity: dict[str, Any], config: TrainConfig, warn: Callable[[str], None]) -> Earlier:
@@ -108,11 +103,9 @@ def require_repeat(run: StoredRun, store: Store, init_sha256: str | None, config
 
 def _changes(run: Path, config: TrainConfig) -> str:
     earlier = read_json(run / CONFIG) if (run / CONFIG).exists() else {}
-    current = asdict(config.model) | asdict(config.updates) | asdict(config.loop)
-    current |= {"dtype": config.product.dtype, "activation_bits": config.product.activation_bits}
-    for name in _BETWEEN_JOBS:
-        if name != "epochs" or config.loop.lr_schedule == "constant":
-            current.pop(name, None)
+    current = asdict(config.model) | asdict(config.updates) | asdict(config.loop) | asdict(config.product)
+    for name in (*training_flags(Tag.FREE), *(["epochs"] if config.loop.lr_schedule == "constant" else [])):
+        current.pop(name, None)
     # The first weights are past changing. A path that differs only because the old one has gone is a move.
     origin, now = earlier.get("init_from"), config.reproducible_flags()["init_from"]
     if earlier and now != origin and (origin is None or Path(origin).exists()):
@@ -129,7 +122,7 @@ def _refuse_differences(action: str, earlier: Mapping[str, Any], current: Mappin
 def _differences(earlier: Mapping[str, Any], current: Mapping[str, Any]) -> str:
     """A setting that an older release did not record is no difference."""
     return "; ".join(
-        f"{_TITLES.get(name, '--' + name.replace('_', '-'))} was {earlier[name]} and is now {value}"
+        f"{_TITLES.get(name, spelled(name))} was {earlier[name]} and is now {value}"
         for name, value in current.items()
         if earlier.get(name, value) != value
     )

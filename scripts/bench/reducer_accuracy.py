@@ -15,8 +15,9 @@ from statistics import fmean, stdev
 import numpy as np
 
 from dgcn._util.arguments import options_from
+from dgcn._util.flags import add_flags, declared
 from dgcn._util.units import readable_bytes
-from dgcn.launch import LaunchOptions, add_launch_arguments, run_command
+from dgcn.launch import LaunchOptions, run_command
 from dgcn.train.config import parse_config
 from scripts.bench.common import print_table
 from scripts.bench.quantised_accuracy import GRAPHS, RECIPE
@@ -81,7 +82,7 @@ def main() -> int:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--score", choices=("test", "val"), default="test")
     parser.add_argument("--epochs", type=int, default=200)
-    add_launch_arguments(parser)
+    add_flags(parser, declared(LaunchOptions))
     options = parser.parse_args()
 
     def body(world) -> int:

@@ -235,8 +235,8 @@ def test_overlapped_work_is_timed_as_reduction_and_closing_removes_the_hooks(wor
     ("options", "reason"),
     [
         ({"momentum": 0.9}, "--momentum needs --optimizer sgd"),
-        ({"lr": float("nan")}, "--lr must be a finite number"),
-        ({"buckets_in_flight": 0}, "--buckets-in-flight must be"),
+        ({"lr": float("nan")}, "--lr takes a finite number"),
+        ({"buckets_in_flight": 0}, "--buckets-in-flight takes a whole number of at least 1"),
         ({"flush_every": 2}, "--flush-every needs a momentum-corrected reducer"),
         ({"reducer": "signum", "aggregate_every": 2}, "would lose gradients"),
         ({"reducer": "sketch", "aggregate_every": 2, "flush_every": 3}, "must be a multiple"),

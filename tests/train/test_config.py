@@ -32,8 +32,8 @@ def test_toml_takes_the_flags_own_spelling(tmp_path):
     [
         ('{"hiden": 16}', "did you mean 'hidden'"),
         ('{"hidden": 16.5}', "hidden takes a whole number"),
-        ('{"lr": "n/a"}', "lr takes a number, not 'n/a'"),
-        ('{"threads": 1.5}', "threads takes a whole number, not 1.5"),
+        ('{"lr": "n/a"}', "lr takes a finite number of at least 0, not 'n/a'"),
+        ('{"threads": 1.5}', "threads takes a whole number of at least 1, not 1.5"),
         ('{"hidden": 16, "hidden": 32}', "set twice"),
         ('{"weight-decay": 1, "weight_decay": 2}', "set twice"),
         ('{"bias": "false"}', "true or false"),
