@@ -48,7 +48,7 @@ class UpdateOptions:
 
 class _ListReducers(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from dgcn.reducers import describe_reducers
+        from dgcn.reducers.spec import describe_reducers
 
         say(describe_reducers())
         parser.exit()

@@ -15,33 +15,45 @@ from torch import Tensor, nn
 
 from dgcn.errors import DataError, UsageError
 from dgcn.reducers.buckets import plan_buckets
-from dgcn.reducers.compressor import require
-from dgcn.reducers.dense import Dense
+from dgcn.reducers.compressor import AllReduce, require
 from dgcn.reducers.header import Header, decode_header, encode_flags, encode_header
 from dgcn.reducers.reducer import Reducer
 from dgcn.reducers.replicas import all_equal, broadcast_from_first, compare_replicas
 from dgcn.reducers.saving import detached, json_tensor, own_state, read_json
-from dgcn.reducers.step import Step, check_gradient
+from dgcn.reducers.step import ReductionStep, check_gradient
 
 _log = logging.getLogger("dgcn.reducers")
 
 
 @dataclass
 class Aggregate:
-    """One step's sums."""
+    """One step's sums over the ranks, as `Aggregator.finish` returns them.
+
+    Args:
+        gradients: by parameter name. Empty if there is nothing to apply: no rank had samples, or the step was deferred.
+        header: the totals of the ranks' headers.
+        used: for each parameter, how many ranks had a gradient; only `synchronise` counts them.
+    """
 
     gradients: dict[str, Tensor]
-    """Empty if there is nothing to apply: no rank had samples, or the step was deferred."""
     header: Header
     used: Tensor | None = None
-    """For each parameter, how many ranks had a gradient; only a `Synchroniser` counts them."""
 
 
 class Aggregator:
-    """Each step is `begin()`, backward and `finish()`, on every rank.
+    """Sums a model's gradients over the ranks, with a `Header` of counts and losses.
 
-    Building one is collective: it checks that the ranks agree, and copies rank 0's parameters and buffers.
-    The work done during backward runs inside `around_hooks()`, for a timer or a profiler.
+    Each step is `begin()`, backward, `finish()` and `apply()`, on every rank. Building one is collective: it checks
+    that the ranks agree, and copies rank 0's parameters and buffers.
+
+    Args:
+        model: the same on every rank.
+        reducer: from `make_reducer`.
+        overlap: start complete buckets during backward, from the second step on.
+        double_buffer: deliver each step's sums one step later, while the next are in flight.
+        report_unused: count and log the parameters that have no gradient on this rank.
+        time_every: record each bucket's time every so many steps; 0 is never.
+        around_hooks: makes the context in which the work during backward runs, for a timer or a profiler.
     """
 
     _counts_users = False
@@ -68,7 +80,7 @@ class Aggregator:
         require(bool(self._parameters), "the model has no trainable parameters")
         self._overlap = overlap
         self._double_buffer = double_buffer
-        plain = isinstance(reducer.compressor, Dense) and not (double_buffer or time_every)
+        plain = isinstance(reducer.compressor, AllReduce) and not (double_buffer or time_every)
         self._alone = plain and reducer.group.size == 1
         """The local gradients are the sums, and need not even be copied."""
         self._report_unused = report_unused
@@ -78,7 +90,7 @@ class Aggregator:
         self._timing: dict[str, Any] | None = None
         self._hooks: list[Any] = []
         self._backward: _Backward | None = None
-        self._pending: tuple[Step, Header] | None = None
+        self._pending: tuple[ReductionStep, Header] | None = None
         self._ready: Aggregate | None = None
         self._overlap_is_safe: bool | None = None
         everything = [*model.named_parameters(), *model.named_buffers()]
@@ -92,7 +104,7 @@ class Aggregator:
         require(self._backward is None, "begin() was called twice without finish()")
         if not self._double_buffer:
             self._require_drained("start a step")  # a loaded state may have brought sums with it
-        if self._cap != self.reducer.bucket_bytes:
+        if self._cap != self.reducer.bucket_cap:
             self._plan()
         header = header or Header()
         encoded = encode_header(header, next(iter(self._parameters.values())))
@@ -185,9 +197,6 @@ class Aggregator:
 
     def close(self) -> None:
         """Take the hooks off the parameters."""
-        self._unhook()
-
-    def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -239,7 +248,7 @@ class Aggregator:
         require(idle, f"cannot {action} while gradients are pending; drain them first")
 
     def _plan(self) -> None:
-        self._cap = self.reducer.bucket_bytes
+        self._cap = self.reducer.bucket_cap
         self._buckets = plan_buckets({name: tensor.nbytes for name, tensor in self._parameters.items()}, self._cap)
         # The last bucket is complete only when backward ends, so one bucket needs no hooks.
         useful = self._overlap and len(self._buckets) > 1 and self.reducer.group.size > 1
@@ -247,7 +256,7 @@ class Aggregator:
         self._watch(useful)
 
     def _watch(self, overlapping: bool) -> None:
-        self._unhook()
+        self.close()
         for name, parameter in self._parameters.items() if overlapping else ():
             self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._accumulated, name)))
 
@@ -327,7 +336,7 @@ class _Backward:
     gradients: dict[str, Tensor]
     arrivals: list[tuple[str, int]]
     """Each gradient as it came, with the number of collectives that backward had started by then."""
-    step: Step | None = None
+    step: ReductionStep | None = None
     launched: int = 0
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dgcn._util.bits import pack_fields, unpack_fields
-from dgcn.reducers.wire import Exchange, Sum
+from dgcn.reducers.wire import Rounds, Sum
 
 MOST_BITS = 23
 """Levels are held in float32, which is exact up to 2^24."""
@@ -76,7 +76,7 @@ def unpack_signs(packed: Tensor, count: int) -> Tensor:
     return table.index_select(0, packed.int()).view(-1)[:count]
 
 
-def sum_levels(levels: Tensor, largest: int, size: int, always_lanes: bool = False) -> Exchange[Tensor]:
+def sum_levels(levels: Tensor, largest: int, size: int, always_lanes: bool = False) -> Rounds[Tensor]:
     """All-reduce whole numbers in [−largest, largest], in int8 if their sum fits it and otherwise in lanes."""
     if size * largest <= 127 and not always_lanes:
         return (yield Sum(levels.to(torch.int8))).float()

@@ -1,4 +1,4 @@
-"""The interface of a compressor."""
+"""The interface of a compressor, and the one that compresses nothing."""
 
 from __future__ import annotations
 
@@ -11,36 +11,54 @@ import torch
 from torch import Tensor
 
 from dgcn.errors import UsageError
-from dgcn.reducers.wire import Exchange
+from dgcn.reducers.wire import Rounds, Sum
 
 
 class Result(NamedTuple):
+    """What `Compressor.exchange` returns.
+
+    Args:
+        total: the estimate of the sum of x over the ranks, with the same bits on every rank.
+        residual: for error feedback, x less what this rank's payload decodes to.
+        indices: in place of `residual`, the flat positions of x that were sent whole.
+
+    Shapes:
+        total, residual: as many elements as x
+        indices: (k,)
+    """
+
     total: Tensor
-    """The estimate of the sum, with the same bits on every rank."""
     residual: Tensor | None = None
-    """For error feedback: x less what this rank's payload decodes to."""
     indices: Tensor | None = None
-    """In place of `residual`: the flat positions of x that were sent whole."""
 
 
 @dataclass
-class Context:
-    """One tensor's surroundings in one step."""
+class CompressionContext:
+    """What `Compressor.exchange` is told about one tensor in one step. The reducer builds it.
+
+    Args:
+        name: the parameter's, or "*" for the concatenation that a flat compressor takes.
+        rank: this rank's number in the reducer's group.
+        size: the number of ranks in the group.
+        step: how many compressed steps came before this one.
+        seed: the reducer's.
+        device: the tensor's.
+        state: kept between steps and checkpointed, unless the step is discarded. Replace entries; do not change them.
+        cache: kept between steps but not checkpointed, for what can be rebuilt from the seed.
+        transport: the group's, such as "gloo".
+        output: if given, a tensor like x that may be overwritten and returned as the total, which saves allocating one.
+    """
 
     name: str
     rank: int
     size: int
     step: int
-    """How many compressed steps came before this one."""
     seed: int
     device: torch.device
     state: dict[str, Tensor]
-    """Kept between steps and checkpointed, unless the step is discarded. Replace entries; do not change them."""
     cache: dict[str, Any]
-    """Kept between steps but not checkpointed, for what can be rebuilt from the seed."""
     transport: str
     output: Tensor | None = None
-    """If given, a tensor like x that may be overwritten and returned as the total, which saves allocating one."""
 
     def shared_generator(self, key: int | str | None = None) -> torch.Generator:
         """The same stream on every rank. It differs between tensors and between keys; the default key is the step.
@@ -59,20 +77,26 @@ class Context:
 
 
 class Compressor(ABC):
-    """Estimates the sum of one tensor over ranks. Subclasses are dataclasses, and their fields are their options."""
+    """Estimates Σᵣ xᵣ, the sum of one tensor over the ranks, in fewer bytes than an all-reduce.
+
+    A subclass is a dataclass whose fields are its options. It defines `exchange`, and may set these class attributes.
+
+    Attributes:
+        flat: work on the concatenation of all tensors, not on each alone.
+        error_feedback: add each step's residual to the next step's input, x = gradient + residual.
+        exact: it is lossless. Tensors arrive in their own precision and may be the caller's, so do not change them.
+        averages: whether `average=True` divides the total.
+        needs_whole_gradients: it cannot work where each rank holds one block of the gradient and zeros elsewhere.
+        spreads_non_finite: one non-finite element always reaches the total. Otherwise such an input arrives as NaN
+            throughout.
+    """
 
     flat: bool = False
-    """Work on the concatenation of all tensors, not on each alone."""
     error_feedback: bool = False
-    """Add each step's residual to the next step's input."""
     exact: bool = False
-    """Lossless: tensors arrive in their own precision and may be the caller's, so they must not be changed."""
     averages: bool = True
-    """Whether `average=True` divides the total."""
     needs_whole_gradients: bool = False
-    """It cannot work where each rank holds one block of the gradient and zeros elsewhere."""
     spreads_non_finite: bool = False
-    """One non-finite element always reaches the total. Otherwise such an input arrives as NaN throughout."""
 
     def accepts(self, shape: torch.Size) -> bool:
         """Whether to compress a tensor of this shape; the others are summed exactly."""
@@ -83,8 +107,27 @@ class Compressor(ABC):
         return None
 
     @abstractmethod
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
-        """Yield the same requests on every rank, and return the result. x is a contiguous float32 copy."""
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
+        """Yield `Sum`, `Max`, `Min` or `Gather` requests, or tuples of them, the same on every rank.
+
+        Args:
+            x: this rank's gradient and residual, as a contiguous float32 copy.
+            context: the rank, the step, generators and state.
+
+        Returns:
+            The `Result`, once the last answer has come.
+        """
+
+
+@dataclass
+class AllReduce(Compressor):
+    exact = True
+
+    def accepts(self, shape: torch.Size) -> bool:
+        return False  # which is how tensors come to be summed exactly
+
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
+        return Result((yield Sum(x)))
 
 
 @dataclass

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from dgcn._util.bits import pack_fields
 from dgcn.reducers.codings import unpack_signs
-from dgcn.reducers.compressor import Context, Result, require
+from dgcn.reducers.compressor import CompressionContext, Result, require
 from dgcn.reducers.count_sketch import PRIME, CountSketch
 from dgcn.reducers.dense import sum_in
 from dgcn.reducers.memory import MomentumCorrected
 from dgcn.reducers.selection import check_k, how_many, random_indices, scattered, sum_sparse, top_indices
-from dgcn.reducers.wire import Exchange, Gather
+from dgcn.reducers.wire import Gather, Rounds
 
 _COLUMNS_PER_K = 4
 
@@ -36,7 +36,9 @@ class _Sparse(MomentumCorrected):
     def _count(self, v: Tensor) -> int:
         return how_many(len(v), self.k, self.min_k)
 
-    def _fetch(self, v: Tensor, indices: Tensor, context: Context, keep: int | None = None) -> Exchange[Result]:
+    def _fetch(
+        self, v: Tensor, indices: Tensor, context: CompressionContext, keep: int | None = None
+    ) -> Rounds[Result]:
         """The exact sum at indices that all ranks agree on, or the `keep` largest of it."""
         values = yield from sum_in(self._dtype, v[indices], context.size)
         if keep is not None:
@@ -64,7 +66,7 @@ class Sketched(_Sparse):
             value = getattr(self, name)
             require(value is None or least <= value < PRIME, f"{name} must be from {least} to {PRIME - 1}, not {value}")
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         k = self._count(x)
         columns, floored = self.columns or _COLUMNS_PER_K * k, k > how_many(len(x), self.k)
         if floored and not self.columns and self.rows * columns + self.p2 * k >= len(x):
@@ -85,7 +87,7 @@ class Sketched(_Sparse):
 
 @dataclass
 class TrueTopK(_Sparse):
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         return _largest((yield from sum_in(self._dtype, x, context.size)), self._count(x))
 
 
@@ -97,7 +99,7 @@ class LocalTopK(_Sparse):
         super().check(size)
         require(0 <= self.p2 <= size, f"p2 must be from 0 to the number of ranks, {size}, not {self.p2}")
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         k = self._count(x)
         own = top_indices(x, k)
         total = yield from sum_sparse(x, own, self._dtype)
@@ -114,7 +116,7 @@ class CandidateTopK(_Sparse):
         super().check(size)
         require(self.p2 >= 1, f"p2 must be at least 1, not {self.p2}")
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         k = self._count(x)
         candidates = yield from sum_sparse(x, top_indices(x, self.p2 * k), self._dtype)
         return (yield from self._fetch(x, top_indices(candidates, k), context))
@@ -122,7 +124,7 @@ class CandidateTopK(_Sparse):
 
 @dataclass
 class RandomK(_Sparse):
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         return (yield from self._fetch(x, random_indices(len(x), self._count(x), context), context))
 
 
@@ -133,7 +135,7 @@ class Signum(MomentumCorrected):
     averages = False
     needs_whole_gradients = True  # the ranks that hold zeros would outvote the one that knows
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         octets = (-(-len(x) // 8),)
         coins = torch.randint(256, octets, generator=context.local_generator(), dtype=torch.uint8, device=x.device)
         own = pack_fields(x < 0, 1) | (pack_fields(x == 0, 1) & coins)

@@ -13,16 +13,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dgcn.reducers.compressor import Compressor, require
 from dgcn.reducers.reducer import Reducer
-from dgcn.reducers.step import Step, check_gradient
+from dgcn.reducers.step import ReductionStep, check_gradient
 
 
-class _Steps:
+class _HookState:
     """Makes one step of DDP's buckets. State is kept by parameter, so it does not matter that DDP regroups them."""
 
     def __init__(self, reducer: Reducer, model: torch.nn.Module) -> None:
         self._reducer = reducer
         self._names: dict[Tensor, str] = {tensor: name for name, tensor in model.named_parameters()}
-        self._step: Step | None = None
+        self._step: ReductionStep | None = None
         self._launched: list[tuple[Future[Tensor], Tensor, dict[str, Tensor]]] = []
 
     def launch(self, bucket: dist.GradBucket) -> Future[Tensor]:
@@ -43,12 +43,12 @@ class _Steps:
             self._finish(self._step)
         return future
 
-    def _end_of_backward(self, step: Step) -> None:
+    def _end_of_backward(self, step: ReductionStep) -> None:
         if step is self._step:
             step.launch({}, last=True)
             self._finish(step)
 
-    def _finish(self, step: Step) -> None:
+    def _finish(self, step: ReductionStep) -> None:
         sums = step.finish()
         for future, buffer, gradients in self._launched:
             for name, view in gradients.items():
@@ -64,8 +64,8 @@ def _laid_out_like(parameter: Tensor, view: Tensor) -> Tensor:
     return view.as_strided(parameter.shape, parameter.stride()) if permuted else view
 
 
-def _hook(steps: _Steps, bucket: dist.GradBucket) -> Future[Tensor]:
-    return steps.launch(bucket)
+def _hook(state: _HookState, bucket: dist.GradBucket) -> Future[Tensor]:
+    return state.launch(bucket)
 
 
 def register_ddp_hook(
@@ -75,9 +75,16 @@ def register_ddp_hook(
     optimizer: torch.optim.Optimizer | None = None,
     **settings: Any,
 ) -> Reducer:
-    """Make `model` average its gradients with a reducer, which is returned for its statistics and state.
+    """Make `model` average its gradients with a reducer. Collective; call it before the first backward pass.
 
-    Collective; call it before the first backward pass. The arguments are as in `synchronise`.
+    Args:
+        model: its process group and its buckets are the reducer's.
+        reducer: a spec or a `Compressor`, as in `make_reducer`.
+        optimizer: given to `Reducer.take_over`.
+        **settings: those of `Reducer`, but for `bucket_bytes`; `average` is on by default.
+
+    Returns:
+        The `Reducer`, for its statistics and state.
     """
     require(isinstance(model, DistributedDataParallel), "wrap the model in DistributedDataParallel first")
     require("bucket_bytes" not in settings, "DistributedDataParallel makes the buckets; set its bucket_cap_mb")
@@ -87,5 +94,5 @@ def register_ddp_hook(
     built.agree_on([])
     if optimizer is not None:
         built.take_over(optimizer, model.module.named_parameters())
-    model.register_comm_hook(_Steps(built, model.module), _hook)
+    model.register_comm_hook(_HookState(built, model.module), _hook)
     return built

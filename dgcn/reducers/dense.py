@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dgcn.reducers.compressor import Compressor, Context, Result
-from dgcn.reducers.wire import Exchange, Gather, Sum
+from dgcn.reducers.compressor import CompressionContext, Compressor, Result
+from dgcn.reducers.wire import Gather, Rounds, Sum
 
 
-def sum_in(dtype: torch.dtype, values: Tensor, size: int) -> Exchange[Tensor]:
+def sum_in(dtype: torch.dtype, values: Tensor, size: int) -> Rounds[Tensor]:
     """All-reduce float32 values as `dtype`."""
     if dtype != torch.float16:
         return (yield Sum(values.to(dtype))).float()
@@ -22,21 +22,10 @@ def sum_in(dtype: torch.dtype, values: Tensor, size: int) -> Exchange[Tensor]:
 
 
 @dataclass
-class Dense(Compressor):
+class AllGather(Compressor):
     exact = True
 
-    def accepts(self, shape: torch.Size) -> bool:
-        return False  # which is how tensors come to be summed exactly
-
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
-        return Result((yield Sum(x)))
-
-
-@dataclass
-class DenseGather(Compressor):
-    exact = True
-
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         total, *others = yield Gather(x)
         return Result(sum(others, total))
 
@@ -47,5 +36,5 @@ class HalfPrecision(Compressor):
 
     spreads_non_finite = True
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         return Result((yield from sum_in(self.dtype, x, context.size)))

@@ -10,7 +10,7 @@ from torch import Tensor
 from dgcn._util.bits import round_stochastic
 
 Norm = Literal["l2", "max"]
-Grid = Literal["uniform", "pow2"]
+Spacing = Literal["uniform", "pow2"]
 
 _EXPONENT_BITS = 0x7F800000
 
@@ -29,12 +29,12 @@ def in_units_of(scale: Tensor, x: Tensor) -> Tensor:
     return (x / scale).nan_to_num_(0)
 
 
-def top_level(grid: Grid, bits: int) -> int:
+def top_level(grid: Spacing, bits: int) -> int:
     """The level that stands for the scale itself."""
     return 2**bits if grid == "pow2" else 2**bits - 1
 
 
-def round_to(grid: Grid, values: Tensor, generator: torch.Generator | None) -> Tensor:
+def round_to(grid: Spacing, values: Tensor, generator: torch.Generator | None) -> Tensor:
     """To whole numbers, or to 0 and powers of two; stochastically, or toward zero without a generator."""
     if grid == "pow2":
         # The float's own exponent: a floored logarithm rounds up just below a power of two.

@@ -18,14 +18,22 @@ _DIGIT = 2**12 - 1
 
 @dataclass
 class Header:
-    """One rank's counts and sums, or their totals. All ranks fill in the same fields and metrics."""
+    """Counts and sums that are added up over the ranks in the gradients' own collective.
+
+    It holds one rank's numbers in `Aggregator.begin`, and the totals in `Aggregate.header`. All ranks fill in the same
+    fields and metrics. Reading a total count makes the host wait for the device; a loss alone does not.
+
+    Args:
+        samples: a rank with 0 contributes zeros whatever its gradients hold, and a total of 0 skips the update.
+        labelled: a second count, below 2⁴⁸ like all of them.
+        loss: this rank's share of the loss.
+        metrics: each metric's sum and count, by name.
+    """
 
     samples: int | None = None
-    """A rank with 0 contributes zeros whatever its gradients hold, and a total of 0 skips the update."""
     labelled: int | None = None
     loss: Tensor | float | None = None
     metrics: Mapping[str, tuple[Tensor | float, int]] = field(default_factory=dict)
-    """Each metric's sum and count."""
 
 
 def encode_header(header: Header, like: Tensor) -> Tensor | None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dgcn.reducers.compressor import Context, Result, Sparing, require
-from dgcn.reducers.wire import Exchange, Sum, sum_in_two_hops
+from dgcn.reducers.compressor import CompressionContext, Result, Sparing, require
+from dgcn.reducers.wire import Rounds, Sum, sum_in_two_hops
 
 
-def _sum_factor(factor: Tensor, context: Context, preliminary: bool) -> Exchange[Tensor]:
+def _sum_factor(factor: Tensor, context: CompressionContext, preliminary: bool) -> Rounds[Tensor]:
     # gloo's ring would cut these few kilobytes into 4(W − 1) messages, whose headers add a third on four ranks.
     if context.transport == "gloo" and context.size > 2:
         return (yield from sum_in_two_hops(factor, context.size, preliminary))
@@ -34,7 +34,7 @@ class LowRank(Sparing):
         super().check(size)
         require(self.rank >= 1, f"rank must be at least 1, not {self.rank}")
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         # The factors are held transposed, one vector in each row, which is the faster way round for thin products.
         matrix = x.view(len(x), -1)
         query = self._query(min(self.rank, *matrix.shape), matrix.shape[1], context)
@@ -49,7 +49,7 @@ class LowRank(Sparing):
         total = torch.mul(left.T, right, out=output) if len(left) == 1 else torch.mm(left.T, right, out=output)
         return Result(total, matrix.addmm_(left.T, own, alpha=-1))
 
-    def _query(self, rows: int, columns: int, context: Context) -> Tensor:
+    def _query(self, rows: int, columns: int, context: CompressionContext) -> Tensor:
         fresh = torch.randn(rows, columns, generator=context.shared_generator()).to(context.device, non_blocking=True)
         kept = context.state.get("query")
         if kept is None or kept.shape != fresh.shape:

@@ -17,10 +17,6 @@ RESIDUAL = "residual"
 MOMENTUM = "momentum"
 
 
-def widened(tensor: Tensor) -> Tensor:
-    return tensor if tensor.element_size() >= 4 else tensor.float()
-
-
 def split_like(joined: Tensor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     parts = joined.reshape(-1).split_with_sizes([tensor.numel() for tensor in tensors.values()])
     return {name: part.view(tensor.shape) for part, (name, tensor) in zip(parts, tensors.items(), strict=True)}
@@ -46,7 +42,7 @@ class Memory:
 
     def _decayed(self, name: str, gradient: Tensor) -> Tensor:
         weights, decay = self.decays.get(name, (gradient, 0.0))
-        return widened(gradient).add(weights.detach(), alpha=decay * self.decay_share) if decay else widened(gradient)
+        return gradient.add(weights.detach(), alpha=decay * self.decay_share) if decay else gradient
 
     def keep(self, x: Tensor, result: Result, gradients: Mapping[str, Tensor], states: Mapping[str, State]) -> None:
         """Store what the compressor left of x, the concatenation of `gradients` after compensation."""

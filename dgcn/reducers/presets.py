@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from dgcn.reducers.codings import Coding, Exponents, Signed, Split
-from dgcn.reducers.compressor import Compressor
+from dgcn.reducers.compressor import AllReduce, Compressor
 from dgcn.reducers.corrected import CandidateTopK, LocalTopK, RandomK, Signum, Sketched, TrueTopK
-from dgcn.reducers.dense import Dense, DenseGather, HalfPrecision
+from dgcn.reducers.dense import AllGather, HalfPrecision
 from dgcn.reducers.elias import Elias
 from dgcn.reducers.greedy import Greedy
-from dgcn.reducers.grids import Grid, Norm
+from dgcn.reducers.grids import Norm, Spacing
 from dgcn.reducers.low_rank import LowRank
 from dgcn.reducers.quantisers import LocalScale, MultiScale, SharedScale
 from dgcn.reducers.selection import DEFAULT_RATIO
@@ -50,11 +50,11 @@ class Preset:
         return self.kind(**{**self.fixed, **floors, **given})
 
 
-def _local(coding: Coding, grid: Grid = "uniform", norm: Norm = "max", **more: int) -> dict[str, Any]:
+def _local(coding: Coding, grid: Spacing = "uniform", norm: Norm = "max", **more: int) -> dict[str, Any]:
     return {"coding": coding, "grid": grid, "norm": norm, **more}
 
 
-def _shared(grid: Grid = "uniform", norm: Norm = "max", **switches: bool) -> dict[str, Any]:
+def _shared(grid: Spacing = "uniform", norm: Norm = "max", **switches: bool) -> dict[str, Any]:
     fixed = {"grid": grid, "norm": norm, "truncated": False, "always_lanes": False, "error_feedback": False, **switches}
     return fixed if fixed["truncated"] else {**fixed, "min_numel": 0}
 
@@ -70,8 +70,8 @@ _BY_RATIO = {"k": None}
 
 # fmt: off
 PRESETS = (
-    Preset("dense", "NoneAll", "The exact sum, by all-reduce.", Dense),
-    Preset("dense-gather", "None", "The exact sum, by all-gather and addition in rank order.", DenseGather),
+    Preset("dense", "NoneAll", "The exact sum, by all-reduce.", AllReduce),
+    Preset("dense-gather", "None", "The exact sum, by all-gather and addition in rank order.", AllGather),
     Preset("fp16", "", "All-reduce in float16.", HalfPrecision, {"dtype": torch.float16}),
     Preset("bf16", "", "All-reduce in bfloat16.", HalfPrecision, {"dtype": torch.bfloat16}),
 

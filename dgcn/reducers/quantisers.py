@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from dgcn.reducers.codings import MOST_BITS, Coding, Signed, sum_levels
-from dgcn.reducers.compressor import Compressor, Context, Result, Sparing, require
-from dgcn.reducers.grids import Grid, Norm, in_units_of, round_to, scale_of, top_level
-from dgcn.reducers.wire import Exchange, Gather, Max, Min, as_bytes, from_bytes, gather_uneven
+from dgcn.reducers.compressor import CompressionContext, Compressor, Result, Sparing, require
+from dgcn.reducers.grids import Norm, Spacing, in_units_of, round_to, scale_of, top_level
+from dgcn.reducers.wire import Gather, Max, Min, Rounds, as_bytes, from_bytes, gather_uneven
 
 _SIGNED = Signed()
 
@@ -25,7 +25,7 @@ class LocalScale(Compressor):
     """Each rank has its own scale, so the payloads are gathered and decoded one by one."""
 
     bits: int = 8
-    grid: Grid = "uniform"
+    grid: Spacing = "uniform"
     norm: Norm = "max"
     coding: Coding = _SIGNED
 
@@ -34,7 +34,7 @@ class LocalScale(Compressor):
     def check(self, size: int) -> None:
         _check_bits(self.bits, self.coding.most_bits)
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         x, top = x.view(-1), top_level(self.grid, self.bits)
         scale = scale_of(x, self.norm)
         levels = round_to(self.grid, in_units_of(scale, x).mul_(top), context.local_generator())
@@ -52,7 +52,7 @@ class SharedScale(Sparing):
     """All ranks use the largest of their scales, so their levels can be summed as they are."""
 
     bits: int = 8
-    grid: Grid = "uniform"
+    grid: Spacing = "uniform"
     norm: Norm = "max"
     truncated: bool = False
     always_lanes: bool = False
@@ -64,7 +64,7 @@ class SharedScale(Sparing):
         super().check(size)
         _check_bits(self.bits)
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         x, top = x.view(-1), top_level(self.grid, self.bits)
         scale = yield Max(scale_of(x, self.norm), preliminary=True)
         generator = None if self.truncated else context.local_generator()
@@ -91,7 +91,7 @@ class MultiScale(Compressor):
         require(self.scales in (None, len(self.bits)), f"bits takes {self.scales} numbers, as in 6/10, not {listed}")
         require(all(coarse < fine for coarse, fine in pairwise(self.bits)), f"bits must increase, unlike {listed}")
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         first, *finer = tops = [top_level("uniform", bits) for bits in self.bits]
         scale = yield Max(scale_of(x, "max"), preliminary=True)
         values = in_units_of(scale, x.view(-1))

@@ -1,4 +1,4 @@
-"""The reducer: a compressor, its memory and a group of ranks."""
+"""The reducer as its users see it: building one, summing named tensors, and taking over from an optimiser."""
 
 from __future__ import annotations
 
@@ -12,23 +12,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dgcn.comm import Communicator, gather_json
-from dgcn.errors import CommunicationError, UsageError
+from dgcn.comm import gather_json
+from dgcn.errors import UsageError
 from dgcn.reducers import saving
 from dgcn.reducers.buckets import plan_buckets
 from dgcn.reducers.compressor import Compressor, require
 from dgcn.reducers.groups import communicator_for
-from dgcn.reducers.memory import MOMENTUM, RESIDUAL, CorrectedMomentum, MomentumCorrected, State, memory_for
+from dgcn.reducers.memory import CorrectedMomentum, MomentumCorrected, memory_for
 from dgcn.reducers.replicas import require_agreement
 from dgcn.reducers.spec import build_compressor
-from dgcn.reducers.statistics import Statistics
-from dgcn.reducers.step import Step, check_gradient
+from dgcn.reducers.step import ReducerCore, check_gradient
 
 
-class Reducer:
-    """Estimates sums of gradients over a group. Build one with `make_reducer`.
+class Reducer(ReducerCore):
+    """Estimates the sums of gradients over a group of ranks. Every rank receives the same bits.
 
-    Members without a docstring serve the rest of this package and are not public.
+    Args:
+        spec: a preset with its options, such as "qsgd:bits=4"; "module.Class" or "file.py:Class"; or a `Compressor`.
+        group: a dgcn grid, a torch process group, or None for torch's default group (one process, if there is none).
+        average: divide the sums by the number of ranks.
+        seed: of the reducer's private generators.
+        warmup: sum so many first steps exactly.
+        pack_bytes: tensors up to this size travel together, uncompressed.
+        bucket_bytes: the most bytes of gradients that share their collectives; 0 sends each tensor alone.
+        max_in_flight: the most buckets that may be pending at once.
+        timeout: in seconds, 30 by default, on a torch group. A grid keeps its own.
+        slow_seconds: a bucket that takes longer is counted and logged.
+
+    Attributes:
+        name: the preset's canonical name.
+        spec: with every option spelled out, so that `make_reducer` builds the same compressor whatever its defaults.
     """
 
     def __init__(
@@ -49,34 +62,19 @@ class Reducer:
         require(pack_bytes >= 0, f"the packing threshold must not be negative, but is {pack_bytes}")
         require(max_in_flight >= 1, f"at least one bucket must be allowed in flight, not {max_in_flight}")
         require(timeout is None or 0 < timeout < math.inf, f"the timeout must be positive, not {timeout}")
-        name, resolved, self.compressor = build_compressor(spec)
-        self.name: str = name
-        """The preset's canonical name."""
-        self.spec: str = resolved
-        """With every option spelled out, so that `make_reducer` builds the same compressor whatever its defaults."""
-        self.group: Communicator = communicator_for(group, timeout)
+        name, self.spec, compressor = build_compressor(spec)
+        ranks = communicator_for(group, timeout)
         try:
-            self.compressor.check(self.group.size)
+            compressor.check(ranks.size)
         except UsageError as error:
             raise UsageError(f"reducer {name}: {error}") from None
-        self.average = average
-        self.seed = seed
-        self.warmup = warmup
-        self.pack_bytes = pack_bytes
-        self.max_in_flight = max_in_flight
-        self.slow_seconds = slow_seconds
+        memory = memory_for(compressor, 1.0 if average else 1 / ranks.size)
+        super().__init__(
+            name, compressor, memory, ranks, average, seed, warmup, pack_bytes, max_in_flight, slow_seconds
+        )
         # NCCL can deadlock when two communicators have work in flight, unless a grid or NCCL itself orders them.
-        ordered = self.group is getattr(group, "world", group) or os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1"
-        self.serial = self.group.transport == "nccl" and not ordered
-        self.memory = memory_for(self.compressor, 1.0 if average else 1 / self.group.size)
-        self.totals = Statistics()
-        self.compressed_steps = 0
-        self.deferred = False
-        """The last step's gradients wait in the memory."""
-        self.states: dict[str, State] = {}
-        self.caches: dict[str, dict[str, Any]] = {}
-        self.open_step: Step | None = None
-        self.failure: str | None = None
+        ordered = ranks is getattr(group, "world", group) or os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1"
+        self.serial = ranks.transport == "nccl" and not ordered
         self._layout: dict[str, tuple[torch.Size, torch.dtype]] | None = None
         self.bucket_bytes = bucket_bytes
 
@@ -103,21 +101,27 @@ class Reducer:
     @property
     def bucket_bytes(self) -> int:
         """The most bytes of gradients in a bucket; 0 sends each tensor alone. Set it between steps, on all ranks."""
-        return self._bucket_bytes
+        return self.bucket_cap
 
     @bucket_bytes.setter
     def bucket_bytes(self, cap: int) -> None:
         require(cap >= 0, f"the bucket size must not be negative, but is {cap}")
         self.require_idle("change the buckets")
-        self._bucket_bytes = cap
+        self.bucket_cap = cap
         self._layout = None
 
     def reduce(
         self, gradients: Mapping[str, Tensor | None], *, flush: bool | None = None, aggregate: bool | None = None
     ) -> dict[str, Tensor]:
-        """The sums over ranks, under the same names. Every rank passes the same names and shapes, in any order.
+        """Sum named tensors over the ranks. Collective; the inputs are left untouched.
 
-        None counts as zeros. `flush` and `aggregate` override a momentum-corrected preset's options for this step.
+        Args:
+            gradients: the same names and shapes on every rank, in any order. None counts as zeros.
+            flush: for a momentum-corrected preset, send all that has accumulated; by default as its options say.
+            aggregate: likewise; False only accumulates, and sends nothing.
+
+        Returns:
+            The sums, under the same names.
         """
         tensors = {name: tensor for name, tensor in gradients.items() if tensor is not None}
         for name, tensor in tensors.items():
@@ -200,7 +204,7 @@ class Reducer:
         """This rank's totals, ready for JSON."""
         totals = self.totals
         fraction = totals.compressed_bytes / totals.gradient_bytes if totals.gradient_bytes else 0.0
-        free = self.max_in_flight - (self.open_step.in_flight if self.open_step else 0)
+        free = self.max_in_flight - (len(self.open_step.pending) if self.open_step else 0)
         names = {"reducer": self.name, "spec": self.spec}
         return {**names, **asdict(totals), "compressed_fraction": fraction, "free_slots": free}
 
@@ -217,26 +221,6 @@ class Reducer:
         self.require_idle("load a state")
         saving.load(self, state)
 
-    def step_mode(self, flush: bool | None, aggregate: bool | None) -> tuple[bool, bool]:
-        if not isinstance(self.compressor, MomentumCorrected):
-            plain = not flush and aggregate is not False
-            require(plain, f"only momentum-corrected reducers can flush or defer, and {self.name} is not one")
-            return False, True
-        flush = self.compressor.flush if flush is None else flush
-        aggregate = self.compressor.aggregate if aggregate is None else aggregate
-        require(aggregate or not flush, "flush sends everything, so it cannot go with aggregate=false")
-        return flush, aggregate
-
-    def begin(self, flush: bool, aggregate: bool) -> Step:
-        self.require_idle("start a step")
-        self.open_step = Step(self, flush, aggregate)
-        return self.open_step
-
-    def require_idle(self, action: str) -> None:
-        if self.failure is not None:
-            raise CommunicationError(f"cannot {action}: the ranks are out of step after a failure ({self.failure})")
-        require(self.open_step is None, f"cannot {action} while gradients are pending; drain them first")
-
     def agree_on(self, layout: Sequence[tuple[str, torch.Size, torch.dtype]], **more: Any) -> None:
         if self.group.size == 1:
             return
@@ -246,15 +230,6 @@ class Reducer:
         facts = {f"the reducer's {key}": repr(value) for key, value in described.items()}
         facts.update((f"tensor {name!r}", f"{dtype}{list(shape)}") for name, shape, dtype in layout)
         require_agreement(self.group, facts)
-
-    def state_of(self, name: str, like: Tensor) -> State:
-        state = self.states.get(name)
-        if not state:
-            return {}
-        for key in (RESIDUAL, MOMENTUM):
-            if key in state and state[key].shape != like.shape:
-                raise UsageError(f"{name!r} has shape {list(like.shape)}, but its {key} has {list(state[key].shape)}")
-        return {key: value.to(like.device) for key, value in state.items()}
 
 
 def _refuse_twice(name: str, taken: list[tuple[int, str]], optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -269,9 +244,14 @@ def _is_option(value: Any) -> bool:
 
 
 def make_reducer(spec: str | Compressor = "dense", group: Any = None, **settings: Any) -> Reducer:
-    """Build the reducer that `spec` names, such as "qsgd:bits=4"; `settings` are those of `Reducer`.
+    """Build the reducer that `spec` names. It does not communicate.
 
-    `group` is a dgcn grid or communicator, a torch process group, or None for torch's default group (one process
-    alone, if there is none).
+    Args:
+        spec: a preset with its options, such as "qsgd:bits=4"; "module.Class" or "file.py:Class"; or a `Compressor`.
+        group: a dgcn grid, a torch process group, or None for torch's default group (one process, if there is none).
+        **settings: those of `Reducer`, such as `warmup` and `bucket_bytes`.
+
+    Returns:
+        The `Reducer`.
     """
     return Reducer(spec, group, **settings)

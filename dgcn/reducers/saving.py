@@ -5,17 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dgcn.errors import DataError
 from dgcn.reducers.memory import MOMENTUM, RESIDUAL, State
-from dgcn.reducers.statistics import Statistics
-
-if TYPE_CHECKING:
-    from dgcn.reducers.reducer import Reducer
+from dgcn.reducers.step import ReducerCore
+from dgcn.reducers.wire import Statistics
 
 VERSION = 1
 _PREFIX = "memory/"
@@ -33,7 +31,7 @@ def detached(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def save(reducer: Reducer) -> dict[str, Tensor]:
+def save(reducer: ReducerCore) -> dict[str, Tensor]:
     about = {
         "version": VERSION,
         "reducer": reducer.name,
@@ -58,7 +56,7 @@ def own_state(state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]], rank
     return state[rank % len(state)]
 
 
-def load(reducer: Reducer, state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> None:
+def load(reducer: ReducerCore, state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> None:
     size = reducer.group.size
     own = own_state(state, reducer.group.rank)
     name, ranks, seed, compressed_steps, totals, deferred = _about(own)

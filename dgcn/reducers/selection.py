@@ -7,8 +7,8 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from dgcn.reducers.compressor import Context, require
-from dgcn.reducers.wire import Exchange, Gather
+from dgcn.reducers.compressor import CompressionContext, require
+from dgcn.reducers.wire import Gather, Rounds
 
 DEFAULT_RATIO = 0.01
 _SAMPLE = 2**14
@@ -61,7 +61,7 @@ def top_indices_per_block(x: Tensor, k: int, block: int) -> Tensor:
     return torch.cat(parts)
 
 
-def random_indices(count: int, k: int, context: Context) -> Tensor:
+def random_indices(count: int, k: int, context: CompressionContext) -> Tensor:
     """This step's chunk of a permutation that all ranks share. The last chunk of a cycle may be short."""
     cycle, chunk = divmod(context.step, -(-count // k))
     if context.cache.get("cycle") != (cycle, count):
@@ -74,7 +74,7 @@ def scattered(values: Tensor, indices: Tensor, count: int) -> Tensor:
     return values.new_zeros(count).index_copy_(0, indices, values)
 
 
-def sum_sparse(x: Tensor, indices: Tensor, dtype: torch.dtype = torch.float32) -> Exchange[Tensor]:
+def sum_sparse(x: Tensor, indices: Tensor, dtype: torch.dtype = torch.float32) -> Rounds[Tensor]:
     """The sum, in rank order, of each rank's x at its own indices. All ranks have equally many."""
     values, positions = yield Gather(x[indices].to(dtype)), Gather(indices.int())
     total = torch.zeros_like(x)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dgcn.reducers.compressor import Compressor, Context, Result, Sparing, require
+from dgcn.reducers.compressor import CompressionContext, Compressor, Result, Sparing, require
 from dgcn.reducers.quantisers import MultiScale, SharedScale
 from dgcn.reducers.selection import (
     DEFAULT_RATIO,
@@ -20,7 +20,7 @@ from dgcn.reducers.selection import (
     top_indices,
     top_indices_per_block,
 )
-from dgcn.reducers.wire import Exchange, as_bytes, from_bytes, pass_along
+from dgcn.reducers.wire import Rounds, as_bytes, from_bytes, pass_along
 
 
 @dataclass
@@ -38,7 +38,7 @@ class TopK(Sparing):
         check_k(self.k, self.min_k)
         require(0 < self.ratio <= 1, f"ratio must be in (0, 1], not {self.ratio}")
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         x = x.view(-1)
         indices = top_indices(x, how_many(len(x), self.k, self.min_k, self.ratio))
         return Result((yield from sum_sparse(x, indices)), indices=indices)
@@ -62,7 +62,7 @@ class _RandomSubset(Sparing):
         check_k(self.k, self.min_k)
         self.quantiser().check(size)
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         k = how_many(len(x), self.k, self.min_k)
         indices = random_indices(len(x), k, context)
         values = (yield from self.quantiser().exchange(x[indices], context)).total
@@ -103,7 +103,7 @@ class SparseRing(Sparing):
         check_k(self.k, self.min_k)
         require(self.block >= 1, f"block must be at least 1, not {self.block}")
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         x, rank, size = x.view(-1), context.rank, context.size
         floor = -(-self.min_k * self.block // len(x)) if self.min_k > 1 else 1  # a whole block's share of min_k
         k = min(max(self.k or self.block, floor), self.block)

@@ -1,4 +1,4 @@
-"""One step of a reducer: buckets are launched one by one, and the memory changes only when all have landed."""
+"""A reducer's steps: buckets are launched one by one, and the memory changes only when all have arrived."""
 
 from __future__ import annotations
 
@@ -7,19 +7,17 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dgcn.errors import UsageError
-from dgcn.reducers.compressor import Context, Result
-from dgcn.reducers.flight import Flight
-from dgcn.reducers.memory import MOMENTUM, RESIDUAL, State, split_like, with_residual
-from dgcn.reducers.wire import Exchange, Sum
-
-if TYPE_CHECKING:
-    from dgcn.reducers.reducer import Reducer
+from dgcn.comm import Communicator
+from dgcn.errors import CommunicationError, UsageError
+from dgcn.reducers.compressor import CompressionContext, Compressor, Result, require
+from dgcn.reducers.memory import MOMENTUM, RESIDUAL, Memory, MomentumCorrected, State, split_like, with_residual
+from dgcn.reducers.wire import PendingBucket, Rounds, Statistics, Sum
 
 _CONCATENATION = "*"
 _log = logging.getLogger("dgcn.reducers")
@@ -42,8 +40,64 @@ def _zero_or_nan(tensors: Iterable[Tensor]) -> Tensor:
     return torch.stack(extremes).mul_(0).sum() if extremes else torch.zeros(())
 
 
-class Step:
-    def __init__(self, reducer: Reducer, flush: bool, aggregate: bool) -> None:
+@dataclass(eq=False, repr=False)
+class ReducerCore:
+    """The settings that a step reads and the state that it leaves. `Reducer` explains the settings."""
+
+    name: str
+    compressor: Compressor
+    memory: Memory
+    group: Communicator
+    average: bool
+    seed: int
+    warmup: int
+    pack_bytes: int
+    max_in_flight: int
+    slow_seconds: float
+    bucket_cap: int = 0
+    serial: bool = False
+    """Each collective is waited for as soon as it has started."""
+    totals: Statistics = field(default_factory=Statistics)
+    compressed_steps: int = 0
+    deferred: bool = False
+    """The last step's gradients wait in the memory."""
+    states: dict[str, State] = field(default_factory=dict)
+    caches: dict[str, dict[str, Any]] = field(default_factory=dict)
+    open_step: ReductionStep | None = None
+    failure: str | None = None
+
+    def step_mode(self, flush: bool | None, aggregate: bool | None) -> tuple[bool, bool]:
+        if not isinstance(self.compressor, MomentumCorrected):
+            plain = not flush and aggregate is not False
+            require(plain, f"only momentum-corrected reducers can flush or defer, and {self.name} is not one")
+            return False, True
+        flush = self.compressor.flush if flush is None else flush
+        aggregate = self.compressor.aggregate if aggregate is None else aggregate
+        require(aggregate or not flush, "flush sends everything, so it cannot go with aggregate=false")
+        return flush, aggregate
+
+    def begin(self, flush: bool, aggregate: bool) -> ReductionStep:
+        self.require_idle("start a step")
+        self.open_step = ReductionStep(self, flush, aggregate)
+        return self.open_step
+
+    def require_idle(self, action: str) -> None:
+        if self.failure is not None:
+            raise CommunicationError(f"cannot {action}: the ranks are out of step after a failure ({self.failure})")
+        require(self.open_step is None, f"cannot {action} while gradients are pending; drain them first")
+
+    def state_of(self, name: str, like: Tensor) -> State:
+        state = self.states.get(name)
+        if not state:
+            return {}
+        for key in (RESIDUAL, MOMENTUM):
+            if key in state and state[key].shape != like.shape:
+                raise UsageError(f"{name!r} has shape {list(like.shape)}, but its {key} has {list(state[key].shape)}")
+        return {key: value.to(like.device) for key, value in state.items()}
+
+
+class ReductionStep:
+    def __init__(self, reducer: ReducerCore, flush: bool, aggregate: bool) -> None:
         self.aggregate = aggregate
         self.may_overwrite = False
         """The caller has no more use for the gradients that it hands in."""
@@ -52,17 +106,13 @@ class Step:
         self.header: Tensor | None = None
         """The sum of the header, once the step is finished."""
         self.seconds: list[float] = []
+        self.pending: deque[tuple[PendingBucket, list[str]]] = deque()
         self._reducer = reducer
         self._flush = flush
         self._compressing = aggregate and not flush and reducer.totals.steps >= reducer.warmup
-        self._flights: deque[tuple[Flight, list[str]]] = deque()
         self._held: dict[str, Tensor] = {}
         self._states: dict[str, State] = {}
         self._sums: dict[str, Tensor] = {}
-
-    @property
-    def in_flight(self) -> int:
-        return len(self._flights)
 
     def launch(self, gradients: Mapping[str, Tensor], last: bool, header: Tensor | None = None) -> None:
         """Start one bucket. Packed tensors, and all that a flat compressor takes, wait for the last."""
@@ -78,15 +128,15 @@ class Step:
                 exchanges.append(self._sum_header(header))
             if not exchanges:
                 return
-            while len(self._flights) >= reducer.max_in_flight:
-                self._land()
-            self._flights.append((Flight(reducer.group, exchanges, reducer.totals, reducer.serial), list(ready)))
-            reducer.totals.most_in_flight = max(reducer.totals.most_in_flight, len(self._flights))
+            while len(self.pending) >= reducer.max_in_flight:
+                self._wait_for_oldest()
+            self.pending.append((PendingBucket(reducer.group, exchanges, reducer.totals, reducer.serial), list(ready)))
+            reducer.totals.most_in_flight = max(reducer.totals.most_in_flight, len(self.pending))
 
     def wait(self) -> None:
         with self._guarded():
-            while self._flights:
-                self._land()
+            while self.pending:
+                self._wait_for_oldest()
 
     def finish(self, discard: bool = False) -> dict[str, Tensor]:
         """The sums. The memory is updated unless the step is discarded or a sum is not finite."""
@@ -124,7 +174,7 @@ class Step:
     def _waits(self, tensor: Tensor) -> bool:
         return self._packed(tensor) or (self._reducer.compressor.flat and self._compressed(tensor))
 
-    def _exchanges(self, gradients: dict[str, Tensor]) -> list[Exchange[None]]:
+    def _exchanges(self, gradients: dict[str, Tensor]) -> list[Rounds[None]]:
         reducer = self._reducer
         exchanges, joined = [], {}
         for name, tensor in gradients.items():
@@ -146,7 +196,9 @@ class Step:
         return exchanges
 
     def _compensated(self, name: str, gradient: Tensor) -> Tensor:
-        state = self._states[name]
+        gradient, state = gradient if gradient.element_size() >= 4 else gradient.float(), self._states[name]
+        if self._reducer.compressor.exact:  # it loses nothing, so it remembers nothing
+            return gradient
         if self.memory_only:
             return with_residual(gradient, state)
         return self._reducer.memory.compensate(name, gradient, state)
@@ -155,22 +207,22 @@ class Step:
         self._states[name][RESIDUAL] = self._compensated(name, gradient).clone()
         self._sums[name] = gradient
 
-    def _sum_header(self, header: Tensor) -> Exchange[None]:
+    def _sum_header(self, header: Tensor) -> Rounds[None]:
         self.header = yield Sum(header)
 
-    def _sum_exactly(self, name: str, gradient: Tensor) -> Exchange[None]:
+    def _sum_exactly(self, name: str, gradient: Tensor) -> Rounds[None]:
         total = yield Sum(self._compensated(name, gradient))
         if self._flush:
             self._states[name].pop(MOMENTUM, None)
         self._deliver(name, total, gradient, self._reducer.average)
 
-    def _compress(self, unit: str, gradients: dict[str, Tensor]) -> Exchange[None]:
+    def _compress(self, unit: str, gradients: dict[str, Tensor]) -> Rounds[None]:
         reducer, compressor = self._reducer, self._reducer.compressor
         x = self._input(gradients)
         state = self._states[unit]
         own = {key[1:]: value for key, value in state.items() if key.startswith("_")}
         group, cache = reducer.group, reducer.caches.setdefault(unit, {})
-        context = Context(
+        context = CompressionContext(
             unit, group.rank, group.size, reducer.compressed_steps, reducer.seed, x.device, own, cache, group.transport
         )
         if self.may_overwrite and not (compressor.flat or compressor.exact):
@@ -208,14 +260,13 @@ class Step:
             total = total.div_(self._reducer.group.size)
         self._sums[name] = total if total.dtype == gradient.dtype else total.to(gradient.dtype)
 
-    def _land(self) -> None:
-        flight, names = self._flights[0]
-        flight.land()
-        self._flights.popleft()
-        self.seconds.append(flight.seconds)
-        if flight.seconds > self._reducer.slow_seconds:
+    def _wait_for_oldest(self) -> None:
+        bucket, names = self.pending.popleft()
+        bucket.wait()
+        self.seconds.append(bucket.seconds)
+        if bucket.seconds > self._reducer.slow_seconds:
             self._reducer.totals.slow_buckets += 1
-            _log.info("the bucket of %s took %.0f ms", ", ".join(names), 1000 * flight.seconds)
+            _log.info("the bucket of %s took %.0f ms", ", ".join(names), 1000 * bucket.seconds)
 
     def _commit(self, changed: dict[str, State]) -> None:
         stored = self._reducer.states

@@ -129,8 +129,18 @@ def synchronise(
     """Give all ranks the weights of rank 0, and make every `backward()` add the sum over ranks to `.grad`.
 
     Collective, as is every backward pass from now on. Calling it again on the same model replaces the reducer.
-    `group`, `reducer` and `settings` are as in `make_reducer`. Given the `optimizer`, the reducer calls
-    `Reducer.take_over` on it; each update must then follow exactly one backward pass.
+
+    Args:
+        model: the same on every rank.
+        group: a dgcn grid, a torch process group, or None for torch's default group.
+        reducer: a spec or a `Compressor`, as in `make_reducer`.
+        optimizer: given to `Reducer.take_over`. Each update must then follow exactly one backward pass.
+        overlap: start complete buckets during backward, from the second step on.
+        double_buffer: add each pass's sums one pass later, while the next are in flight.
+        **settings: those of `Reducer`.
+
+    Returns:
+        An `Aggregator` that drives itself, for its statistics and state.
     """
     built = Reducer(reducer, group, **settings)
     if optimizer is not None:

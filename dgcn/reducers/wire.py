@@ -1,7 +1,12 @@
-"""What a compressor may ask of the network, and how one round of such requests becomes a few collectives."""
+"""What a compressor may ask of the network, and how a bucket's requests become a few collectives.
+
+Nothing here runs on another thread or asks whether work has finished. A collective starts only where the program calls
+in, so all ranks start theirs in the same order.
+"""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -28,25 +33,61 @@ class _Reduce(Request):
 
 
 class Sum(_Reduce):
-    """Answered with the sum over ranks."""
+    """A compressor's request for the elementwise sum of a tensor over the ranks: `answer = yield Sum(tensor)`.
+
+    Args:
+        tensor: this rank's part, of the same shape and dtype on every rank. It is copied and never changed.
+        preliminary: it only prepares for the payload, so the reducer waits for it before backward goes on.
+
+    Shapes:
+        tensor: (*)
+        answer: (*), with the same bits on every rank
+    """
 
     reduction = "sum"
 
 
 class Max(_Reduce):
-    """Answered with the maximum over ranks."""
+    """A compressor's request for the elementwise maximum of a tensor over the ranks: `answer = yield Max(tensor)`.
+
+    Args:
+        tensor: this rank's part, of the same shape and dtype on every rank. It is copied and never changed.
+        preliminary: it only prepares for the payload, so the reducer waits for it before backward goes on.
+
+    Shapes:
+        tensor: (*)
+        answer: (*), with the same bits on every rank
+    """
 
     reduction = "max"
 
 
 class Min(_Reduce):
-    """Answered with the minimum over ranks."""
+    """A compressor's request for the elementwise minimum of a tensor over the ranks: `answer = yield Min(tensor)`.
+
+    Args:
+        tensor: this rank's part, of the same shape and dtype on every rank. It is copied and never changed.
+        preliminary: it only prepares for the payload, so the reducer waits for it before backward goes on.
+
+    Shapes:
+        tensor: (*)
+        answer: (*), with the same bits on every rank
+    """
 
     reduction = "min"
 
 
 class Gather(Request):
-    """Answered with every rank's tensor, stacked in rank order."""
+    """A compressor's request for every rank's tensor: `answer = yield Gather(tensor)`.
+
+    Args:
+        tensor: this rank's part, of the same shape and dtype on every rank. It is copied and never changed.
+        preliminary: it only prepares for the payload, so the reducer waits for it before backward goes on.
+
+    Shapes:
+        tensor: (*)
+        answer: (W, *) on W ranks, in rank order
+    """
 
 
 class _Scatter(Request):
@@ -63,17 +104,17 @@ class _Pass(Request):
     incoming: int = 0
 
 
-Exchange = Generator[Request | tuple[Request, ...], Any, T]
-"""Yields a request, or a tuple of them, and is sent the answers."""
+Rounds = Generator[Request | tuple[Request, ...], Any, T]
+"""An exchange between the ranks. In each round it yields a request, or a tuple of them, and is sent the answers."""
 
 
-def gather_uneven(payload: Tensor) -> Exchange[list[Tensor]]:
+def gather_uneven(payload: Tensor) -> Rounds[list[Tensor]]:
     """Every rank's uint8 vector, whose lengths travel first."""
     lengths = yield Gather(torch.tensor(len(payload), device=payload.device), preliminary=True)
     return (yield _GatherUneven(payload, lengths=lengths.tolist()))
 
 
-def sum_in_two_hops(tensor: Tensor, size: int, preliminary: bool) -> Exchange[Tensor]:
+def sum_in_two_hops(tensor: Tensor, size: int, preliminary: bool) -> Rounds[Tensor]:
     """As `Sum`, with the same payload: each rank adds up one share, and the shares are gathered."""
     padded = torch.nn.functional.pad(tensor.reshape(-1), (0, -tensor.numel() % size))
     first, *others = yield _Scatter(padded.view(size, -1), preliminary=True)
@@ -81,7 +122,7 @@ def sum_in_two_hops(tensor: Tensor, size: int, preliminary: bool) -> Exchange[Te
     return shares.view(-1)[: tensor.numel()].view(tensor.shape)
 
 
-def pass_along(payload: Tensor) -> Exchange[Tensor]:
+def pass_along(payload: Tensor) -> Rounds[Tensor]:
     """Send a uint8 vector to the next rank of the ring, and return that of the previous one."""
     length = yield _Pass(as_bytes(torch.tensor([len(payload)], device=payload.device)), preliminary=True, incoming=8)
     return (yield _Pass(payload, incoming=int(from_bytes(length, torch.int64))))
@@ -225,7 +266,7 @@ def _message_type(request: Request) -> type[_Message]:
     raise TypeError(f"a compressor must yield Sum, Max, Min or Gather, not {type(request).__name__}")
 
 
-class Round:
+class _Round:
     """Requests in flight together: one collective for each kind of request, and for each dtype that is reduced."""
 
     def __init__(self, group: Communicator, requests: Sequence[Request], serial: bool) -> None:
@@ -255,3 +296,72 @@ class Round:
         for positions, message in zip(self._positions, self._messages, strict=True):
             found.update(zip(positions, message.answers(), strict=True))
         return [found[position] for position in range(len(found))]
+
+
+@dataclass
+class Statistics:
+    """A reducer's running totals."""
+
+    steps: int = 0
+    gradients: int = 0
+    gradient_bytes: int = 0
+    """Of the tensors handed in for reduction."""
+    compressed_bytes: int = 0
+    """The part of `gradient_bytes` that went through a lossy compressor."""
+    bytes_sent: int = 0
+    """From this rank to others, with scales, masks, padding, lengths, second rounds and headers."""
+    collectives: int = 0
+    most_in_flight: int = 0
+    slow_buckets: int = 0
+
+
+class PendingBucket:
+    """One bucket on its way. Its exchanges advance in lockstep, so that they share each round's collectives."""
+
+    def __init__(
+        self, group: Communicator, exchanges: Sequence[Rounds[None]], statistics: Statistics, serial: bool
+    ) -> None:
+        self.seconds = 0.0
+        """Host time spent coding and waiting; what overlapped with other work is left out."""
+        self._group = group
+        self._statistics = statistics
+        self._serial = serial
+        self._waiting: list[tuple[Rounds[None], int | None]] = []
+        self._round: _Round | None = None
+        start = time.perf_counter()
+        self._resume([(exchange, None) for exchange in exchanges])
+        while self._round is not None and self._round.preliminary:
+            self._advance(self._round)
+        self.seconds += time.perf_counter() - start
+
+    def wait(self) -> None:
+        start = time.perf_counter()
+        while self._round is not None:
+            self._advance(self._round)
+        self.seconds += time.perf_counter() - start
+
+    def _advance(self, current: _Round) -> None:
+        answers = iter(current.answers())
+        self._resume(
+            [
+                (exchange, next(answers) if count is None else tuple(next(answers) for _ in range(count)))
+                for exchange, count in self._waiting
+            ]
+        )
+
+    def _resume(self, replies: list[tuple[Rounds[None], Any]]) -> None:
+        self._waiting, self._round = [], None
+        requests: list[Request] = []
+        for exchange, reply in replies:
+            try:
+                asked = exchange.send(reply)
+            except StopIteration:
+                continue
+            self._waiting.append((exchange, len(asked) if isinstance(asked, tuple) else None))
+            requests += asked if isinstance(asked, tuple) else [asked]
+        if self._waiting:
+            traffic = self._group.traffic
+            sent, collectives = traffic.sent["gradients"], traffic.collectives
+            self._round = _Round(self._group, requests, self._serial)
+            self._statistics.bytes_sent += traffic.sent["gradients"] - sent
+            self._statistics.collectives += traffic.collectives - collectives

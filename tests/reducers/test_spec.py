@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from dgcn.errors import UsageError
-from dgcn.reducers import describe_reducers, make_reducer
+from dgcn.reducers import make_reducer
 from dgcn.reducers.presets import PRESETS
 from dgcn.reducers.sparsifiers import TopK
+from dgcn.reducers.spec import describe_reducers
 from dgcn.train.config import parse_config
 from tests.reducers.support import LOOPBACK, NAMES, assert_close, assert_replicas_agree, exact_sum, gradients, memory
 from tests.support.docs import PAGES, blocks
