@@ -68,8 +68,7 @@ def run_epochs(
     options = config.loop
     while not finished(state.epoch, state.best_epoch, options):
         state.epoch = epoch = state.epoch + 1
-        for group in state.updater.optimizer.param_groups:
-            group["lr"] = config.updates.lr * rate_factor(options, epoch)
+        state.updater.set_rate(config.updates.lr * rate_factor(options, epoch))
         step = _train_step(learner, state, grid, config, observer, signals)
         if not math.isfinite(step.loss):
             raise diverged(f"the loss is {step.loss} at epoch {epoch}", observer.saved_epoch)

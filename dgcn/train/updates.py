@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
 from dgcn.comm import Communicator
 from dgcn.comm.timing import PhaseTimer
@@ -21,16 +20,24 @@ _ROUNDING = 1e-4
 """How far replicas may be apart, as a share of a parameter's norm: processors of two kinds may round differently."""
 
 # The stock optimisers import torch._dynamo when built and when stepped, which costs each rank over a second and
-# 100 MB. These call the same functional kernels, and override the two methods that would import it.
+# 100 MB. These give the same bits, and override the two methods that would import it. Their rate is a device tensor.
 
 
-class _Adam(torch.optim.Adam):
+class _WithoutDynamo(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.param_groups.append({**self.defaults, **param_group})
 
     def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
-        parameters = group["params"]
+        with torch.no_grad():
+            for group in self.param_groups:
+                self._step(group, [parameter for parameter in group["params"] if parameter.grad is not None])
+
+    def _step(self, group: dict[str, Any], parameters: list[Any]) -> None:
+        raise NotImplementedError
+
+
+class _Adam(_WithoutDynamo, torch.optim.Adam):
+    def _step(self, group: dict[str, Any], parameters: list[Any]) -> None:
         for parameter in parameters:
             if not self.state[parameter]:
                 self.state[parameter].update(
@@ -44,24 +51,20 @@ class _Adam(torch.optim.Adam):
         beta1, beta2 = group["betas"]
         options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
         gradients = [parameter.grad for parameter in parameters]
-        with torch.no_grad():
-            adam(parameters, gradients, means, squares, [], steps, fused=True, beta1=beta1, beta2=beta2, **options)
+        # The fused kernel reads the rate and the step counts on the device, so it needs no `capturable`.
+        adam(parameters, gradients, means, squares, [], steps, fused=True, beta1=beta1, beta2=beta2, **options)
 
 
-class _SGD(torch.optim.SGD):
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self.param_groups.append({**self.defaults, **param_group})
-
-    def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
-        parameters = group["params"]
-        buffers = [self.state[parameter].get("momentum_buffer") for parameter in parameters]
-        options = {key: group[key] for key in ("lr", "momentum", "weight_decay", "dampening", "nesterov", "maximize")}
-        with torch.no_grad():
-            sgd(parameters, [parameter.grad for parameter in parameters], buffers, **options)
-        for parameter, buffer in zip(parameters, buffers, strict=True):
-            if buffer is not None:
-                self.state[parameter]["momentum_buffer"] = buffer
+class _SGD(_WithoutDynamo, torch.optim.SGD):
+    def _step(self, group: dict[str, Any], parameters: list[Any]) -> None:
+        momentum, decay = group["momentum"], group["weight_decay"]
+        for parameter in parameters:
+            direction = parameter.grad.add(parameter, alpha=decay) if decay else parameter.grad
+            if momentum:
+                state = self.state[parameter]
+                direction = state["momentum_buffer"].mul_(momentum).add_(direction) if state else direction.clone()
+                state["momentum_buffer"] = direction
+            parameter.addcmul_(direction, group["lr"], value=-1)  # torch's own would copy the rate to the host
 
 
 def checked_reducer(options: UpdateOptions, world: Communicator, seed: int = 0) -> Reducer:
@@ -115,23 +118,42 @@ class Updater:
             time_every=options.time_reduction_every,
             around_hooks=partial(self._timer.phase, "gradient reduction"),
         )
-        parameters = list(self._parameters.values())
+        # The fused kernels take the rate as a double on the CPU, and as a float on a GPU.
+        precision = torch.float64 if world.device.type == "cpu" else torch.float32
+        self._rate = torch.empty((), dtype=precision, device=world.device)
+        self.set_rate(options.lr)
+        groups = [{"params": list(self._parameters.values()), "lr": self._rate}]
         self.optimizer: torch.optim.Optimizer = (
-            _Adam(parameters, options.lr, weight_decay=options.weight_decay)
+            _Adam(groups, weight_decay=options.weight_decay)
             if options.optimizer == "adam"
-            else _SGD(parameters, options.lr, options.momentum, weight_decay=options.weight_decay)
+            else _SGD(groups, momentum=options.momentum, weight_decay=options.weight_decay)
         )
         self._reducer.take_over(self.optimizer, self._parameters.items())
 
+    def set_rate(self, rate: float) -> None:
+        """Write the learning rate of the coming steps to the device, without waiting for it."""
+        self._host_rate = rate
+        self._rate.fill_(rate)
+
     def step(self, loss: Tensor) -> Tensor:
         """Train on this rank's share of the loss; return the whole loss of this step."""
-        options, timer = self._options, self._timer
         self._steps += 1
-        share = loss.detach()
+        aggregate = self._steps % self._options.aggregate_every == 0
+        flush = _due(self._steps, self._options.flush_every) or (None if aggregate else False)
+        total = self.device_step(loss, flush, aggregate)
+        if _due(self._steps, self._options.check_replicas_every):
+            self._check_replicas()
+        return total
+
+    def device_step(self, loss: Tensor, flush: bool | None = None, aggregate: bool = True) -> Tensor:
+        """The part of `step` that the device runs: backward, the reduction and the optimiser.
+
+        With the dense reducer and no double buffering, every call after the first issues the same operations with the
+        same arguments, and none of them waits for the device.
+        """
+        options, timer, share = self._options, self._timer, loss.detach()
         for parameter in self._parameters.values():
             parameter.grad = None
-        aggregate = self._steps % options.aggregate_every == 0
-        flush = _due(self._steps, options.flush_every) or (None if aggregate else False)
         # Double buffering delays the header with the gradients, so there the loss travels alone.
         in_header = not options.double_buffer and self._world.size > 1
         self._aggregator.begin(Header(loss=share) if in_header else None, flush=flush, aggregate=aggregate)
@@ -146,8 +168,6 @@ class Updater:
                 assert sums is not None and isinstance(sums.header.loss, Tensor)
                 total = sums.header.loss
         self._update(sums)
-        if _due(self._steps, options.check_replicas_every):
-            self._check_replicas()
         return total
 
     def drain(self) -> bool:
@@ -180,9 +200,8 @@ class Updater:
 
     def shared_state(self) -> dict[str, Tensor]:
         """What is the same on all ranks. One rank may call it alone."""
-        (group,) = self.optimizer.param_groups
         # --lr, and what a schedule last made of it: an update that is still held is applied at that rate.
-        rates = torch.tensor([self._options.lr, group["lr"]], dtype=torch.float64)
+        rates = torch.tensor([self._options.lr, self._host_rate], dtype=torch.float64)
         state = {"steps": torch.tensor(self._steps), "rates": rates}
         for name, parameter in self._parameters.items():
             for key, value in self.optimizer.state.get(parameter, {}).items():
@@ -216,7 +235,7 @@ class Updater:
         asked, scheduled = shared["rates"].tolist() if "rates" in shared else (0, 0)  # format 1 has none
         self.saved_rate = asked
         if asked:
-            self.optimizer.param_groups[0]["lr"] = scheduled * (self._options.lr / asked)
+            self.set_rate(scheduled * (self._options.lr / asked))
         if not self._options.double_buffer:
             self._update(self._aggregator.drain())
 

@@ -97,7 +97,7 @@ def descend(model, gradient, lr):
 @on_ranks(1, 3)
 def test_a_pending_update_is_applied_at_its_scheduled_rate_with_or_without_double_buffering(world):
     first = start(world, optimizer="sgd", lr=0.4, double_buffer=True)
-    first[0].optimizer.param_groups[0]["lr"] = 0.1  # as a schedule does
+    first[0].set_rate(0.1)  # as a schedule does
     train(*first, world.rank, [0])
     for buffered, lr, steps in ((False, 0.4, [1]), (False, 0.2, []), (True, 0.4, [])):
         updater, model = resume(world, first, optimizer="sgd", lr=lr, double_buffer=buffered)
