@@ -1,5 +1,6 @@
 """Layers, models, losses and metrics over a distributed graph."""
 
+from dgcn.nn.embedding import VertexEmbedding
 from dgcn.nn.layers import APPNP, GCN2Conv, GCNConv, GINConv, GraphConv, SAGEConv, SGConv
 from dgcn.nn.models import GCN, GCNII, GIN, APPNPNet, GraphSAGE
 from dgcn.nn.objective import Objective, probabilities
@@ -18,5 +19,6 @@ __all__ = [
     "Objective",
     "SAGEConv",
     "SGConv",
+    "VertexEmbedding",
     "probabilities",
 ]

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dgcn.comm.sharded import replicated_parameters, whole_shape
 from dgcn.errors import DataError, UsageError
 from dgcn.reducers.buckets import plan_buckets
 from dgcn.reducers.compressor import AllReduce, require
@@ -46,6 +47,9 @@ class Aggregator:
     Each step is `begin()`, backward, `finish()` and `apply()`, on every rank. Building one is collective: it checks
     that the ranks agree, and copies rank 0's parameters and buffers.
 
+    Sharded parameters, such as a `dgcn.nn.VertexEmbedding`'s, are never copied, compared or sent. Their gradients are
+    whole already, so `apply` passes them on in the step that made them, even if the sums are delayed or deferred.
+
     Args:
         model: the same on every rank.
         reducer: from `make_reducer`.
@@ -76,8 +80,15 @@ class Aggregator:
         self._model = model
         lazy = [name for name, tensor in model.named_parameters() if nn.parameter.is_lazy(tensor)]
         require(not lazy, f"{', '.join(lazy)} have no shape yet; run the model once before reducing its gradients")
-        self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
-        require(bool(self._parameters), "the model has no trainable parameters")
+        trainable = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+        require(bool(trainable), "the model has no trainable parameters")
+        replicas = replicated_parameters(model)
+        self._parameters = {name: tensor for name, tensor in trainable.items() if name in replicas}
+        self._sharded = {name: tensor for name, tensor in trainable.items() if name not in replicas}
+        require(not (self._sharded and reducer.average), "a sharded parameter's gradient is a sum; leave out average=")
+        self._sharded_is_due = False
+        self._like = next(iter((self._parameters or self._sharded).values()))
+        """Headers take its device and precision."""
         self._overlap = overlap
         self._double_buffer = double_buffer
         plain = isinstance(reducer.compressor, AllReduce) and not (double_buffer or time_every)
@@ -94,9 +105,9 @@ class Aggregator:
         self._ready: Aggregate | None = None
         self._overlap_is_safe: bool | None = None
         everything = [*model.named_parameters(), *model.named_buffers()]
-        layout = [(name, tensor.shape, tensor.dtype) for name, tensor in everything]
+        layout = [(name, whole_shape(tensor), tensor.dtype) for name, tensor in everything]
         reducer.agree_on(layout, overlap=overlap, double_buffer=double_buffer, parameters=list(self._parameters))
-        broadcast_from_first(reducer.group, (tensor for _, tensor in everything))
+        broadcast_from_first(reducer.group, [*replicas.values(), *model.buffers()])
         self._plan()
 
     def begin(self, header: Header | None = None, *, flush: bool | None = None, aggregate: bool | None = None) -> None:
@@ -107,7 +118,9 @@ class Aggregator:
         if self._cap != self.reducer.bucket_cap:
             self._plan()
         header = header or Header()
-        encoded = encode_header(header, next(iter(self._parameters.values())))
+        if self._sharded and self._double_buffer and header.samples is not None:
+            raise UsageError("with double buffering, the samples are counted too late for a sharded parameter's update")
+        encoded = encode_header(header, self._like)
         mode = self.reducer.step_mode(flush, aggregate)
         self._backward = _Backward(header, encoded, mode, self.reducer.group.traffic.collectives, {}, [])
 
@@ -139,6 +152,7 @@ class Aggregator:
         if backward is None:
             raise UsageError("finish() needs begin() first")
         self._collect_missing(backward)
+        self._sharded_is_due = bool(self._sharded)
         if self._alone:
             return self._finish_alone(backward)
         if self._overlap_is_safe is None:
@@ -176,19 +190,26 @@ class Aggregator:
 
     def apply(self, aggregate: Aggregate | None) -> bool:
         """Make the sums the parameters' `.grad`; return whether the optimiser should step."""
-        if aggregate is None or not aggregate.gradients:
+        sums = aggregate.gradients if aggregate else {}
+        sharded_is_due = self._sharded_is_due and not (aggregate and aggregate.header.samples == 0)
+        self._sharded_is_due = False
+        if not (sums or sharded_is_due):
             return False
         for name, parameter in self._parameters.items():
-            total = aggregate.gradients[name]
-            parameter.grad = total if parameter.is_contiguous() else torch.empty_like(parameter).copy_(total)
+            parameter.grad = laid_out_like(parameter, sums[name]) if sums else None
+        for parameter in self._sharded.values():
+            if not sharded_is_due:
+                parameter.grad = None
+            elif parameter.grad is None:  # the optimiser must count the same steps on all ranks
+                parameter.grad = torch.zeros_like(parameter)
         return True
 
     def check_replicas(self, tolerance: float = 0.0) -> None:
-        """Compare checksums of all parameters, and raise on every rank with the names of those that differ.
+        """Compare checksums of the replicated parameters, and raise on every rank with the names of any that differ.
 
         A parameter may be as far from rank 0's as `tolerance` times its norm.
         """
-        compare_replicas(self.reducer.group, dict(self._model.named_parameters()), tolerance)
+        compare_replicas(self.reducer.group, replicated_parameters(self._model), tolerance)
 
     def reset(self) -> None:
         """Forget residuals, momentum and warm starts."""
@@ -238,8 +259,7 @@ class Aggregator:
             raise DataError("the saved state's pending gradients belong to another model")
         gradients = {name: detached(total).to(self._parameters[name]) for name, total in saved.items()}
         samples, labelled, loss, metrics = read_json(state["header"])
-        like = next(iter(self._parameters.values()))
-        total = partial(torch.tensor, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+        total = partial(self._like.new_tensor, dtype=torch.promote_types(self._like.dtype, torch.float32))
         metrics = {name: (total(value), count) for name, (value, count) in metrics.items()}
         return Aggregate(gradients, Header(samples, labelled, None if loss is None else total(loss), metrics))
 
@@ -249,7 +269,8 @@ class Aggregator:
 
     def _plan(self) -> None:
         self._cap = self.reducer.bucket_cap
-        self._buckets = plan_buckets({name: tensor.nbytes for name, tensor in self._parameters.items()}, self._cap)
+        sizes = {name: tensor.nbytes for name, tensor in self._parameters.items()}
+        self._buckets = plan_buckets(sizes, self._cap) or [[]]  # with no replicas, the header still travels
         # The last bucket is complete only when backward ends, so one bucket needs no hooks.
         useful = self._overlap and len(self._buckets) > 1 and self.reducer.group.size > 1
         self._overlap_is_safe = None if useful else False
@@ -279,8 +300,7 @@ class Aggregator:
                 check_gradient(name, gradient)
                 backward.gradients[name] = gradient
         if self._counts_users and not self._alone:
-            like = next(iter(self._parameters.values()))
-            used = encode_flags([name not in unused for name in self._parameters], like)
+            used = encode_flags([name not in unused for name in self._parameters], self._like)
             backward.encoded = used if backward.encoded is None else torch.cat([backward.encoded, used])
         if self._report_unused:
             self.unused = unused
@@ -338,6 +358,10 @@ class _Backward:
     """Each gradient as it came, with the number of collectives that backward had started by then."""
     step: ReductionStep | None = None
     launched: int = 0
+
+
+def laid_out_like(parameter: Tensor, total: Tensor) -> Tensor:
+    return total if parameter.is_contiguous() else torch.empty_like(parameter).copy_(total)
 
 
 def _shapes(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, torch.Size]:

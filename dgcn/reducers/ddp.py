@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from dgcn.comm.sharded import ShardedParameter
 from dgcn.reducers.compressor import Compressor, require
 from dgcn.reducers.reducer import Reducer
 from dgcn.reducers.step import ReductionStep, check_gradient
@@ -87,6 +88,8 @@ def register_ddp_hook(
         The `Reducer`, for its statistics and state.
     """
     require(isinstance(model, DistributedDataParallel), "wrap the model in DistributedDataParallel first")
+    sharded = [name for name, tensor in model.module.named_parameters() if isinstance(tensor, ShardedParameter)]
+    require(not sharded, f"DistributedDataParallel would treat the sharded {sharded} as replicas; use dgcn.wrap")
     require("bucket_bytes" not in settings, "DistributedDataParallel makes the buckets; set its bucket_cap_mb")
     built = Reducer(reducer, model.process_group, **{"average": True, **settings})
     require(built.step_mode(None, None)[1], "with aggregate=false the replicas would drift apart; use DDP's no_sync()")

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dgcn.comm import gather_json
+from dgcn.comm.sharded import ShardedParameter
 from dgcn.errors import UsageError
 from dgcn.reducers import saving
 from dgcn.reducers.buckets import plan_buckets
@@ -161,6 +162,7 @@ class Reducer(ReducerCore):
 
         A momentum-corrected preset takes both from each group of an SGD optimiser, and sets them to zero there. Every
         lossy reducer takes Adam's L2 decay in the same way. Everything else stays with the optimiser.
+        Sharded parameters keep both, so where there is anything to take they need a group of their own.
         """
         memory, groups = self.memory, optimizer.param_groups
         takes_adam_decay = not self.exact
@@ -176,6 +178,7 @@ class Reducer(ReducerCore):
             groups = [group for group in groups if not (group.get("decoupled_weight_decay") or group["maximize"])]
         else:
             groups = []
+        groups = [group for group in groups if _is_replicated(group)]
         require(not (groups and memory.decays), "this reducer has already taken over an optimiser")
         names = {parameter: name for name, parameter in parameters}
         known = all(parameter in names for group in groups for parameter in group["params"])
@@ -230,6 +233,16 @@ class Reducer(ReducerCore):
         facts = {f"the reducer's {key}": repr(value) for key, value in described.items()}
         facts.update((f"tensor {name!r}", f"{dtype}{list(shape)}") for name, shape, dtype in layout)
         require_agreement(self.group, facts)
+
+
+def _is_replicated(group: dict[str, Any]) -> bool:
+    kinds = {isinstance(parameter, ShardedParameter) for parameter in group["params"]}
+    if len(kinds) > 1 and (group["weight_decay"] or group.get("momentum")):
+        raise UsageError(
+            "the reducer takes over weight decay and momentum, but not for sharded parameters such as a "
+            "VertexEmbedding's; give those a parameter group of their own"
+        )
+    return True not in kinds
 
 
 def _refuse_twice(name: str, taken: list[tuple[int, str]], optimizer: torch.optim.Optimizer, *_: Any) -> None:

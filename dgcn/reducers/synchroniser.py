@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dgcn.reducers.aggregator import Aggregate, Aggregator
+from dgcn.comm.sharded import replicated_parameters
+from dgcn.reducers.aggregator import Aggregate, Aggregator, laid_out_like
 from dgcn.reducers.compressor import Compressor, require
 from dgcn.reducers.reducer import Reducer
 from dgcn.reducers.replicas import require_alike
@@ -47,7 +48,7 @@ class Synchroniser(Aggregator):
             if parameter.grad is not None:
                 parameter.grad.add_(total)
             else:
-                parameter.grad = total if parameter.is_contiguous() else torch.empty_like(parameter).copy_(total)
+                parameter.grad = laid_out_like(parameter, total)
         return True
 
     def _watch(self, overlapping: bool) -> None:
@@ -102,7 +103,7 @@ class Synchroniser(Aggregator):
         """A script's own `reset_parameters()` would otherwise leave each rank training another model."""
         due, self._passes = self._passes % _PASSES_BETWEEN_CHECKS == 0, self._passes + 1
         if due and self.reducer.group.size > 1:
-            require_alike(self.reducer.group, dict(self._model.named_parameters()))
+            require_alike(self.reducer.group, replicated_parameters(self._model))
 
     def _abandon(self) -> None:
         if self._backward is not None and self._backward.step is not None:
@@ -129,6 +130,7 @@ def synchronise(
     """Give all ranks the weights of rank 0, and make every `backward()` add the sum over ranks to `.grad`.
 
     Collective, as is every backward pass from now on. Calling it again on the same model replaces the reducer.
+    Sharded parameters, such as a `dgcn.nn.VertexEmbedding`'s, keep their values and their gradients.
 
     Args:
         model: the same on every rank.

@@ -6,29 +6,27 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import safetensors
-import safetensors.torch
-import torch
 from torch import Tensor
 
-from dgcn.errors import DataError, is_out_of_memory
+from dgcn.errors import DataError
 from dgcn.runs.record import require_known_format
+from dgcn.runs.tensor_file import LazyTensors, TensorFile, file_parts
 
 FORMAT_VERSION = 1
 
-Tensors = dict[str, Tensor]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     progress: dict[str, Any]
     """The epoch, the other counters, and the identity of the run that wrote it."""
-    sections: dict[str, Tensors]
+    sections: dict[str, LazyTensors]
     """model, best, updater, and rank0, rank1, …; a section without tensors may be absent."""
 
     @property
@@ -36,25 +34,16 @@ class Checkpoint:
         return self.progress["epoch"]
 
 
-def encode(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    return safetensors.torch.save(copies, metadata)
-
-
-def decode(content: bytes) -> Tensors:
-    return safetensors.torch.load(content)
-
-
 def all_finite(tensors: Mapping[str, Tensor]) -> bool:
     return all(bool(tensor.isfinite().all()) for tensor in tensors.values())
 
 
-def flatten(sections: Mapping[str, Mapping[str, Tensor]]) -> Tensors:
+def flatten(sections: Mapping[str, Mapping[str, T]]) -> dict[str, T]:
     return {f"{section}/{name}": tensor for section, tensors in sections.items() for name, tensor in tensors.items()}
 
 
-def unflatten(tensors: Tensors) -> dict[str, Tensors]:
-    sections: dict[str, Tensors] = {}
+def unflatten(tensors: Mapping[str, T]) -> dict[str, dict[str, T]]:
+    sections: dict[str, dict[str, T]] = {}
     for key, tensor in tensors.items():
         section, _, name = key.partition("/")
         sections.setdefault(section, {})[name] = tensor
@@ -71,10 +60,10 @@ def epoch_of(path: str | Path) -> int | None:
     return int(match[1]) if match else None
 
 
-def checkpoint_file(checkpoint: Checkpoint) -> bytes:
+def checkpoint_file(checkpoint: Checkpoint) -> Iterator[bytes]:
     tensors, progress = flatten(checkpoint.sections), json.dumps(checkpoint.progress)
     digest = _digest(tensors, progress, FORMAT_VERSION)
-    return encode(tensors, {"format_version": str(FORMAT_VERSION), "progress": progress, "sha256": digest})
+    return file_parts(tensors, {"format_version": str(FORMAT_VERSION), "progress": progress, "sha256": digest})
 
 
 def read_newest(folder: Path, warn: Callable[[str], None]) -> Checkpoint | None:
@@ -97,23 +86,18 @@ def read_newest(folder: Path, warn: Callable[[str], None]) -> Checkpoint | None:
 
 def _read(path: Path) -> Checkpoint:
     try:
-        content = path.read_bytes()
+        file = TensorFile(path)
+        version, progress = int(file.metadata["format_version"]), file.metadata.get("progress", "")
     except FileNotFoundError:
         raise DataError(f"checkpoint {path} has gone") from None
-    try:
-        # safetensors gives the metadata only of a mapped file, and a mapping crashes on a failing disk.
-        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
-        version, progress, digest = int(metadata["format_version"]), metadata.get("progress"), metadata.get("sha256")
-    except (KeyError, TypeError, ValueError, OverflowError, RecursionError):
+    except (KeyError, TypeError, ValueError, OverflowError):
         raise DataError(f"checkpoint {path} is damaged (its header cannot be read)") from None
     try:
-        tensors = decode(content)
+        tensors, digest = file.tensors(), file.metadata.get("sha256")
         known = range(1, FORMAT_VERSION + 1)
-        written_as = next((each for each in known if _digest(tensors, progress or "", each) == digest), None)
+        written_as = next((each for each in known if _digest(tensors, progress, each) == digest), None)
         fault = "its checksum does not match" if written_as is None else f"its format_version reads {version}"
-    except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise
+    except ValueError as error:
         written_as, fault = None, str(error)
     if written_as is None:  # a file with a known format's checksum is not a newer one, whatever its number says
         require_known_format(path, version, FORMAT_VERSION)
@@ -122,11 +106,11 @@ def _read(path: Path) -> Checkpoint:
     return Checkpoint(json.loads(progress), unflatten(tensors))
 
 
-def _digest(tensors: Tensors, progress: str, version: int) -> str:
+def _digest(tensors: LazyTensors, progress: str, version: int) -> str:
     """Formats after the first add their number, which is what tells a newer file from a damaged number."""
-    digest = hashlib.sha256((progress if version == 1 else f"{version} {progress}").encode())
+    digest = hashlib.sha256((str(progress) if version == 1 else f"{version} {progress}").encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        if tensor.numel():
-            digest.update(tensor.detach().cpu().flatten().clone().view(torch.uint8).numpy().data)
+        for part in tensor.octets():
+            digest.update(part)
     return digest.hexdigest()

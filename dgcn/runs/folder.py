@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import BinaryIO
@@ -64,7 +64,7 @@ class RunFolder:
             return []
         return self._begin(files, epoch)
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes | Iterable[bytes]) -> None:
         self._replace_earlier_run()
         self._write(name, content)
 
@@ -164,7 +164,7 @@ class RunFolder:
             self._begin(self._postponed, 0)
             self._postponed = None
 
-    def _write(self, name: str, content: bytes) -> None:
+    def _write(self, name: str, content: bytes | Iterable[bytes]) -> None:
         kind = _kind(name)
         self._held.write(name, content, self._access(kind) or self._access(_SAME_DATA.get(kind, kind)))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import BinaryIO
@@ -72,14 +72,14 @@ class HeldFolder:
         self.require_held()
         return open(name, "r+b", buffering=0, opener=self._open)
 
-    def write(self, name: str, content: bytes, access: Access | None = None) -> None:
+    def write(self, name: str, content: bytes | Iterable[bytes], access: Access | None = None) -> None:
         """A link of that name is replaced and not followed: it may lead into another run."""
         self.require_held()
         try:
             with suppress(FileExistsError):
                 os.mkdir(PurePath(name).parent, dir_fd=self._descriptor)
             with replacing_entry(PurePath(name), self._descriptor, access) as file:
-                file.write(content)
+                file.writelines([content] if isinstance(content, bytes) else content)
                 self.require_held()
         except OSError as error:
             self.require_held()

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import safetensors
 import torch
 from torch import nn
 
 from dgcn.comm import Communicator, together
-from dgcn.comm.transfer import broadcast_bytes
+from dgcn.comm.sharded import whole_shape
 from dgcn.errors import DataError
-from dgcn.runs.checkpoints import Tensors, decode, encode, read_newest
+from dgcn.runs.assembly import distributed
+from dgcn.runs.checkpoints import read_newest
 from dgcn.runs.record import CHECKPOINTS, MODEL, SUMMARY, RunRecord, read_versioned
 from dgcn.runs.scaling import Scaling
+from dgcn.runs.tensor_file import CHUNK_BYTES, LazyTensor, LazyTensors, TensorFile, file_parts
 
 _SCALING = "scaling."
 _SEEN = "dgcn_seen"
@@ -25,53 +26,60 @@ _SEEN = "dgcn_seen"
 @dataclass(frozen=True)
 class Weights:
     source: Path
-    tensors: Tensors
+    tensors: LazyTensors
     scaling: Scaling
 
     @classmethod
     def read(cls, source: Path, warn: Callable[[str], None]) -> Weights:
         """From a run folder or a safetensors file."""
         found = _read_run(source, warn) if source.is_dir() else _read_file(source)
-        scaling = {
-            name.removeprefix(_SCALING): found.pop(name).tolist() for name in list(found) if name.startswith(_SCALING)
-        }
+        units = [name for name in found if name.startswith(_SCALING)]
+        scaling = {name.removeprefix(_SCALING): found.pop(name).load().tolist() for name in units}
         return cls(source, found, RunRecord.read(source).scaling if source.is_dir() else scaling)
 
     @property
     def sha256(self) -> str:
-        return hashlib.sha256(encode(dict(sorted(self.tensors.items())))).hexdigest()
+        return _sha256(file_parts(self.tensors))
 
 
-def weights_file(model: nn.Module, scaling: Scaling, seen_checksum: str | None) -> bytes:
+def weights_file(tensors: LazyTensors, scaling: Scaling, seen_checksum: str | None) -> Iterator[bytes]:
     """The scaling goes with the weights, so that a strict `load_state_dict` cannot take them without it."""
-    units = {_SCALING + name: torch.tensor(values) for name, values in scaling.items()}
-    # One key only: safetensors writes several in no fixed order, and equal runs must have equal bytes.
-    return encode({**model.state_dict(), **units}, {_SEEN: seen_checksum} if seen_checksum else None)
+    units = {_SCALING + name: LazyTensor.of(torch.tensor(values)) for name, values in scaling.items()}
+    return file_parts(tensors | units, {_SEEN: seen_checksum} if seen_checksum else None)
 
 
 def seen_checksum_in(file: Path) -> str | None:
     """None for a file that another program or format 1 wrote."""
-    with safetensors.safe_open(file, "pt") as opened:
-        return (opened.metadata() or {}).get(_SEEN)
+    return TensorFile(file).metadata.get(_SEEN)
 
 
 def load_weights(world: Communicator, model: nn.Module, weights: Weights | None) -> None:
     """Collective: give every rank's model rank 0's weights."""
-    content = b""
     with together(world):
         if weights is not None:
-            _require_fit(weights.tensors, model.state_dict(), weights.source)
-            content = encode(weights.tensors)
-    model.load_state_dict(decode(broadcast_bytes(world, content)))
+            _require_fit(weights.tensors, model, weights.source)
+    model.load_state_dict(distributed(world, model, weights.tensors if weights else {}))
+
+
+def model_sha256(run: Path) -> str:
+    with (run / MODEL).open("rb") as file:
+        return _sha256(iter(lambda: file.read(CHUNK_BYTES), b""))
 
 
 def is_described(run: Path) -> bool:
     """Whether the model's file is the one that the summary speaks of."""
-    digest = hashlib.sha256((run / MODEL).read_bytes()).hexdigest()
+    digest = model_sha256(run)
     return not (run / SUMMARY).exists() or read_versioned(run / SUMMARY).get("model_sha256", digest) == digest
 
 
-def _read_run(run: Path, warn: Callable[[str], None]) -> Tensors:
+def _sha256(parts: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _read_run(run: Path, warn: Callable[[str], None]) -> LazyTensors:
     if (run / MODEL).exists():
         weights = _read_file(run / MODEL)
         if not is_described(run):
@@ -87,19 +95,21 @@ def _read_run(run: Path, warn: Callable[[str], None]) -> Tensors:
     return checkpoint.sections.get("best", checkpoint.sections["model"])
 
 
-def _read_file(path: Path) -> Tensors:
+def _read_file(path: Path) -> LazyTensors:
     try:
-        return decode(path.read_bytes())
+        return TensorFile(path).tensors()
     except OSError as error:
         raise DataError(f"cannot read the weights in {path}: {error.strerror}") from None
-    except (safetensors.SafetensorError, KeyError) as error:
+    except DataError as error:
         raise DataError(f"{path} is damaged, or is not a safetensors file: {error}") from None
 
 
-def _require_fit(weights: Tensors, expected: Tensors, source: Path) -> None:
-    for name in sorted(expected.keys() | weights.keys()):
-        theirs, ours = (list(tensors[name].shape) if name in tensors else "absent" for tensors in (weights, expected))
+def _require_fit(weights: LazyTensors, model: nn.Module, source: Path) -> None:
+    found = {name: list(tensor.shape) for name, tensor in weights.items()}
+    expected = {name: list(whole_shape(tensor)) for name, tensor in model.state_dict(keep_vars=True).items()}
+    for name in sorted(expected | found):
+        theirs, ours = found.get(name, "absent"), expected.get(name, "absent")
         if theirs != ours:
             raise DataError(f"{source} is for another model: {name} is {theirs} there and {ours} here")
-        if not weights[name].isfinite().all():
+        if not all(chunk.isfinite().all() for chunk in weights[name].chunks()):
             raise DataError(f"{source} is damaged: {name} is not finite")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import time
 from collections import Counter
@@ -20,10 +19,12 @@ from dgcn.errors import DataError, UsageError
 from dgcn.grid import Grid
 from dgcn.launch import StopSignals
 from dgcn.partition.ready import settled_flags
-from dgcn.runs.checkpoints import Tensors, all_finite
+from dgcn.runs.assembly import assembled
+from dgcn.runs.checkpoints import all_finite
 from dgcn.runs.console import Console
 from dgcn.runs.record import CONFIG, FORMAT_VERSION, MODEL, RECORD, SEEN, SUMMARY
-from dgcn.runs.weights import Weights, load_weights, weights_file
+from dgcn.runs.tensor_file import Tensors
+from dgcn.runs.weights import Weights, load_weights, model_sha256, weights_file
 from dgcn.train import schedules
 from dgcn.train.config import TrainConfig
 from dgcn.train.grid_choice import choose_grid
@@ -195,7 +196,7 @@ class _Job:
     def _final_scores(self, state: TrainingState, saved_epoch: int) -> dict[str, float]:
         if state.best is not None:
             state.model.load_state_dict(state.best.weights)
-        if not all_finite(state.model.state_dict()):
+        if not all(gather_json(self.world, all_finite(state.model.state_dict()))):
             raise diverged(f"the weights are not finite after epoch {state.epoch}", saved_epoch)
         if not self.config.loop.eval_every:
             return {}
@@ -203,12 +204,11 @@ class _Job:
             return self.learner.final_scores()
 
     def _finish(self, summary: dict[str, Any], scores: dict[str, float]) -> None:
-        with together(self.world):
+        with assembled(self.world, self.learner.model, self.learner.model.state_dict()) as weights:
             if self.folder is not None:
                 self.folder.sync_metrics()
-                weights = weights_file(self.learner.model, self.record.scaling, self.seen_checksum)
-                summary["model_sha256"] = hashlib.sha256(weights).hexdigest()
-                self.folder.write(MODEL, weights)
+                self.folder.write(MODEL, weights_file(weights, self.record.scaling, self.seen_checksum))
+                summary["model_sha256"] = model_sha256(self.folder.path)
                 self.folder.write(SUMMARY, json_file(summary))
         self.console.show_summary(summary, scores)
         for warning in self.learner.scoring.warnings(scores):

@@ -100,13 +100,14 @@ class Recorder(Tally):
 
     def _save(self, state: TrainingState) -> None:
         with self._grid.timer.phase("a checkpoint"):
-            checkpoint = state.gather(self._grid.world, self._record.identity)
+            sections = state.sections()
             with together(self._grid.world):
+                for section, tensors in sections.items():
+                    if not all_finite(tensors):
+                        what = "the weights are" if section == "model" else "the optimiser's state is"
+                        raise diverged(f"{what} not finite after epoch {state.epoch}", self.saved_epoch)
+            with state.gather(self._grid.world, sections, self._record.identity) as checkpoint:
                 if self._folder is not None:
-                    for section, tensors in sorted(checkpoint.sections.items()):
-                        if not all_finite(tensors):
-                            what = "the weights are" if section == "model" else "the optimiser's state is"
-                            raise diverged(f"{what} not finite after epoch {state.epoch}", self.saved_epoch)
                     self._folder.sync_metrics()  # first, so that a checkpoint never outlives the lines before it
                     self._folder.save(checkpoint)
         self.saved_epoch, self._last_saved = state.epoch, time.monotonic()

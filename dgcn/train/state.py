@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from dgcn.comm import Communicator, gather_json, together
-from dgcn.comm.transfer import broadcast_bytes, gather_bytes, scatter_bytes
-from dgcn.runs.checkpoints import Checkpoint, Tensors, decode, encode, flatten, unflatten
+from dgcn.comm.transfer import gather_bytes, scatter_bytes
+from dgcn.runs.assembly import assembled, decode, distributed, encode
+from dgcn.runs.checkpoints import Checkpoint, flatten, unflatten
+from dgcn.runs.tensor_file import Tensors, file_parts
 from dgcn.train.updates import Updater
 
 
@@ -31,16 +35,23 @@ class TrainingState:
     def best_epoch(self) -> int | None:
         return None if self.best is None else self.best.epoch
 
-    def gather(self, world: Communicator, identity: dict[str, Any]) -> Checkpoint:
-        """Collective. Only rank 0's result has the ranks' sections."""
-        arrived = gather_bytes(world, encode(self.updater.rank_state()))
-        sections = {f"rank{rank}": decode(part) for rank, part in enumerate(arrived)}
-        sections |= {"model": dict(self.model.state_dict()), "updater": self.updater.shared_state()}
+    def sections(self) -> dict[str, Tensors]:
+        """What this rank holds of a checkpoint. Collective."""
+        sections = {"model": self.model.state_dict(), "rank": self.updater.rank_state()}
+        return sections | {"updater": self.updater.optimizer_state(), "best": self.best.weights if self.best else {}}
+
+    @contextmanager
+    def gather(
+        self, world: Communicator, sections: dict[str, Tensors], identity: dict[str, Any]
+    ) -> Iterator[Checkpoint]:
+        """Collective: join the ranks' `sections`. Rank 0 alone can read the tensors, and only inside the block."""
+        arrived = gather_bytes(world, encode(sections["rank"]))
+        sections = sections | {"rank": {}} | {f"rank{rank}": decode(part) for rank, part in enumerate(arrived)}
         progress = {"epoch": self.epoch, "world_size": world.size, "identity": identity}
         if self.best is not None:
-            sections["best"] = self.best.weights
             progress |= {"best_epoch": self.best.epoch, "best_merit": self.best.merit}
-        return Checkpoint(progress, sections)
+        with assembled(world, self.model, flatten(sections)) as tensors:
+            yield Checkpoint(progress, unflatten(tensors))
 
     def restore(self, world: Communicator, checkpoint: Checkpoint | None) -> None:
         """Collective: take up rank 0's checkpoint."""
@@ -50,8 +61,10 @@ class TrainingState:
         sections = {}
         # On the same number of ranks each needs only its own section; otherwise all are shared out anew.
         if len(names) == world.size:
-            sections[names[world.rank]] = decode(scatter_bytes(world, [encode(saved.pop(name, {})) for name in names]))
-        sections |= unflatten(decode(broadcast_bytes(world, encode(flatten(saved)))))
+            with together(world):
+                parts = [b"".join(file_parts(saved.pop(name, {}))) for name in names]
+            sections[names[world.rank]] = decode(scatter_bytes(world, parts))
+        sections |= unflatten(distributed(world, self.model, flatten(saved)))
         with together(world):
             self.model.load_state_dict(sections["model"])
             self.updater.load_state(sections.get("updater", {}), [sections.get(name, {}) for name in names])

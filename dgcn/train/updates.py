@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from dgcn.comm import Communicator
+from dgcn.comm.sharded import ShardedParameter
 from dgcn.comm.timing import PhaseTimer
 from dgcn.config.updates import UpdateOptions
 from dgcn.errors import DataError, UsageError
@@ -97,7 +98,7 @@ def checked_reducer(options: UpdateOptions, world: Communicator, seed: int = 0) 
 
 
 class Updater:
-    """Building one is collective, and gives every rank the weights and buffers of rank 0."""
+    """Building one is collective, and gives every rank the replicated weights and the buffers of rank 0."""
 
     def __init__(
         self, model: nn.Module, world: Communicator, options: UpdateOptions, seed: int, timer: PhaseTimer | None = None
@@ -122,7 +123,11 @@ class Updater:
         precision = torch.float64 if world.device.type == "cpu" else torch.float32
         self._rate = torch.empty((), dtype=precision, device=world.device)
         self.set_rate(options.lr)
-        groups = [{"params": list(self._parameters.values()), "lr": self._rate}]
+        # Sharded parameters have a group of their own, which keeps the momentum and decay that a reducer takes over.
+        kinds: dict[bool, list[Tensor]] = {}
+        for parameter in self._parameters.values():
+            kinds.setdefault(isinstance(parameter, ShardedParameter), []).append(parameter)
+        groups = [{"params": parameters, "lr": self._rate} for parameters in kinds.values()]
         self.optimizer: torch.optim.Optimizer = (
             _Adam(groups, weight_decay=options.weight_decay)
             if options.optimizer == "adam"
@@ -198,14 +203,14 @@ class Updater:
     def statistics(self) -> dict[str, Any]:
         return self._aggregator.statistics()
 
-    def shared_state(self) -> dict[str, Tensor]:
-        """What is the same on all ranks. One rank may call it alone."""
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """Not a copy. It is the same on all ranks, but for the rows of sharded parameters."""
         # --lr, and what a schedule last made of it: an update that is still held is applied at that rate.
         rates = torch.tensor([self._options.lr, self._host_rate], dtype=torch.float64)
         state = {"steps": torch.tensor(self._steps), "rates": rates}
         for name, parameter in self._parameters.items():
             for key, value in self.optimizer.state.get(parameter, {}).items():
-                state[f"{self._options.optimizer}/{key}/{name}"] = value.clone(memory_format=torch.contiguous_format)
+                state[f"{self._options.optimizer}/{key}/{name}"] = value
         return state
 
     def rank_state(self) -> dict[str, Tensor]:

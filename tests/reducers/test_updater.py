@@ -1,11 +1,18 @@
 """The trainer's optimiser step."""
 
+import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
+from dgcn import reducers
 from dgcn.comm import LocalCommunicator
 from dgcn.comm.timing import PhaseTimer
 from dgcn.config.updates import UpdateOptions
@@ -68,7 +75,7 @@ def test_a_resumed_updater_is_bitwise_identical(world):
         train(*unbroken, world.rank, range(7))
         train(*first, world.rank, range(3))
         resumed[1].load_state_dict(first[1].state_dict())
-        resumed[0].load_state(first[0].shared_state(), [first[0].rank_state()] * world.size)
+        resumed[0].load_state(first[0].optimizer_state(), [first[0].rank_state()] * world.size)
         train(*resumed, world.rank, range(3, 7))
         for updater, _ in (unbroken, resumed):
             updater.drain()
@@ -80,7 +87,7 @@ def test_a_resumed_updater_is_bitwise_identical(world):
 def resume(world, earlier, **options):
     later = start(world, **options)
     later[1].load_state_dict(earlier[1].state_dict())
-    later[0].load_state(earlier[0].shared_state(), [earlier[0].rank_state()] * world.size)
+    later[0].load_state(earlier[0].optimizer_state(), [earlier[0].rank_state()] * world.size)
     return later
 
 
@@ -216,6 +223,70 @@ def test_a_dense_step_is_one_collective_or_none(world):
     train(updater, model, world.rank, range(3))
     assert world.traffic.collectives - before == 3 * (world.size - 1)
     assert updater.statistics()["bytes_sent"] == world.traffic.sent["gradients"] == 3 * (world.size - 1) * 4 * 280
+
+
+@pytest.mark.parametrize("options", [ADAM, SGD, {**SGD, "momentum": 0, "weight_decay": 0}])
+def test_a_rate_in_a_tensor_gives_the_bits_of_torchs_optimisers(options):
+    (updater, model), alone = start(LocalCommunicator(), **options), small_model()
+    settings = {key: value for key, value in options.items() if key != "optimizer"}
+    kind = partial(torch.optim.Adam, fused=True) if options is ADAM else torch.optim.SGD
+    optimizer = kind(alone.parameters(), **settings)
+    for step in range(5):
+        rate = optimizer.param_groups[0]["lr"] = 0.1 / (3 + step)
+        updater.set_rate(rate)
+        train(updater, model, 0, [step])
+        optimizer.zero_grad()
+        loss_share(alone, 0, step).backward()
+        optimizer.step()
+    assert_same_bits(model.state_dict(), alone.state_dict())
+
+
+class HostArguments(TorchDispatchMode):
+    """Lists each operation with all that the host gives it, which is what a CUDA graph would freeze."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function is not torch.ops.aten._local_scalar_dense.default, "the host read a value"
+        assert function is not torch.ops.aten.lift_fresh.default, "the host made a tensor of its own values"
+        if function.namespace != "profiler":
+            self.calls.append((function, tree_map_only(torch.Tensor, torch.Tensor.size, (args, kwargs))))
+        return function(*args, **kwargs or {})
+
+
+class NoLists(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function is not torch.Tensor.tolist, "the host read a tensor"
+        return function(*args, **kwargs or {})
+
+
+@on_ranks(1, 2)
+def test_the_device_part_of_a_step_reads_no_value_and_repeats_itself(world):
+    for options in (ADAM, SGD, {**ADAM, "bucket_mib": 0}):
+        (updater, model), traces = start(world, **options), []
+        train(updater, model, world.rank, [0])
+        for step in (1, 2):
+            updater.set_rate(0.1 / step)
+            loss = loss_share(model, world.rank, step)
+            with HostArguments() as trace, NoLists():
+                updater.device_step(loss)
+            traces.append(trace.calls)
+        assert traces[0] and traces[0] == traces[1]
+
+
+@on_ranks(2)
+def test_a_dense_step_crosses_five_of_the_reducers_files(world):
+    (updater, model), files = start(world, **ADAM), set()
+    train(updater, model, world.rank, [0])
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+    try:
+        train(updater, model, world.rank, [1])
+    finally:
+        sys.setprofile(None)
+    crossed = {file.stem for file in files if file.parent == Path(reducers.__file__).parent}
+    assert crossed == {"aggregator", "compressor", "header", "step", "wire"}
 
 
 @on_ranks(2)

@@ -9,14 +9,15 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 from dgcn.comm import LocalCommunicator
 from dgcn.config.run import OutputOptions
 from dgcn.errors import DataError, UsageError
-from dgcn.runs import checkpoints
+from dgcn.runs import checkpoints, tensor_file
 from dgcn.runs.checkpoints import Checkpoint, flatten, read_newest
 from dgcn.runs.folder import RunFolder
+from dgcn.runs.tensor_file import LazyTensor, TensorFile, file_parts
 from dgcn.train import recorder
 from tests.support.commands import read_metrics, train_on
 from tests.support.graphs import Case
@@ -53,12 +54,47 @@ def example(epoch):
         "half": torch.ones(2, dtype=torch.bfloat16),
         "none": torch.empty(0, 3),
     }
-    return Checkpoint({"epoch": epoch, "best_merit": 1 / 3}, {"model": tensors, "rank0": {"on": torch.tensor([True])}})
+    sections = {"model": lazy(tensors), "rank0": lazy({"on": torch.tensor([True])})}
+    return Checkpoint({"epoch": epoch, "best_merit": 1 / 3}, sections)
+
+
+def lazy(tensors):
+    return {name: LazyTensor.of(tensor) for name, tensor in tensors.items()}
+
+
+def loaded(tensors):
+    return {name: tensor.load() for name, tensor in tensors.items()}
 
 
 def assert_same(found, expected):
     assert found.progress == expected.progress
-    torch.testing.assert_close(flatten(found.sections), flatten(expected.sections), rtol=0, atol=0)
+    torch.testing.assert_close(loaded(flatten(found.sections)), loaded(flatten(expected.sections)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("chunk_bytes", [1, 25, 2**20])
+@pytest.mark.parametrize("metadata", [None, {"note": 'a "quoted" é\n'}])
+def test_files_in_chunks_are_the_librarys_byte_for_byte(tmp_path, monkeypatch, chunk_bytes, metadata):
+    monkeypatch.setattr(tensor_file, "CHUNK_BYTES", chunk_bytes)
+    tensors = {
+        f"{name} {dtype}": torch.arange(math.prod(shape)).view(shape).to(dtype)
+        for dtype in tensor_file._DTYPES.values()
+        for name, shape in {"é": (5, 3), "scalar": (), "no rows": (0, 3), "no columns": (3, 0)}.items()
+    }
+    content, path = save(tensors, metadata), tmp_path / "file"
+    assert b"".join(file_parts(lazy(tensors), metadata)) == content
+    path.write_bytes(content)
+    file = TensorFile(path)
+    path.unlink()
+    assert b"".join(file_parts(file.tensors(), file.metadata)) == content
+    assert save(loaded(file.tensors()), metadata) == content
+
+
+def test_a_file_that_shrinks_after_it_was_opened_is_an_error(tmp_path):
+    save_file({"x": torch.ones(10**6)}, tmp_path / "file")
+    tensors = TensorFile(tmp_path / "file").tensors()
+    (tmp_path / "file").write_bytes(b"")
+    with pytest.raises(DataError, match="cut short"):
+        loaded(tensors)
 
 
 def save_examples(run, *epochs):
@@ -117,7 +153,7 @@ def test_a_later_format_is_refused_and_never_set_aside(ranks, usual, tmp_path, l
     else:
         checkpoint = read_newest(newest.parent, pytest.fail)
         with mock.patch.object(checkpoints, "FORMAT_VERSION", 2):
-            newest.write_bytes(checkpoints.checkpoint_file(checkpoint))
+            newest.write_bytes(b"".join(checkpoints.checkpoint_file(checkpoint)))
     before = snapshot(tmp_path)
     assert "has format 2, and this dgcn reads up to 1" in attempt(ranks, 2, tmp_path, *usual).error
     assert snapshot(tmp_path) == before
