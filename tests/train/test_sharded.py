@@ -14,10 +14,11 @@ from torch.nn.functional import cross_entropy
 import dgcn
 from dgcn.comm import LocalCommunicator
 from dgcn.config.updates import UpdateOptions
-from dgcn.errors import UsageError
+from dgcn.errors import DataError, DgcnError, UsageError
 from dgcn.nn import VertexEmbedding
 from dgcn.reducers import Aggregator, Header, make_reducer, register_ddp_hook, synchronise
 from dgcn.runs import assembly, tensor_file
+from dgcn.runs.tensor_file import LazyTensor
 from dgcn.train import stationary
 from dgcn.train.updates import Updater
 from tests.reducers.support import assert_close, case, default_group, on_ranks
@@ -186,6 +187,22 @@ def test_what_would_treat_a_table_as_a_replica_is_refused(world):
     model.load_state_dict(model.state_dict(), assign=True)
     with pytest.raises(UsageError, match="weight was replaced"):
         model.embedding()
+
+
+@on_ranks(3)
+def test_a_saved_table_that_is_too_long_or_cannot_be_read_stops_every_rank(world):
+    def unreadable(start, stop):
+        if stop:
+            raise OSError("the disk has failed")
+        return torch.empty(0, 5)
+
+    model = sharded_model(world)[1]
+    for saved, kind, symptom in (
+        (LazyTensor.of(torch.zeros(62, 5)), DataError, r"saved as \[62, 5\], but is \[61, 5\] here"),
+        (LazyTensor(torch.Size([61, 5]), torch.float32, unreadable), DgcnError, "the disk has failed"),
+    ):
+        with pytest.raises(kind, match=symptom):
+            assembly.distributed(world, model, {} if world.rank else {f"best/{TABLE}": saved})
 
 
 def _train_embedded(world, argv, after):
