@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import torch
@@ -130,17 +131,26 @@ class AllReduce(Compressor):
         return Result((yield Sum(x)))
 
 
+def bounded(default: int | None, least: int, most: float = math.inf, **options: Any) -> Any:
+    """A whole-numbered option of a `Sparing` compressor, which checks it."""
+    return field(default=default, metadata={"bounds": (least, most)}, **options)
+
+
 @dataclass
 class Sparing(Compressor):
     """Leaves tensors of fewer than `min_numel` elements to the exact sum."""
 
-    min_numel: int = field(default=0, kw_only=True)
+    min_numel: int = bounded(0, least=0, kw_only=True)
 
     def accepts(self, shape: torch.Size) -> bool:
         return shape.numel() >= self.min_numel
 
     def check(self, size: int) -> None:
-        require(self.min_numel >= 0, f"min_numel must not be negative, but is {self.min_numel}")
+        for option in fields(self):
+            if "bounds" in option.metadata and (value := getattr(self, option.name)) is not None:
+                least, most = option.metadata["bounds"]
+                allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+                require(least <= value <= most, f"{option.name} must be {allowed}, not {value}")
 
 
 def require(condition: bool, message: str) -> None:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from dgcn._util.bits import pack_fields
 from dgcn.reducers.codings import unpack_signs
-from dgcn.reducers.compressor import CompressionContext, Result, require
+from dgcn.reducers.compressor import CompressionContext, Result, bounded, require
 from dgcn.reducers.count_sketch import PRIME, CountSketch
 from dgcn.reducers.dense import sum_in
 from dgcn.reducers.memory import MomentumCorrected
-from dgcn.reducers.selection import check_k, how_many, random_indices, scattered, sum_sparse, top_indices
+from dgcn.reducers.selection import how_many, random_indices, scattered, sum_sparse, top_indices
 from dgcn.reducers.wire import Gather, Rounds
 
 _COLUMNS_PER_K = 4
@@ -21,17 +21,13 @@ _COLUMNS_PER_K = 4
 
 @dataclass
 class _Sparse(MomentumCorrected):
-    k: int | None = None
-    min_k: int = 1
+    k: int | None = bounded(None, least=1)
+    min_k: int = bounded(1, least=1)
     half: bool = False
 
     @property
     def _dtype(self) -> torch.dtype:
         return torch.float16 if self.half else torch.float32
-
-    def check(self, size: int) -> None:
-        super().check(size)
-        check_k(self.k, self.min_k)
 
     def _count(self, v: Tensor) -> int:
         return how_many(len(v), self.k, self.min_k)
@@ -54,17 +50,11 @@ def _largest(values: Tensor, k: int) -> Result:
 
 @dataclass
 class Sketched(_Sparse):
-    rows: int = 5
-    columns: int | None = None
-    p1: int = 0
-    p2: int = 4
-    blocks: int = 1
-
-    def check(self, size: int) -> None:
-        super().check(size)
-        for name, least in (("rows", 1), ("columns", 1), ("blocks", 1), ("p1", 0), ("p2", 0)):
-            value = getattr(self, name)
-            require(value is None or least <= value < PRIME, f"{name} must be from {least} to {PRIME - 1}, not {value}")
+    rows: int = bounded(5, least=1, most=PRIME - 1)
+    columns: int | None = bounded(None, least=1, most=PRIME - 1)
+    p1: int = bounded(0, least=0, most=PRIME - 1)
+    p2: int = bounded(4, least=0, most=PRIME - 1)
+    blocks: int = bounded(1, least=1, most=PRIME - 1)
 
     def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         k = self._count(x)
@@ -110,11 +100,7 @@ class LocalTopK(_Sparse):
 
 @dataclass
 class CandidateTopK(_Sparse):
-    p2: int = 2
-
-    def check(self, size: int) -> None:
-        super().check(size)
-        require(self.p2 >= 1, f"p2 must be at least 1, not {self.p2}")
+    p2: int = bounded(2, least=1)
 
     def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         k = self._count(x)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dgcn.reducers.compressor import CompressionContext, Result, Sparing, require
+from dgcn.reducers.compressor import CompressionContext, Result, Sparing, bounded
 from dgcn.reducers.wire import Rounds, Sum, sum_in_two_hops
 
 
@@ -20,7 +20,7 @@ def _sum_factor(factor: Tensor, context: CompressionContext, preliminary: bool) 
 
 @dataclass
 class LowRank(Sparing):
-    rank: int = 4
+    rank: int = bounded(4, least=1)
     """Of the approximation, not of the process."""
     warm_start: bool = True
 
@@ -29,10 +29,6 @@ class LowRank(Sparing):
 
     def accepts(self, shape: torch.Size) -> bool:
         return len(shape) > 1 and super().accepts(shape)
-
-    def check(self, size: int) -> None:
-        super().check(size)
-        require(self.rank >= 1, f"rank must be at least 1, not {self.rank}")
 
     def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         # The factors are held transposed, one vector in each row, which is the faster way round for thin products.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dgcn.reducers.codings import MOST_BITS, Coding, Signed, sum_levels
-from dgcn.reducers.compressor import CompressionContext, Compressor, Result, Sparing, require
+from dgcn.reducers.compressor import CompressionContext, Compressor, Result, Sparing, bounded, require
 from dgcn.reducers.grids import Norm, Spacing, in_units_of, round_to, scale_of, top_level
 from dgcn.reducers.wire import Gather, Max, Min, Rounds, as_bytes, from_bytes, gather_uneven
 
@@ -51,7 +51,7 @@ class LocalScale(Compressor):
 class SharedScale(Sparing):
     """All ranks use the largest of their scales, so their levels can be summed as they are."""
 
-    bits: int = 8
+    bits: int = bounded(8, least=1, most=MOST_BITS)
     grid: Spacing = "uniform"
     norm: Norm = "max"
     truncated: bool = False
@@ -59,10 +59,6 @@ class SharedScale(Sparing):
     error_feedback: bool = False
 
     spreads_non_finite = True
-
-    def check(self, size: int) -> None:
-        super().check(size)
-        _check_bits(self.bits)
 
     def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         x, top = x.view(-1), top_level(self.grid, self.bits)

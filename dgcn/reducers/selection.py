@@ -14,11 +14,6 @@ DEFAULT_RATIO = 0.01
 _SAMPLE = 2**14
 
 
-def check_k(k: int | None, min_k: int) -> None:
-    require(k is None or k >= 1, f"k must be at least 1, not {k}")
-    require(min_k >= 1, f"min_k must be at least 1, not {min_k}")
-
-
 def how_many(count: int, k: int | None, min_k: int = 1, ratio: float = DEFAULT_RATIO) -> int:
     """k, or else that share of `count`: at least `min_k`, and at most all."""
     require(count < 2**31 - 1, f"{count} elements are too many for 32-bit indices")

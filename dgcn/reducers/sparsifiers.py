@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dgcn.reducers.compressor import CompressionContext, Compressor, Result, Sparing, require
+from dgcn.reducers.compressor import CompressionContext, Compressor, Result, Sparing, bounded, require
 from dgcn.reducers.quantisers import MultiScale, SharedScale
 from dgcn.reducers.selection import (
     DEFAULT_RATIO,
-    check_k,
     how_many,
     random_indices,
     scattered,
@@ -25,17 +24,16 @@ from dgcn.reducers.wire import Rounds, as_bytes, from_bytes, pass_along
 
 @dataclass
 class TopK(Sparing):
-    k: int | None = None
+    k: int | None = bounded(None, least=1)
     ratio: float = DEFAULT_RATIO
     flat: bool = False
-    min_k: int = 1
+    min_k: int = bounded(1, least=1)
 
     error_feedback = True
     spreads_non_finite = True
 
     def check(self, size: int) -> None:
         super().check(size)
-        check_k(self.k, self.min_k)
         require(0 < self.ratio <= 1, f"ratio must be in (0, 1], not {self.ratio}")
 
     def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
@@ -48,8 +46,8 @@ class TopK(Sparing):
 class _RandomSubset(Sparing):
     """Shared random coordinates, which a quantiser then sums."""
 
-    k: int | None = None
-    min_k: int = 1
+    k: int | None = bounded(None, least=1)
+    min_k: int = bounded(1, least=1)
     rescale: bool = False
 
     flat = True
@@ -59,7 +57,6 @@ class _RandomSubset(Sparing):
 
     def check(self, size: int) -> None:
         super().check(size)
-        check_k(self.k, self.min_k)
         self.quantiser().check(size)
 
     def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
@@ -89,19 +86,14 @@ class RandomTwoScale(_RandomSubset):
 class SparseRing(Sparing):
     """Each segment collects the ranks' entries on one lap of the ring, and is handed round on a second."""
 
-    k: int | None = 4
+    k: int | None = bounded(4, least=1)
     """Of each block; None sends everything."""
-    block: int = 512
-    min_k: int = 1
+    block: int = bounded(512, least=1)
+    min_k: int = bounded(1, least=1)
     """Of the whole tensor."""
 
     error_feedback = True
     spreads_non_finite = True
-
-    def check(self, size: int) -> None:
-        super().check(size)
-        check_k(self.k, self.min_k)
-        require(self.block >= 1, f"block must be at least 1, not {self.block}")
 
     def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         x, rank, size = x.view(-1), context.rank, context.size
