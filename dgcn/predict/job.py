@@ -18,7 +18,7 @@ from dgcn.comm import Communicator, gather_json, together
 from dgcn.comm.transfer import broadcast_bytes
 from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, UsageError
-from dgcn.graph.graph import Graph
+from dgcn.graph import Graph
 from dgcn.grid import Grid
 from dgcn.launch import outside_timeout
 from dgcn.nn import probabilities

@@ -9,34 +9,32 @@ from torch import Tensor
 
 from dgcn._util.bits import pack_fields
 from dgcn.reducers.codings import unpack_signs
-from dgcn.reducers.compressor import Context, Result, require
+from dgcn.reducers.compressor import CompressionContext, Result, bounded, require
 from dgcn.reducers.count_sketch import PRIME, CountSketch
 from dgcn.reducers.dense import sum_in
 from dgcn.reducers.memory import MomentumCorrected
-from dgcn.reducers.selection import check_k, how_many, random_indices, scattered, sum_sparse, top_indices
-from dgcn.reducers.wire import Exchange, Gather
+from dgcn.reducers.selection import how_many, random_indices, scattered, sum_sparse, top_indices
+from dgcn.reducers.wire import Gather, Rounds
 
 _COLUMNS_PER_K = 4
 
 
 @dataclass
 class _Sparse(MomentumCorrected):
-    k: int | None = None
-    min_k: int = 1
+    k: int | None = bounded(None, least=1)
+    min_k: int = bounded(1, least=1)
     half: bool = False
 
     @property
     def _dtype(self) -> torch.dtype:
         return torch.float16 if self.half else torch.float32
 
-    def check(self, size: int) -> None:
-        super().check(size)
-        check_k(self.k, self.min_k)
-
     def _count(self, v: Tensor) -> int:
         return how_many(len(v), self.k, self.min_k)
 
-    def _fetch(self, v: Tensor, indices: Tensor, context: Context, keep: int | None = None) -> Exchange[Result]:
+    def _fetch(
+        self, v: Tensor, indices: Tensor, context: CompressionContext, keep: int | None = None
+    ) -> Rounds[Result]:
         """The exact sum at indices that all ranks agree on, or the `keep` largest of it."""
         values = yield from sum_in(self._dtype, v[indices], context.size)
         if keep is not None:
@@ -52,19 +50,13 @@ def _largest(values: Tensor, k: int) -> Result:
 
 @dataclass
 class Sketched(_Sparse):
-    rows: int = 5
-    columns: int | None = None
-    p1: int = 0
-    p2: int = 4
-    blocks: int = 1
+    rows: int = bounded(5, least=1, most=PRIME - 1)
+    columns: int | None = bounded(None, least=1, most=PRIME - 1)
+    p1: int = bounded(0, least=0, most=PRIME - 1)
+    p2: int = bounded(4, least=0, most=PRIME - 1)
+    blocks: int = bounded(1, least=1, most=PRIME - 1)
 
-    def check(self, size: int) -> None:
-        super().check(size)
-        for name, least in (("rows", 1), ("columns", 1), ("blocks", 1), ("p1", 0), ("p2", 0)):
-            value = getattr(self, name)
-            require(value is None or least <= value < PRIME, f"{name} must be from {least} to {PRIME - 1}, not {value}")
-
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         k = self._count(x)
         columns, floored = self.columns or _COLUMNS_PER_K * k, k > how_many(len(x), self.k)
         if floored and not self.columns and self.rows * columns + self.p2 * k >= len(x):
@@ -85,7 +77,7 @@ class Sketched(_Sparse):
 
 @dataclass
 class TrueTopK(_Sparse):
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         return _largest((yield from sum_in(self._dtype, x, context.size)), self._count(x))
 
 
@@ -97,7 +89,7 @@ class LocalTopK(_Sparse):
         super().check(size)
         require(0 <= self.p2 <= size, f"p2 must be from 0 to the number of ranks, {size}, not {self.p2}")
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         k = self._count(x)
         own = top_indices(x, k)
         total = yield from sum_sparse(x, own, self._dtype)
@@ -108,13 +100,9 @@ class LocalTopK(_Sparse):
 
 @dataclass
 class CandidateTopK(_Sparse):
-    p2: int = 2
+    p2: int = bounded(2, least=1)
 
-    def check(self, size: int) -> None:
-        super().check(size)
-        require(self.p2 >= 1, f"p2 must be at least 1, not {self.p2}")
-
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         k = self._count(x)
         candidates = yield from sum_sparse(x, top_indices(x, self.p2 * k), self._dtype)
         return (yield from self._fetch(x, top_indices(candidates, k), context))
@@ -122,7 +110,7 @@ class CandidateTopK(_Sparse):
 
 @dataclass
 class RandomK(_Sparse):
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         return (yield from self._fetch(x, random_indices(len(x), self._count(x), context), context))
 
 
@@ -133,7 +121,7 @@ class Signum(MomentumCorrected):
     averages = False
     needs_whole_gradients = True  # the ranks that hold zeros would outvote the one that knows
 
-    def exchange(self, x: Tensor, context: Context) -> Exchange[Result]:
+    def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
         octets = (-(-len(x) // 8),)
         coins = torch.randint(256, octets, generator=context.local_generator(), dtype=torch.uint8, device=x.device)
         own = pack_fields(x < 0, 1) | (pack_fields(x == 0, 1) & coins)

@@ -7,16 +7,11 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from dgcn.reducers.compressor import Context, require
-from dgcn.reducers.wire import Exchange, Gather
+from dgcn.reducers.compressor import CompressionContext, require
+from dgcn.reducers.wire import Gather, Rounds
 
 DEFAULT_RATIO = 0.01
 _SAMPLE = 2**14
-
-
-def check_k(k: int | None, min_k: int) -> None:
-    require(k is None or k >= 1, f"k must be at least 1, not {k}")
-    require(min_k >= 1, f"min_k must be at least 1, not {min_k}")
 
 
 def how_many(count: int, k: int | None, min_k: int = 1, ratio: float = DEFAULT_RATIO) -> int:
@@ -61,7 +56,7 @@ def top_indices_per_block(x: Tensor, k: int, block: int) -> Tensor:
     return torch.cat(parts)
 
 
-def random_indices(count: int, k: int, context: Context) -> Tensor:
+def random_indices(count: int, k: int, context: CompressionContext) -> Tensor:
     """This step's chunk of a permutation that all ranks share. The last chunk of a cycle may be short."""
     cycle, chunk = divmod(context.step, -(-count // k))
     if context.cache.get("cycle") != (cycle, count):
@@ -74,7 +69,7 @@ def scattered(values: Tensor, indices: Tensor, count: int) -> Tensor:
     return values.new_zeros(count).index_copy_(0, indices, values)
 
 
-def sum_sparse(x: Tensor, indices: Tensor, dtype: torch.dtype = torch.float32) -> Exchange[Tensor]:
+def sum_sparse(x: Tensor, indices: Tensor, dtype: torch.dtype = torch.float32) -> Rounds[Tensor]:
     """The sum, in rank order, of each rank's x at its own indices. All ranks have equally many."""
     values, positions = yield Gather(x[indices].to(dtype)), Gather(indices.int())
     total = torch.zeros_like(x)
