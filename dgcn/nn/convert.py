@@ -16,6 +16,7 @@ import dgcn.nn.models as models
 from dgcn.errors import UsageError
 from dgcn.graph.vertices import check_kind
 from dgcn.grid import Grid
+from dgcn.nn.layer import GraphLayer
 from dgcn.nn.norms import graph_layer_norm, run_batch_norm
 from dgcn.nn.watch import watched_forward
 
@@ -218,8 +219,8 @@ def _fused_model(converted: Any, origin: str | None) -> nn.Module | None:
 
 def _should_watch(converted: nn.Module, path: str) -> bool:
     """Any module that holds a graph layer may be the one that is called, as `model.encoder(x, graph)` is."""
-    if isinstance(converted, layers.GraphLayer):
+    if isinstance(converted, GraphLayer):
         return path == "model" and isinstance(converted, layers.GINConv)
     if type(converted).forward is nn.Module.forward:
         return False
-    return path == "model" or any(isinstance(part, layers.GraphLayer | models.Model) for part in converted.modules())
+    return path == "model" or any(isinstance(part, GraphLayer | models.Model) for part in converted.modules())

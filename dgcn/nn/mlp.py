@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dgcn.graph import GraphView
 from dgcn.nn.dropout import activate
-from dgcn.nn.modules import apply_linear
+from dgcn.nn.layer import apply_linear
 from dgcn.nn.norms import make_norms
 from dgcn.nn.recompute import State, run_stages
 

@@ -15,8 +15,8 @@ from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
 from dgcn.layout import DEEP_PRUNING
 from dgcn.nn.conv import APPNP, GCN2Conv, GCNConv, GINConv, SAGEConv
 from dgcn.nn.dropout import activate
+from dgcn.nn.layer import apply_linear, is_plain, reset_children
 from dgcn.nn.mlp import MLP
-from dgcn.nn.modules import apply_linear, is_plain, reset_children
 from dgcn.nn.norms import make_norms
 from dgcn.nn.recompute import State, run_stages
 from dgcn.summa import DenseStep, SparseStep, select_rows

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from dgcn._util.units import BYTE_KINDS
-from dgcn.comm.timing import Stopwatch
+from dgcn.comm.timing import PhaseTimer, Stopwatch
 from dgcn.config.run import LoopOptions
 from dgcn.errors import DgcnError
 from dgcn.grid import Grid
@@ -18,6 +19,7 @@ from dgcn.nn.objective import with_total
 from dgcn.train.config import TrainConfig
 from dgcn.train.learner import Learner
 from dgcn.train.state import Best, TrainingState, copy_weights
+from dgcn.train.updates import Updater
 
 _DIVERGED = 10
 """Times the loss of untrained weights."""
@@ -68,8 +70,7 @@ def run_epochs(
     options = config.loop
     while not finished(state.epoch, state.best_epoch, options):
         state.epoch = epoch = state.epoch + 1
-        state.updater.set_rate(config.updates.lr * rate_factor(options, epoch))
-        step = _train_step(learner, state, grid, config, observer, signals)
+        step = _reported_step(learner, state, grid, config, observer, signals)
         if not math.isfinite(step.loss):
             raise diverged(f"the loss is {step.loss} at epoch {epoch}", observer.saved_epoch)
 
@@ -124,18 +125,26 @@ def finished(epoch: int, best_epoch: int | None, options: LoopOptions) -> bool:
     return last_evaluated - best_epoch >= options.patience
 
 
-def _train_step(
+def train_step(learner: Learner, updater: Updater, timer: PhaseTimer, epoch: int, rate: float) -> Tensor:
+    """Returns the loss of all ranks, without waiting for it."""
+    # The host's part: all that differs between epochs is written into tensors on the device.
+    learner.begin_epoch(epoch)
+    updater.set_rate(rate)
+    with timer.direction("forward"):
+        share = learner.loss()
+    return updater.step(share)
+
+
+def _reported_step(
     learner: Learner, state: TrainingState, grid: Grid, config: TrainConfig, observer: Observer, signals: StopSignals
 ) -> _Report:
     world, timer = grid.world, grid.timer
     sent_before = world.traffic.sent.copy()
     timer.enabled = config.loop.timing
     start = Stopwatch(grid.device)
-    learner.begin_epoch(state.epoch)
     with timer.phase("other"):
-        with timer.direction("forward"):
-            share = learner.loss()
-        loss = state.updater.step(share)
+        rate = config.updates.lr * rate_factor(config.loop, state.epoch)
+        loss = train_step(learner, state.updater, timer, state.epoch, rate)
     seconds = start.seconds_until(Stopwatch(grid.device))
     timer.enabled = False
 

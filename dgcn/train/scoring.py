@@ -45,6 +45,7 @@ class Scoring:
         if facts.task == "multiclass" and len(present) == 1:
             raise DataError(f"every training vertex has the class {present[0]!r}, so there is nothing to learn")
         self._units = target_units(record.scaling if record else {}, vertices.grid.device)
+        self.loss_share = self.training.loss_share if self._units is None else self._rescaled_loss_share
         if self._units is not None:
             rescaled = copy.copy(vertices)
             rescaled.y = (vertices.y - self._units[0]) / self._units[1]
@@ -56,10 +57,8 @@ class Scoring:
         self._splits = {"train": self.training} | {split: part for split, part in held_out.items() if part.size}
         self.validates = "val" in self._splits
 
-    def loss_share(self, outputs: Tensor) -> Tensor:
+    def _rescaled_loss_share(self, outputs: Tensor) -> Tensor:
         """Its value is in the targets' own units, and its gradient is that of the rescaled targets."""
-        if self._units is None:
-            return self.training.loss_share(outputs)
         share = self._rescaled.loss_share(outputs)
         return self.training.loss_share(self._in_own_units(outputs.detach())) + (share - share.detach())
 

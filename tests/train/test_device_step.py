@@ -1,6 +1,8 @@
 """A whole training step as a GPU needs it, shown on the CPU: it never waits for the device, and it can be replayed."""
 
+import sys
 from contextlib import ExitStack
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -8,11 +10,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
+import dgcn
 from dgcn.graph import Graph
 from dgcn.grid import Grid
 from dgcn.nn import GCN
 from dgcn.train.config import parse_config
-from dgcn.train.loop import rehearse
+from dgcn.train.loop import rehearse, train_step
 from dgcn.train.schedules import make_learner
 from dgcn.train.updates import Updater
 from tests.support.graphs import Case, cut_finely
@@ -137,3 +140,23 @@ def plan_with_another_default_device(world):
 
 def test_planning_allocates_on_the_kernels_device_and_not_on_the_default_one(ranks):
     assert all(ranks.run(4, plan_with_another_default_device))
+
+
+def files_of_a_step(world):
+    config, grid, files = parse_config(["--graph", "given"]), Grid(world), set()
+    with cut_finely():
+        learner = make_learner(grid, CASE.source(), config)
+        rehearse(learner, grid)
+    updater = Updater(learner.model, world, config.updates, 0)
+    train_step(learner, updater, grid.timer, 1, 0.01)
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+    try:
+        train_step(learner, updater, grid.timer, 2, 0.01)
+    finally:
+        sys.setprofile(None)
+    return sorted(str(file) for file in files if file.is_relative_to(Path(dgcn.__file__).parent))
+
+
+def test_a_reader_can_follow_the_default_step_through_25_files(ranks):
+    for files in ranks.run(4, files_of_a_step):
+        assert 10 < len(files) <= 25, files

@@ -223,7 +223,7 @@ def _train_embedded(world, argv, after):
         return arrived, counts
 
     with (
-        mock.patch.object(dgcn, "distribute", remembered),
+        mock.patch.object(stationary, "distribute", remembered),
         mock.patch.object(stationary, "make_model", make_model),
         mock.patch.object(tensor_file, "CHUNK_BYTES", CHUNK_BYTES),
         mock.patch.object(assembly, "exchange", bounded),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
-from dgcn.nn.conv.base import NormalisedLayer
+from dgcn.nn.layer import NormalisedLayer
 
 
 class APPNP(NormalisedLayer):

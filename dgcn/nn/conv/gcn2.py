@@ -11,7 +11,7 @@ from torch.nn import Parameter, init
 
 from dgcn.errors import UsageError
 from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
-from dgcn.nn.conv.base import NormalisedLayer
+from dgcn.nn.layer import NormalisedLayer
 
 
 class GCN2Conv(NormalisedLayer):

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn import Parameter, init
 
 from dgcn.graph import Graph, GraphView, view_of
-from dgcn.nn.conv.base import GraphLayer
+from dgcn.nn.layer import GraphLayer, reset_children
 from dgcn.nn.mlp import MLP
-from dgcn.nn.modules import reset_children
 
 
 class GINConv(GraphLayer):

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import Linear
 
 from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
-from dgcn.nn.conv.base import Channels, GraphLayer
-from dgcn.nn.modules import reset_children
+from dgcn.nn.layer import Channels, GraphLayer, reset_children
 
 
 class GraphConv(GraphLayer):

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import Linear, functional
 
 from dgcn.graph import Graph, GraphView, view_of
-from dgcn.nn.conv.base import Channels, GraphLayer
-from dgcn.nn.modules import apply_linear, reset_children
+from dgcn.nn.layer import Channels, GraphLayer, apply_linear, reset_children
 
 
 class SAGEConv(GraphLayer):

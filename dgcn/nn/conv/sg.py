@@ -11,8 +11,7 @@ from torch.nn import Linear
 
 from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
 from dgcn.kernels import Epilogue
-from dgcn.nn.conv.base import NormalisedLayer
-from dgcn.nn.modules import apply_linear, is_plain
+from dgcn.nn.layer import NormalisedLayer, apply_linear, is_plain
 from dgcn.summa import DenseStep, SparseStep
 
 

@@ -1,4 +1,4 @@
-"""What all graph layers share: PyG's common arguments, and the operator that gives PyG's result."""
+"""What all graph layers share: PyG's arguments and operators, and when a product may stand in for a module."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Linear, Module
+from torch.nn.modules.module import _has_any_global_hook
 
 from dgcn.errors import UsageError
 from dgcn.graph import GraphView
 from dgcn.kernels import Epilogue
-from dgcn.nn.modules import apply_linear, is_plain
 from dgcn.summa import DenseStep, MeanAggregation, Normalised, Operator, SparseStep, SumAggregation
 
 Channels = int | tuple[int, int]
@@ -103,3 +103,24 @@ class NormalisedLayer(GraphLayer):
 
 def _uses_weights(view: GraphView) -> bool:
     return view.weighted and view.graph.facts.weights == "given"
+
+
+def is_plain(module: Module, name: str = "Linear") -> bool:
+    """Whether calling the module would run the `forward` of torch's, PyG's or our class `name`, and nothing else."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    if any(hooks) or _has_any_global_hook() or "forward" in vars(module):
+        return False
+    return type(module).__name__ == name and type(module).__module__.startswith(("torch", "dgcn."))
+
+
+def apply_linear(lin: Any, x: Tensor, view: GraphView) -> Tensor:
+    return view.linear(x, lin.weight, lin.bias) if is_plain(lin) else lin(x.float()).to(x.dtype)
+
+
+def reset_children(module: Module) -> None:
+    for child in module.children():
+        reset = getattr(child, "reset_parameters", None)
+        if reset is None:
+            reset_children(child)
+        else:
+            reset()
