@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
+from dgcn._util.lock import Lock, LockHeldError
 from dgcn.errors import DataError
 from dgcn.partition.modes import OTHER_USERS, make_private
 from dgcn.partition.progress import Progress
@@ -43,21 +42,16 @@ def private_folder(section: str) -> Path:
     return root / section
 
 
-@contextmanager
-def locked(file: Path, progress: Progress) -> Iterator[None]:
-    """Waits for as long as another process holds the lock, which the system releases if that process dies."""
-    lock = FileLock(file)
-    with ExitStack() as stack:
+def locked(file: Path, progress: Progress) -> closing[Lock]:
+    """Waits for as long as another process holds the lock."""
+    try:
         try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(lock.acquire(timeout=5))
-            except Timeout:
-                progress.say(f"waiting for the process that holds {file}")
-                stack.enter_context(lock.acquire())
-        except (OSError, NotImplementedError) as error:
-            raise DataError(f"cannot take the lock {file} ({error}); DGCN_CACHE moves the cache") from None
-        yield
+            return closing(Lock(file, patience=5))
+        except LockHeldError as error:
+            progress.say(f"waiting for the process that holds {file} ({error})")
+            return closing(Lock(file, math.inf))
+    except OSError as error:
+        raise DataError(f"cannot take the lock {file} ({error}); DGCN_CACHE moves the cache") from None
 
 
 def _is_only_ours(root: Path) -> bool:

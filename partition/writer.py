@@ -7,14 +7,14 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from dgcn._util.files import read_json
+from dgcn._util.lock import Lock, LockHeldError
 from dgcn._util.outputs import doubt_about
 from dgcn.errors import DataError, UsageError
 from dgcn.partition.chunks import ArrayWriter
@@ -62,7 +62,7 @@ def writing_store(path: Path) -> Iterator[StoreWriter]:
     staging = path.with_name(f".{path.name}.partial")
     try:
         make_private(staging)
-        with FileLock(staging / "lock", timeout=0):
+        with closing(Lock(staging / "lock", patience=0)):
             new, old = staging / "new", staging / "old"
             try:
                 if old.exists() and not path.exists():
@@ -83,8 +83,8 @@ def writing_store(path: Path) -> Iterator[StoreWriter]:
                 with suppress(OSError):
                     new.chmod(0o700)  # It may have taken a read-only mode from the old store.
                 shutil.rmtree(staging, ignore_errors=True)
-    except Timeout:
-        raise UsageError(f"another process is writing {path}") from None
+    except LockHeldError as error:
+        raise UsageError(f"another process is writing {path} ({error})") from None
     except OSError as error:
         raise DataError(f"cannot write the store {path}: {error.strerror or error}") from None
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path, PurePath
 from typing import BinaryIO
 
 from dgcn._util.access import Access
 from dgcn._util.files import replacing_entry, write_error
-from dgcn.errors import DgcnError
-from dgcn.runs.lock import LOCK, lock_folder
+from dgcn._util.lock import Lock, LockHeldError
+from dgcn.errors import DgcnError, UsageError
 
+LOCK = ".lock"
 DAMAGED = ".damaged"
+PATIENCE = 3.0
+"""Seconds to wait for the lock, so that the rank of a job that was just killed can go."""
 
 
 class HeldFolder:
@@ -22,7 +25,11 @@ class HeldFolder:
 
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
         self._given = path
-        self._lock = lock_folder(path, warn)
+        unlocked = f"the file system of {path} has no locks, so nothing stops a second job from writing there"
+        try:
+            self._lock = Lock(path / LOCK, PATIENCE, follow_link=True, go_unlocked=lambda: warn(unlocked))
+        except LockHeldError as error:
+            raise UsageError(f"another job is writing to {path} ({error})") from None
         self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
 
     @property
@@ -35,7 +42,7 @@ class HeldFolder:
         return self._given
 
     def require_held(self) -> None:
-        if not self.has(LOCK, self._lock):
+        if not self.has(LOCK, self._lock.file):
             cause = f"{self._given} or its {LOCK} was removed during the run"
             raise DgcnError(f"{cause}, so this job stops: the folder may be another job's by now")
 
@@ -101,7 +108,7 @@ class HeldFolder:
         return aside
 
     def close(self, *, remove_if_empty: bool) -> None:
-        with self._lock, suppress(OSError, DgcnError):
+        with closing(self._lock), suppress(OSError, DgcnError):
             if remove_if_empty and os.listdir(self._descriptor) == [LOCK]:
                 self.remove(LOCK)
                 self._lock.close()  # NFS keeps a removed file in its folder for as long as it is open

@@ -8,8 +8,9 @@ from unittest import mock
 
 import pytest
 
+from dgcn._util import lock
 from dgcn.comm import LocalCommunicator
-from dgcn.runs import lock
+from dgcn.runs import held_folder
 from dgcn.runs.record import FORMAT_VERSION, SEEN
 from tests.support.commands import read_metrics, train_on
 from tests.support.graphs import Case
@@ -74,7 +75,7 @@ def test_a_second_job_is_turned_away_while_the_first_runs(ranks, usual, tmp_path
 
 
 def _attempt_without_waiting(world, argv):
-    with mock.patch.object(lock, "PATIENCE", 0):
+    with mock.patch.object(held_folder, "PATIENCE", 0):
         return attempt_here(world, argv, {}).error
 
 
