@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from dgcn.comm import gather_json, together
+from dgcn.comm import gather_json, require_same, together
 from dgcn.errors import DataError, UsageError
 from dgcn.graph.graph import Graph
 from dgcn.graph.vertices import check_kind
 from dgcn.grid import Grid
-from dgcn.launch import LaunchOptions, connect, require_same
+from dgcn.launch import LaunchOptions, connect
 from dgcn.layout import GridShape
 from dgcn.nn.convert import convert
 from dgcn.nn.objective import ClassWeights, Objective, rarer_class, with_total

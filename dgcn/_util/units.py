@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 BYTE_KINDS = ("adjacency", "activations", "gradients")
 
 
@@ -16,6 +18,12 @@ def readable_memory(size: float) -> str:
 
 def readable_seconds(seconds: float) -> str:
     return f"{_rounded(seconds * 1000)} ms" if seconds < 0.9995 else f"{_rounded(seconds)} s"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    listed = sorted(ranks)
+    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
+    return f"rank{'s' if len(listed) > 1 else ''} {', '.join(map(str, listed[:8]))}{more}"
 
 
 def printable(text: str) -> str:

@@ -1,7 +1,7 @@
 """The only door to the wire: asynchronous collectives that count their bytes."""
 
 from dgcn.comm.base import Communicator, Done, Kind, Reduction, Traffic, Work, bytes_of
-from dgcn.comm.control import gather_json, together
+from dgcn.comm.control import all_equal, gather_json, require_same, together
 from dgcn.comm.local import LocalCommunicator
 from dgcn.comm.uneven import exchange, exchange_bytes
 
@@ -13,9 +13,11 @@ __all__ = [
     "Reduction",
     "Traffic",
     "Work",
+    "all_equal",
     "bytes_of",
     "exchange",
     "exchange_bytes",
     "gather_json",
+    "require_same",
     "together",
 ]

@@ -13,11 +13,10 @@ import psutil
 import torch
 
 import dgcn
-from dgcn._util.units import readable_bytes, readable_seconds
+from dgcn._util.units import name_ranks, readable_bytes, readable_seconds
 from dgcn.comm import Communicator, gather_json
 from dgcn.doctor.links import Speed, measure, measure_link, partners
 from dgcn.kernels import make_kernel
-from dgcn.launch.meeting import name_ranks
 from dgcn.launch.threads import usable_cores
 
 

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dgcn.comm import together
+from dgcn.comm import require_same, together
 from dgcn.errors import DataError, UsageError
 from dgcn.graph.graph import Form, Graph
 from dgcn.graph.vertices import check_split
 from dgcn.grid import Grid
-from dgcn.launch import require_same
 from dgcn.partition import from_arrays
 from dgcn.partition.source import Task
 

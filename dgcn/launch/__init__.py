@@ -1,7 +1,7 @@
 """From a launcher's processes to a connected world, and back out again. Importing this does not import torch."""
 
-from dgcn.launch.agreement import outside_timeout, require_same
 from dgcn.launch.command import Parser, fail_early, run_command
+from dgcn.launch.long_task import outside_timeout
 from dgcn.launch.options import LaunchOptions, add_launch_arguments
 from dgcn.launch.signals import StopSignals
 from dgcn.launch.world import connect
@@ -14,6 +14,5 @@ __all__ = [
     "connect",
     "fail_early",
     "outside_timeout",
-    "require_same",
     "run_command",
 ]

@@ -19,9 +19,10 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from dgcn._util.units import name_ranks
 from dgcn.errors import CommunicationError
 from dgcn.launch.failure import Failure
-from dgcn.launch.meeting import Link, name_ranks
+from dgcn.launch.meeting import Link
 
 _CAUSE_WAIT = 1.0
 """Seconds that a symptom waits for its cause to be reported."""

@@ -7,10 +7,11 @@ import os
 import selectors
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from dgcn._util.units import name_ranks
 from dgcn.errors import CommunicationError, UsageError
 from dgcn.launch import addresses
 from dgcn.launch.discovery import Placement
@@ -41,12 +42,6 @@ def meet(placement: Placement, venue: Venue, timeout: float) -> Iterator[Link]:
     else:
         with venue.listener:
             yield from _admit(placement, venue, venue.listener, timeout)
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    listed = sorted(ranks)
-    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
-    return f"rank{'s' if len(listed) > 1 else ''} {', '.join(map(str, listed[:8]))}{more}"
 
 
 def _hello(placement: Placement, token: str) -> bytes:

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dgcn.comm import all_equal
 from dgcn.errors import DataError, UsageError
 from dgcn.reducers.buckets import plan_buckets
 from dgcn.reducers.compressor import require
 from dgcn.reducers.dense import Dense
 from dgcn.reducers.header import Header, decode_header, encode_flags, encode_header
 from dgcn.reducers.reducer import Reducer
-from dgcn.reducers.replicas import all_equal, broadcast_from_first, compare_replicas
+from dgcn.reducers.replicas import broadcast_from_first, compare_replicas
 from dgcn.reducers.saving import detached, json_tensor, own_state, read_json
 from dgcn.reducers.step import Step, check_gradient
 

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dgcn.comm import Communicator, gather_json
+from dgcn.comm import Communicator, gather_json, require_same
 from dgcn.errors import CommunicationError, UsageError
 from dgcn.reducers import saving
 from dgcn.reducers.buckets import plan_buckets
 from dgcn.reducers.compressor import Compressor, require
 from dgcn.reducers.groups import communicator_for
 from dgcn.reducers.memory import MOMENTUM, RESIDUAL, CorrectedMomentum, MomentumCorrected, State, memory_for
-from dgcn.reducers.replicas import require_agreement
 from dgcn.reducers.spec import build_compressor
 from dgcn.reducers.statistics import Statistics
 from dgcn.reducers.step import Step, check_gradient
@@ -243,9 +242,9 @@ class Reducer:
         options = {key: value for key, value in vars(self.compressor).items() if _is_option(value)}
         settings = ("name", "average", "seed", "warmup", "pack_bytes", "bucket_bytes", "max_in_flight")
         described = {**{key: getattr(self, key) for key in settings}, **options, **more}
-        facts = {f"the reducer's {key}": repr(value) for key, value in described.items()}
+        facts = {f"the reducer's {key}": value for key, value in described.items()}
         facts.update((f"tensor {name!r}", f"{dtype}{list(shape)}") for name, shape, dtype in layout)
-        require_agreement(self.group, facts)
+        require_same(self.group, "reducers or gradients", facts)
 
     def state_of(self, name: str, like: Tensor) -> State:
         state = self.states.get(name)

@@ -3,47 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from dgcn.comm import Communicator, gather_json
+from dgcn.comm import Communicator, all_equal, gather_json
 from dgcn.errors import DgcnError, UsageError
 from dgcn.reducers.wire import as_bytes
 
 _ROUNDING = 1e-2
 """Of a tensor's norm. The sums of two random initialisations are about one norm apart."""
-
-
-def all_equal(group: Communicator, value: Any) -> bool:
-    if group.size == 1:
-        return True
-    digest = hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=7).digest()
-    digests = torch.empty(group.size, dtype=torch.int64, device=group.device)
-    own = torch.tensor([int.from_bytes(digest, "little")], device=group.device)
-    group.all_gather(digests, own, kind="control").wait()
-    return bool((digests == own).all())
-
-
-def _differences(group: Communicator, facts: Mapping[str, str]) -> list[tuple[str, int, str, str]]:
-    """Each (key, rank, rank 0's value, that rank's value) that differs."""
-    if all_equal(group, facts):
-        return []
-    first, *others = gather_json(group, facts)
-    return [
-        (key, rank, first.get(key, "absent"), theirs.get(key, "absent"))
-        for rank, theirs in enumerate(others, 1)
-        for key in {**first, **theirs}
-        if first.get(key) != theirs.get(key)
-    ]
-
-
-def require_agreement(group: Communicator, facts: Mapping[str, str]) -> None:
-    for key, rank, ours, theirs in _differences(group, facts):
-        raise UsageError(f"the ranks disagree: {key} is {ours} on rank 0 but {theirs} on rank {rank}")
 
 
 def compare_replicas(group: Communicator, tensors: Mapping[str, Tensor], tolerance: float) -> None:
@@ -54,9 +24,10 @@ def compare_replicas(group: Communicator, tensors: Mapping[str, Tensor], toleran
         name: hashlib.blake2b(as_bytes(tensor.detach()).cpu().numpy().data, digest_size=16).hexdigest()
         for name, tensor in tensors.items()
     }
-    differing = {name for name, *_ in _differences(group, checksums)}
-    if not differing:
+    if all_equal(group, checksums):
         return
+    first, *others = gather_json(group, checksums)
+    differing = {name for theirs in others for name, _ in first.items() ^ theirs.items()}
     own = [name for name, tensor in tensors.items() if name in differing and _is_apart(group, tensor, tolerance)]
     for rank, names in enumerate(gather_json(group, own)):
         if names:

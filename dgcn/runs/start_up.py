@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dgcn.comm import Communicator
-from dgcn.launch import outside_timeout, require_same
+from dgcn.comm import Communicator, require_same
+from dgcn.launch import outside_timeout
 from dgcn.partition.identity import identity_of
 from dgcn.partition.store import Store
 from dgcn.runs.console import Console

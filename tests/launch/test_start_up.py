@@ -9,10 +9,11 @@ from dataclasses import replace
 
 import pytest
 
+from dgcn.comm import require_same
 from dgcn.doctor.examination import Chart, warnings
 from dgcn.doctor.links import partners
 from dgcn.errors import CommunicationError, DataError, UsageError
-from dgcn.launch import StopSignals, outside_timeout, require_same
+from dgcn.launch import StopSignals, outside_timeout
 from dgcn.launch.discovery import Placement
 from dgcn.launch.lifeline import Lifeline
 from dgcn.launch.meeting import Link, meet
