@@ -40,11 +40,11 @@ def require_same(world: Communicator, what: str, values: Mapping[str, Any]) -> N
     everyone = gather_json(world, encoded)
     first, other = everyone[0], next(theirs for theirs in everyone if theirs != everyone[0])
     key = next(key for key in first | other if first.get(key) != other.get(key))
-    sides = [
-        f"{value[:100] if value else 'missing'} on "
-        + name_ranks(rank for rank, theirs in enumerate(everyone) if theirs.get(key) == value)
-        for value in (first.get(key), other.get(key))
-    ]
+    seen = [theirs.get(key, "missing") for theirs in everyone]
+    pair = first.get(key, "missing"), other.get(key, "missing")
+    alike = next((at for at, (a, b) in enumerate(zip(*pair, strict=False)) if a != b), 0)
+    ranks = {value: name_ranks(rank for rank, own in enumerate(seen) if own == value) for value in pair}
+    sides = [f"{value[max(0, alike - 80) :][:100]} on {ranks[value]}" for value in pair]  # the part that differs
     raise UsageError(f"the ranks have different {what}: {key} is {sides[0]}, but {sides[1]}")
 
 

@@ -19,7 +19,7 @@ from dgcn.comm.local import LocalCommunicator
 from dgcn.errors import CommunicationError, UsageError, is_out_of_memory
 
 _NCCL_GRACE_SECONDS = 5.0
-"""NCCL's watchdog aborts the process, so it fires only after the lifeline has had time to name a silent rank."""
+"""NCCL's watchdog aborts the process, so it fires only after the heartbeat has had time to name a silent rank."""
 
 
 @dataclass(frozen=True)

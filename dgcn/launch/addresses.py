@@ -19,11 +19,6 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def plain(address: str) -> str:
-    """An IPv4 address as itself, even where a dual-stack socket reports it as IPv6."""
-    return address.removeprefix("::ffff:")
-
-
 def resolve(host: str) -> list[str]:
     """IPv4 addresses first; none for an unknown name."""
     try:
@@ -70,17 +65,11 @@ def own_addresses() -> list[str]:
     return [*sorted(mine, key=lambda address: (":" in address, address not in named))[:12], LOOPBACK]
 
 
-def listen_at(address: str, port: int = 0) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
-
-
-def listen(one_host: bool, port: int = 0) -> socket.socket:
-    if one_host:
-        return listen_at(LOOPBACK, port)
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
+def listen(address: str, port: int = 0) -> socket.socket:
+    """An empty `address` stands for every interface, over IPv6 too where the host has it."""
+    both = not address and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
 
 
 def first_node(node_list: str) -> str:

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from dgcn.errors import DgcnError, UsageError
 from dgcn.launch.discovery import Placement, discover
 from dgcn.launch.failure import Failure, describe, show
-from dgcn.launch.lifeline import Lifeline
+from dgcn.launch.heartbeat import Heartbeat
 from dgcn.launch.local_rank import LocalRank, leave
 from dgcn.launch.options import LaunchOptions
 from dgcn.launch.signals import STOP_SIGNALS, StopSignals
 from dgcn.launch.supervisor import supervise
-from dgcn.launch.world import build_world, gather_ranks
+from dgcn.launch.world import build_world, join_ranks
 
 if TYPE_CHECKING:
     from dgcn.comm import Communicator
@@ -39,7 +39,7 @@ def run_command(module: str, argv: Sequence[str], options: LaunchOptions, body: 
     # SIGUSR1 only asks for a checkpoint, so it waits here until the body's own StopSignals inherits it.
     with StopSignals(interrupting=(signal.SIGTERM, signal.SIGHUP, signal.SIGINT)):
         if local := LocalRank.from_environment():
-            return _run_local_rank(local, options, body)
+            return _run_rank(local.placement, options, body, local)
         try:
             placement = discover()
         except DgcnError as error:
@@ -48,9 +48,8 @@ def run_command(module: str, argv: Sequence[str], options: LaunchOptions, body: 
             return fail_early(f"{placement.launcher} has started {placement.size} ranks already; leave out --nproc")
         if options.nproc in (None, 1):
             return _run_rank(placement, options, body)
-        return supervise(
-            [sys.executable, "-m", module, *argv], options, lambda rank: _run_local_rank(rank, options, body)
-        )
+        command = [sys.executable, "-m", module, *argv]
+        return supervise(command, options, lambda local: _run_rank(local.placement, options, body, local))
 
 
 def fail_early(message: str) -> int:
@@ -60,13 +59,13 @@ def fail_early(message: str) -> int:
         placement = discover()
     except DgcnError:
         return _show_alone(failure)
-    lifeline = Lifeline(placement.rank, LaunchOptions(timeout=1).startup_timeout, show)
+    heartbeat = Heartbeat(placement.rank, LaunchOptions(timeout=1).startup_timeout, show)
     try:
-        gather_ranks(placement, lifeline)  # the other ranks may have no such error, and must not wait for this one
+        join_ranks(placement, heartbeat)  # the other ranks may have no such error, and must not wait for this one
     except (DgcnError, OSError, KeyboardInterrupt):
-        if not lifeline.links:
+        if not heartbeat.links:
             return _show_alone(failure, speak=placement.rank == 0)
-    status = lifeline.fail(failure).status
+    status = heartbeat.fail(failure).status
     if placement.size > 1:
         leave(status)
     return status
@@ -85,37 +84,33 @@ class Parser(argparse.ArgumentParser):
         super().print_help(file)
 
 
-def _run_local_rank(local: LocalRank, options: LaunchOptions, body: Body) -> int:
-    status = _run_rank(local.placement, options, body, local)
-    local.report_finished()
-    return status
-
-
 def _run_rank(placement: Placement, options: LaunchOptions, body: Body, local: LocalRank | None = None) -> int:
-    lifeline = Lifeline(placement.rank, options.startup_timeout, local.report if local else show)
+    heartbeat = Heartbeat(placement.rank, options.startup_timeout, local.report if local else show)
     if placement.size > 1:
-        lifeline.on_verdict = _leave_soon
+        heartbeat.on_verdict = _leave_soon
     try:
         if local:
             local.follow_supervisor()
-        gather_ranks(placement, lifeline, local.venue() if local else None)
-        world = build_world(placement, options, lifeline)
-        lifeline.phase, lifeline.patience = lambda: world.traffic.phase, options.timeout
+        join_ranks(placement, heartbeat, local.rendezvous() if local else None)
+        world = build_world(placement, options, heartbeat)
+        heartbeat.phase, heartbeat.timeout = lambda: world.traffic.phase, options.timeout
         status = body(world)
-        lifeline.part()
+        heartbeat.finish()
         world.close()
+        if local:
+            local.report(None)
         return status
     except BaseException as error:
         if placement.size == 1:
             if isinstance(error, SystemExit):
                 raise
-            return _show_alone(describe(error, phase=lifeline.phase()))
+            return _show_alone(describe(error, phase=heartbeat.phase()))
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)  # launchers answer the first exit with SIGTERM
-        failure = describe(error, f"rank {placement.rank}", lifeline.phase())
-        if not lifeline.links and not local:
+        failure = describe(error, f"rank {placement.rank}", heartbeat.phase())
+        if not heartbeat.links and not local:
             return _show_alone(failure, speak=placement.rank == 0 or failure.kind == "symptom")
-        verdict = lifeline.fail(failure)
+        verdict = heartbeat.fail(failure)
         if verdict.kind != "cause" and placement.rank > 1 and not local:
             time.sleep(0.5)  # rank 1 may be speaking for a lost rank 0, and our exit would get it killed
         leave(verdict.status)
@@ -128,7 +123,7 @@ def _leave_soon(verdict: Failure) -> None:
 
 
 def _show_alone(failure: Failure, speak: bool = True) -> int:
-    """For ranks that could not meet. They all have the same reason, so the quiet ones give rank 0 time to speak."""
+    """For ranks that could not connect. They all have the same reason, so the quiet ones give rank 0 time to speak."""
     if speak:
         show(failure)
     elif failure.status < 128:

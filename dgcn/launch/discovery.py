@@ -12,6 +12,7 @@ from dgcn.errors import UsageError
 from dgcn.launch.mpi_runtime import start_mpi
 
 Launcher = Literal["python", "nproc", "process group", "torchrun", "mpirun", "srun"]
+MPI_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK")
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
@@ -35,13 +36,12 @@ def discover(environment: Mapping[str, str] = os.environ) -> Placement:
         prefix = "OMPI_COMM_WORLD"
         return _read(environment, "mpirun", f"{prefix}_RANK", f"{prefix}_SIZE", f"{prefix}_LOCAL_SIZE")
     # sbatch sets SLURM_PROCID as well, for a process that is alone; srun --mpi=pmi2 sets PMI_RANK as well.
-    in_step = "SLURM_STEP_NUM_TASKS" in environment and "MPI_LOCALRANKID" not in environment
-    if in_step:
+    if "SLURM_STEP_NUM_TASKS" in environment and "MPI_LOCALRANKID" not in environment:
         placement = _read(environment, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
         return Placement("srun", placement.rank, placement.size, environment.get("SLURM_STEP_NUM_NODES") == "1")
     if "PMI_RANK" in environment and "PMI_SIZE" in environment:
         return _read(environment, "mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
-    if any(name in environment for name in ("PMI_ID", "PMI_RANK", "PMIX_RANK")):
+    if any(name in environment for name in MPI_RANK_VARIABLES):
         world = start_mpi(one_host=False)
         return Placement("mpirun", world.Get_rank(), world.Get_size(), one_host=False)
     return Placement()

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from dgcn.launch.discovery import Placement
 from dgcn.launch.failure import Failure
-from dgcn.launch.rendezvous import Invitation, Venue
+from dgcn.launch.rendezvous import Rendezvous, RootAddress
 from dgcn.launch.signals import STOP_SIGNALS
 
 VARIABLE = "DGCN_LOCAL_RANK"
@@ -24,9 +24,10 @@ VARIABLE = "DGCN_LOCAL_RANK"
 class LocalRank:
     rank: int
     size: int
-    invitation: str
+    root: str
+    """Rank 0's `RootAddress`, as JSON."""
     channel: int
-    """A socket's descriptor. The rank writes its last words there; the supervisor never writes."""
+    """A socket's descriptor. The rank reports there how it ended; the supervisor never writes."""
     listener: int | None
 
     @classmethod
@@ -38,9 +39,9 @@ class LocalRank:
     def placement(self) -> Placement:
         return Placement("nproc", self.rank, self.size)
 
-    def venue(self) -> Venue:
+    def rendezvous(self) -> Rendezvous:
         listener = None if self.listener is None else socket.socket(fileno=self.listener)
-        return Venue(lambda: Invitation.decode(self.invitation), listener)
+        return Rendezvous(lambda: RootAddress.decode(self.root), listener)
 
     def follow_supervisor(self) -> None:
         """Die when the supervisor does, and start taking the signals that it held back."""
@@ -54,15 +55,10 @@ class LocalRank:
         threading.Thread(target=watch, name="dgcn supervisor", daemon=True).start()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
-    def report(self, failure: Failure) -> None:
-        self._write(json.dumps(asdict(failure)))
-
-    def report_finished(self) -> None:
-        self._write("null")
-
-    def _write(self, line: str) -> None:
+    def report(self, failure: Failure | None) -> None:
+        """None stands for a normal end."""
         with suppress(OSError), open(self.channel, "w", closefd=False) as channel:
-            channel.write(line + "\n")
+            channel.write(json.dumps(failure and asdict(failure)) + "\n")
 
 
 def leave(status: int) -> NoReturn:

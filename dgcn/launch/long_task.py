@@ -23,7 +23,7 @@ _FINISH_SECONDS = 3.0
 
 
 def outside_timeout(world: Communicator, function: Callable[[], T]) -> T:
-    """Run a long `function`, which has no collectives, on every rank, while small collectives keep --timeout from firing.
+    """Run a long `function`, which has no collectives, on every rank; polling keeps --timeout from firing.
 
     An error on one rank is raised on all. A dead peer or a signal ends the wait, and the function's child processes.
     """

@@ -5,21 +5,16 @@ from __future__ import annotations
 import faulthandler
 import os
 import sys
-import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from dgcn.errors import CommunicationError, UsageError
+from dgcn.errors import UsageError
 from dgcn.launch.options import LaunchOptions
 
 _REMEDY = (
     "load the launcher's MPI module, point MPI4PY_LIBMPI at its libmpi, or rebuild with "
     "`MPICC=mpicc pip install --force-reinstall --no-binary mpi4py mpi4py`"
 )
-_LARGEST_MESSAGE = 1024
-"""Also the most that Open MPI's name service takes."""
 _STANDARD_ERROR = 2
 
 
@@ -70,46 +65,6 @@ def _mismatch(evidence: str) -> UsageError:
     vendor, version = _load_mpi().get_vendor()
     library = f"{vendor} {'.'.join(map(str, version))}"
     return UsageError(f"mpi4py uses {library}, which does not match the launcher ({evidence}); {_REMEDY}")
-
-
-@contextmanager
-def share_text(world: Any, text: str | None, one_host: bool, timeout: float) -> Iterator[Callable[[], str | None]]:
-    """While open, the other ranks can ask for rank 0's `text`, and get None until it has arrived.
-
-    Open MPI's messages hang between hosts if it picks a dead-end interface, such as a container bridge. Its name
-    service goes through mpirun instead, which has found a way already.
-    """
-    from mpi4py import MPI
-
-    if one_host or MPI.get_vendor()[0] != "Open MPI":
-        received = _broadcast_text(world, text or "", timeout)
-        yield lambda: received
-        return
-    service = f"dgcn-{os.environ.get('PMIX_NAMESPACE', '')}"
-
-    def look_up() -> str | None:
-        try:
-            return text or MPI.Lookup_name(service)
-        except MPI.Exception:
-            return None
-
-    if text:
-        MPI.Publish_name(service, text)
-    yield look_up
-    if text:
-        MPI.Unpublish_name(service, text)
-
-
-def _broadcast_text(world: Any, text: str, timeout: float) -> str:
-    """Rank 0's text. MPI's blocking calls would ignore deadlines and signals."""
-    buffer = bytearray(text.encode().ljust(_LARGEST_MESSAGE))
-    request = world.Ibcast(buffer, root=0)
-    deadline = time.monotonic() + timeout
-    while not request.Test():
-        if time.monotonic() > deadline:
-            raise CommunicationError(f"timed out after {timeout:g} s during start-up, waiting for rank 0 over MPI")
-        time.sleep(0.001)
-    return buffer.decode().rstrip()
 
 
 def _aborting(hook: Any) -> Any:

@@ -7,16 +7,16 @@ import json
 import os
 import secrets
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from dgcn.errors import CommunicationError, UsageError
 from dgcn.launch import addresses
 from dgcn.launch.discovery import Placement
-from dgcn.launch.mpi_runtime import share_text, start_matching_mpi
+from dgcn.launch.mpi_runtime import start_matching_mpi
 
 Endpoint = str | tuple[str, int]
 """A Unix socket's name, or an address and a port."""
@@ -25,137 +25,169 @@ _STORE_KEY = "dgcn/rank0"
 _SLURM_STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "SLURM_SRUN_COMM_PORT")
 _SLURM_PORTS = range(20000, 32000)  # below the ports that Linux hands out by itself
 _SLURM_ATTEMPTS = 4
+_LARGEST_MESSAGE = 1024
+"""Over MPI. Also the most that Open MPI's name service takes."""
 
 
-@dataclass(frozen=True)
-class Invitation:
+class RootAddress(NamedTuple):
+    """Where rank 0 may be listening. It travels as JSON."""
+
     token: str
     """Tells this job from another on the same port. It is no secret."""
     endpoints: list[Endpoint]
 
-    def encode(self) -> str:
-        return json.dumps([self.token, self.endpoints])
-
     @classmethod
-    def decode(cls, text: str | bytes) -> Invitation:
+    def decode(cls, text: str | bytes) -> RootAddress:
         token, endpoints = json.loads(text)
         return cls(token, [(address, port) for address, port in endpoints])
 
 
-@dataclass(frozen=True)
-class Venue:
-    """Rank 0 holds the listener. The others ask for the invitation again at each attempt: it may be late or stale."""
+class Rendezvous(NamedTuple):
+    """What a rank needs for the handshake."""
 
-    invitation: Callable[[], Invitation | None]
+    look_up: Callable[[], RootAddress | None]
+    """Called at each attempt to connect, since rank 0's address may arrive late, or be an earlier job's at first."""
     listener: socket.socket | None = None
-    advice: str = ""
+    """Rank 0's only."""
+    advice: str = addresses.INTERFACE_ADVICE
     """What to set when hosts cannot reach each other."""
 
 
-def invite(one_host: bool) -> tuple[socket.socket, Invitation]:
-    """Listen on a free port."""
-    reachable = [addresses.LOOPBACK] if one_host else addresses.own_addresses()
-    listener = addresses.listen(one_host)
-    return listener, invitation_to(listener, reachable)
-
-
-def invitation_to(listener: socket.socket, reachable: list[str]) -> Invitation:
+def listen_on_free_port(only_at: str = "") -> tuple[socket.socket, str]:
+    """A listener, by default on every interface, and its `RootAddress` as JSON."""
+    reachable = [only_at] if only_at else addresses.own_addresses()
+    listener = addresses.listen(only_at)
     port = listener.getsockname()[1]
-    return Invitation(secrets.token_hex(8), [(address, port) for address in reachable])
+    return listener, json.dumps(RootAddress(secrets.token_hex(8), [(address, port) for address in reachable]))
 
 
 @contextmanager
-def open_venue(placement: Placement, timeout: float) -> Iterator[Venue]:
-    if placement.launcher == "mpirun":
-        with _over_mpi(placement, timeout) as venue:
-            yield venue
-    elif placement.launcher == "srun":
+def open_rendezvous(placement: Placement, timeout: float) -> Iterator[Rendezvous]:
+    if placement.launcher == "srun":
         yield _from_slurm_step(placement)
     elif placement.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         yield _at_master_port(placement)
     else:
-        store = _existing_store(placement, timeout)
-        yield _through_store(placement, store)
-        if placement.rank == 0:
-            store.delete_key(_STORE_KEY)
+        # These launchers offer a way to publish an address, so any free port will do.
+        listener, address = listen_on_free_port(_interface(placement)) if placement.rank == 0 else (None, None)
+        publish = _publish_over_mpi if placement.launcher == "mpirun" else _publish_in_store
+        with publish(placement, address, timeout) as read:
+            yield Rendezvous(lambda: RootAddress.decode(text) if (text := read()) else None, listener)
 
 
-@contextmanager
-def _over_mpi(placement: Placement, timeout: float) -> Iterator[Venue]:
-    world = start_matching_mpi(placement.rank, placement.size, placement.one_host, timeout)
-    listener, mine = invite(placement.one_host) if placement.rank == 0 else (None, None)
-    with share_text(world, mine.encode() if mine else None, placement.one_host, timeout) as read:
-        yield Venue(lambda: Invitation.decode(text) if (text := read()) else None, listener, addresses.INTERFACE_ADVICE)
-
-
-def _from_slurm_step(placement: Placement) -> Venue:
-    """Tasks share nothing but the step's identity, so the meeting point is derived from it."""
+def _from_slurm_step(placement: Placement) -> Rendezvous:
+    """Tasks share nothing but the step's identity, so rank 0's address is derived from it."""
     token = _digest(*(os.environ.get(name, "") for name in _SLURM_STEP))
     if placement.one_host:
         name = f"\0dgcn-{token}"  # Linux's abstract namespace: no file to clean up, no port to collide
         listener = None
         if placement.rank == 0:
-            listener = socket.socket(socket.AF_UNIX)
-            listener.bind(name)
-            listener.listen(socket.SOMAXCONN)
-        return Venue(lambda: Invitation(token, [name]), listener)
+            listener = socket.create_server(name, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+        return Rendezvous(lambda: RootAddress(token, [name]), listener)
     ports = [_SLURM_PORTS[int(_digest(token, str(n)), 16) % len(_SLURM_PORTS)] for n in range(_SLURM_ATTEMPTS)]
     if "MASTER_PORT" in os.environ:
         ports = [_master_port()]
     advice = "set MASTER_ADDR to an address of the first node, and MASTER_PORT to a port that its firewall allows"
     if placement.rank == 0:
-        return Venue(lambda: Invitation(token, []), _listen_on_first_free(False, ports), advice)
+        return Rendezvous(lambda: RootAddress(token, []), _listen_on_first_free("", ports), advice)
     if "MASTER_ADDR" in os.environ:
         hosts = addresses.resolve(os.environ["MASTER_ADDR"])
     else:
         hosts = addresses.slurm_node_addresses(addresses.first_node(os.environ.get("SLURM_STEP_NODELIST", "")))
-    return Venue(lambda: Invitation(token, [(host, port) for port in ports for host in hosts]), None, advice)
+    return Rendezvous(lambda: RootAddress(token, [(host, port) for port in ports for host in hosts]), None, advice)
 
 
-def _at_master_port(placement: Placement) -> Venue:
+def _at_master_port(placement: Placement) -> Rendezvous:
     host, port = _master_address(), _master_port()
     token = _digest(str(port), os.environ.get("TORCHELASTIC_RUN_ID", ""))
 
-    def invitation() -> Invitation:
+    def look_up() -> RootAddress:
         hosts = [addresses.LOOPBACK] if placement.one_host else addresses.resolve(host)
-        return Invitation(token, [(address, port) for address in hosts])
+        return RootAddress(token, [(address, port) for address in hosts])
 
-    listener = _listen_on_first_free(placement.one_host, [port]) if placement.rank == 0 else None
-    return Venue(invitation, listener, "set MASTER_ADDR to an address of rank 0 that all hosts can reach")
+    listener = _listen_on_first_free(_interface(placement), [port]) if placement.rank == 0 else None
+    return Rendezvous(look_up, listener, "set MASTER_ADDR to an address of rank 0 that all hosts can reach")
 
 
-def _existing_store(placement: Placement, timeout: float) -> Any:
+@contextmanager
+def _publish_over_mpi(placement: Placement, text: str | None, timeout: float) -> Iterator[Callable[[], str | None]]:
+    """While open, the other ranks can ask for rank 0's `text`, and get None until it has arrived.
+
+    Open MPI's messages hang between hosts if it picks a dead-end interface, such as a container bridge. Its name
+    service goes through mpirun instead, which has found a way already.
+    """
+    world = start_matching_mpi(placement.rank, placement.size, placement.one_host, timeout)
+
+    from mpi4py import MPI
+
+    if placement.one_host or MPI.get_vendor()[0] != "Open MPI":
+        received = _broadcast_text(world, text or "", timeout)
+        yield lambda: received
+        return
+    service = f"dgcn-{os.environ.get('PMIX_NAMESPACE', '')}"
+
+    def look_up() -> str | None:
+        try:
+            return text or MPI.Lookup_name(service)
+        except MPI.Exception:
+            return None
+
+    if text:
+        MPI.Publish_name(service, text)
+    yield look_up
+    if text:
+        MPI.Unpublish_name(service, text)
+
+
+def _broadcast_text(world: Any, text: str, timeout: float) -> str:
+    """Rank 0's text. MPI's blocking calls would ignore deadlines and signals."""
+    buffer = bytearray(text.encode().ljust(_LARGEST_MESSAGE))
+    request = world.Ibcast(buffer, root=0)
+    deadline = time.monotonic() + timeout
+    while not request.Test():
+        if time.monotonic() > deadline:
+            raise CommunicationError(f"timed out after {timeout:g} s during start-up, waiting for rank 0 over MPI")
+        time.sleep(0.001)
+    return buffer.decode().rstrip()
+
+
+@contextmanager
+def _publish_in_store(placement: Placement, text: str | None, timeout: float) -> Iterator[Callable[[], str]]:
+    """As `_publish_over_mpi`, through the store of torchrun or of the script's process group."""
     import torch.distributed as dist
 
     if placement.launcher == "process group":
-        return dist.distributed_c10d._get_default_store()
-    host, port = _master_address(), _master_port()
+        store = dist.distributed_c10d._get_default_store()
+    else:
+        advice = "give torchrun an address that all hosts can reach, with --master-addr or --local-addr"
+        store = tcp_store(_master_address(), _master_port(), timeout, "torchrun", advice)
+    if text:
+        store.set(_STORE_KEY, text)
+    # compare_set is the one way to read that does not wait for the key.
+    yield lambda: store.compare_set(_STORE_KEY, "none", "none").decode().removeprefix("none")
+    if text:
+        store.delete_key(_STORE_KEY)
+
+
+def tcp_store(host: str, port: int, timeout: float, owner: str, advice: str, serve: socket.socket | None = None) -> Any:
+    """torch's store, at `owner`. Its server is given a listener, since its own would be open on every interface."""
+    import torch.distributed as dist
+
+    server: dict[str, Any] = {"is_master": True, "master_listen_fd": serve.detach()} if serve else {}
     try:
-        return dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))
+        return dist.TCPStore(host, port, timeout=timedelta(seconds=timeout), wait_for_workers=False, **server)
     except RuntimeError as error:
-        raise CommunicationError(
-            f"rank {placement.rank} cannot reach torchrun at {host}:{port}; give torchrun an address that all hosts "
-            "can reach, with --master-addr or --local-addr"
-        ) from error
+        raise CommunicationError(f"cannot reach {owner} at {host}:{port} during start-up; {advice}") from error
 
 
-def _through_store(placement: Placement, store: Any) -> Venue:
-    listener = None
-    if placement.rank == 0:
-        listener, invitation = invite(placement.one_host)
-        store.set(_STORE_KEY, invitation.encode())
-
-    def read() -> Invitation | None:
-        text = store.compare_set(_STORE_KEY, "none", "none")  # a read that does not wait for the key
-        return None if text == b"none" else Invitation.decode(text)
-
-    return Venue(read, listener, addresses.INTERFACE_ADVICE)
+def _interface(placement: Placement) -> str:
+    return addresses.LOOPBACK if placement.one_host else ""
 
 
-def _listen_on_first_free(one_host: bool, ports: list[int]) -> socket.socket:
+def _listen_on_first_free(address: str, ports: list[int]) -> socket.socket:
     for port in ports:
         with suppress(OSError):
-            return addresses.listen(one_host, port)
+            return addresses.listen(address, port)
     raise UsageError(f"rank 0 cannot listen on port {', '.join(map(str, ports))}; set MASTER_PORT to a free one")
 
 

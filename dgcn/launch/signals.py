@@ -5,19 +5,13 @@ from __future__ import annotations
 import signal
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _ECHO_SECONDS = 0.3
 """Wrappers such as `timeout` deliver one Ctrl-C twice: to the process and to its group."""
-
-
-def heeded_signals() -> list[signal.Signals]:
-    """nohup starts a program with SIGHUP ignored, which must stay so for it and for its children."""
-    hangup_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [number for number in STOP_SIGNALS if number != signal.SIGHUP or not hangup_ignored]
 
 
 class Stopped(KeyboardInterrupt):
@@ -32,12 +26,12 @@ class StopSignals:
     """While open, records the first request to stop in `received`, for the program to act on when it is safe.
 
     A second Ctrl-C raises `KeyboardInterrupt`, as do the signals in `interrupting`. A request that an enclosing
-    `StopSignals` has recorded is inherited.
+    `StopSignals` has recorded is inherited. `forward` is called with each request that does not raise.
     """
 
-    def __init__(self, interrupting: Collection[int] = ()) -> None:
+    def __init__(self, interrupting: Collection[int] = (), forward: Callable[[int], None] = lambda _: None) -> None:
         self.received = 0
-        self._interrupting = interrupting
+        self._interrupting, self._forward = interrupting, forward
         self._interrupted_at: float | None = None
         self._previous: dict[int, Any] = {}
 
@@ -49,7 +43,9 @@ class StopSignals:
     def __enter__(self) -> StopSignals:
         if threading.current_thread() is threading.main_thread():
             outer = self.innermost()
-            self._previous = {number: signal.signal(number, self.record) for number in heeded_signals()}
+            for number in STOP_SIGNALS:
+                if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # nohup's choice stands
+                    self._previous[number] = signal.signal(number, self.record)
             self.received = self.received or (outer.received if outer else 0)
         return self
 
@@ -70,3 +66,4 @@ class StopSignals:
         if number in self._interrupting:
             self._interrupting = ()
             raise Stopped(number)
+        self._forward(number)

@@ -13,15 +13,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 
+from dgcn.launch.addresses import LOOPBACK
 from dgcn.launch.discovery import Placement
 from dgcn.launch.failure import Failure, describe, show
 from dgcn.launch.local_rank import VARIABLE, LocalRank, leave
 from dgcn.launch.options import LaunchOptions
-from dgcn.launch.rendezvous import invite
-from dgcn.launch.signals import STOP_SIGNALS, StopSignals, heeded_signals
+from dgcn.launch.rendezvous import listen_on_free_port
+from dgcn.launch.signals import STOP_SIGNALS, StopSignals
 from dgcn.launch.threads import POOL_VARIABLES, cpu_budget, share_threads
 
 _GRACE_SECONDS = 2.0
@@ -34,13 +35,13 @@ class _Child:
     pid: int
     """Also its process group, which holds whatever the rank starts."""
     channel: socket.socket
-    words: bytearray = field(default_factory=bytearray)
+    received: bytearray = field(default_factory=bytearray)
     status: int | None = None
     """Negative for a signal."""
 
     def reports(self) -> list[Failure | None]:
         """None stands for a normal end."""
-        lines = self.words.split(b"\n")[:-1]
+        lines = self.received.split(b"\n")[:-1]
         return [None if fields is None else Failure(**fields) for fields in map(json.loads, lines)]
 
     def failed(self) -> bool:
@@ -61,7 +62,7 @@ def supervise(command: list[str], options: LaunchOptions, run_rank: Callable[[Lo
     children: list[_Child] = []
     try:
         _start(children, command, options, run_rank)
-        with StopSignals() as signals, _forwarding(children, signals):
+        with _forwarding_signals(children):
             _wait(children)
         failure = _first_cause(children)
     except (OSError, MemoryError, KeyboardInterrupt) as error:
@@ -95,11 +96,11 @@ def _start(
     sys.stdout.flush()
     sys.stderr.flush()
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until each process has its handlers
-    listener, invitation = invite(one_host=True)
+    listener, root = listen_on_free_port(LOOPBACK)
     for rank in range(size):
         ours, theirs = socket.socketpair()
         with listener, theirs:
-            local = LocalRank(rank, size, invitation.encode(), theirs.fileno(), None if rank else listener.fileno())
+            local = LocalRank(rank, size, root, theirs.fileno(), None if rank else listener.fileno())
             inherited = [ours, *(child.channel for child in children)]
             pid = _fork(local, run_rank, inherited) if forking else _spawn(local, command, pools)
         children.append(_Child(rank, pid, ours))
@@ -127,34 +128,25 @@ def _spawn(local: LocalRank, command: list[str], pools: dict[str, str]) -> int:
 
 
 @contextmanager
-def _forwarding(children: list[_Child], signals: StopSignals) -> Iterator[None]:
+def _forwarding_signals(children: list[_Child]) -> Iterator[None]:
     """The ranks are in process groups of their own, so a terminal's signals reach them once, through us."""
 
     def send(number: int) -> None:
         for child in children:
             child.send(number)
 
-    def forward(number: int, frame: object) -> None:
-        signals.record(number)
-        send(number)
-
     def suspend(number: int, frame: object) -> None:
         send(signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)
         send(signal.SIGCONT)
 
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        previous = {number: signal.signal(number, forward) for number in heeded_signals()}
-        previous[signal.SIGTSTP] = signal.signal(signal.SIGTSTP, suspend)
-    try:
+    with StopSignals(forward=send) as signals, ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            restore.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, suspend))
         if signals.received:
             send(signals.received)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _wait(children: list[_Child]) -> None:
@@ -183,7 +175,7 @@ def _read(child: _Child) -> bool:
     """Take what the rank has written; false once it has closed the channel."""
     try:
         while part := child.channel.recv(65536):
-            child.words += part
+            child.received += part
     except BlockingIOError:
         return True
     return False

@@ -159,9 +159,9 @@ class Site:
 
     def launch_each(self, arguments_by_rank, job=None, **variables):
         job = job or self.job()
-        meeting = {"WORLD_SIZE": len(arguments_by_rank), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        rendezvous = {"WORLD_SIZE": len(arguments_by_rank), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         for rank, arguments in enumerate(arguments_by_rank):
-            job.start(sys.executable, *arguments, RANK=rank, **meeting, **variables)
+            job.start(sys.executable, *arguments, RANK=rank, **rendezvous, **variables)
         return job
 
     def train(self, launcher, *flags, module="dgcn.train", **options):

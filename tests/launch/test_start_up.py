@@ -1,4 +1,4 @@
-"""Meeting, agreeing and being asked to stop, on threads and on the pool's ranks."""
+"""The handshake, agreeing and being asked to stop, on threads and on the pool's ranks."""
 
 import os
 import signal
@@ -15,28 +15,29 @@ from dgcn.doctor.links import partners
 from dgcn.errors import CommunicationError, DataError, UsageError
 from dgcn.launch import StopSignals, outside_timeout
 from dgcn.launch.discovery import Placement
-from dgcn.launch.lifeline import Lifeline
-from dgcn.launch.meeting import Link, meet
-from dgcn.launch.rendezvous import Venue, invite
+from dgcn.launch.handshake import Link, handshake
+from dgcn.launch.heartbeat import Heartbeat
+from dgcn.launch.rendezvous import Rendezvous, RootAddress, listen_on_free_port
 
 
-def hold_meeting(callers, *, size, timeout=30, one_host=True):
+def shake_hands(callers, *, size, timeout=30, one_host=True):
     """The ranks that rank 0 admits, of `callers` given as (rank, size)."""
-    listener, invitation = invite(one_host=True)
-    guest, host = Venue(lambda: invitation), Venue(lambda: invitation, listener, "set THIS")
-    with ThreadPoolExecutor() as pool, socket.create_connection(invitation.endpoints[0]):  # a caller that stays silent
+    listener, text = listen_on_free_port("127.0.0.1")
+    root = RootAddress.decode(text)
+    guest, host = Rendezvous(lambda: root), Rendezvous(lambda: root, listener, "set THIS")
+    with ThreadPoolExecutor() as pool, socket.create_connection(root.endpoints[0]):  # a caller that stays silent
         for rank, their_size in callers:
-            pool.submit(list, meet(Placement("srun", rank, their_size), guest, timeout))
-        return sorted(link.rank for link in meet(Placement("srun", 0, size, one_host), host, timeout))
+            pool.submit(list, handshake(Placement("srun", rank, their_size), guest, timeout))
+        return sorted(link.rank for link in handshake(Placement("srun", 0, size, one_host), host, timeout))
 
 
 def test_a_silent_caller_holds_no_rank_up():
-    assert hold_meeting([(2, 3), (1, 3)], size=3) == [1, 2]
+    assert shake_hands([(2, 3), (1, 3)], size=3) == [1, 2]
 
 
 def test_missing_ranks_are_named_with_what_to_set():
     with pytest.raises(CommunicationError, match=r"ranks 1, 2 did not join within 0.1 s.*set THIS"):
-        hold_meeting([], size=3, timeout=0.1, one_host=False)
+        shake_hands([], size=3, timeout=0.1, one_host=False)
 
 
 @pytest.mark.parametrize(
@@ -44,16 +45,16 @@ def test_missing_ranks_are_named_with_what_to_set():
 )
 def test_ranks_that_do_not_fit_are_refused(callers, complaint):
     with pytest.raises(UsageError, match=complaint):
-        hold_meeting(callers, size=3)
+        shake_hands(callers, size=3)
 
 
 def test_waiting_for_a_living_rank_has_a_deadline():
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        lifeline = Lifeline(0, 0.1, show=print)
-        lifeline.add(Link(1, "rank 1", ours))
+        heartbeat = Heartbeat(0, 0.1, show=print)
+        heartbeat.add(Link(1, "rank 1", ours))
         with pytest.raises(CommunicationError, match="during start-up, waiting for rank 1"):
-            lifeline.part()
+            heartbeat.finish()
 
 
 def slow_on_one_rank(world):
@@ -88,6 +89,15 @@ def disagreeing(world):
 def test_a_difference_is_named_on_every_rank(ranks):
     message = "the ranks have different arguments: --seed is missing on ranks 0, 1, but 3 on rank 2"
     assert ranks.run(3, disagreeing) == [message] * 3
+
+
+def differing_late(world):
+    with pytest.raises(UsageError, match=r"98, 99, 0\] on rank 0, but .*98, 99, 1\] on rank 1$"):
+        require_same(world, "data", {"sizes": [*range(100), world.rank]})
+
+
+def test_of_long_values_the_part_that_differs_is_shown(ranks):
+    ranks.run(2, differing_late)
 
 
 def test_the_first_signal_is_kept_and_a_second_ctrl_c_interrupts():

@@ -192,7 +192,7 @@ def test_reduce_takes_none_for_zeros_and_names_a_disagreement(world):
         UsageError, match=r"""tensor 'x' is "torch.float32\[1\]" on rank 0, but "torch.float32\[2\]" on rank 1"""
     ):
         reducer.reduce({"x": torch.ones(world.rank + 1)})
-    with pytest.raises(UsageError, match="missing on ranks? 1"):
+    with pytest.raises(UsageError, match=r"missing on ranks? 1"):
         reducer.reduce({} if world.rank else {"x": torch.ones(1)})
     with pytest.raises(UsageError, match="bits is 4 on rank 0, but 5 on rank 1"):
         reduce_one(f"qsgd:bits={4 + world.rank}", world, torch.ones(3))

@@ -1,4 +1,4 @@
-"""Connecting every rank to rank 0. Rank 0 speaks first, so that nothing is ever sent to a stranger's port."""
+"""Connecting every rank to rank 0, the root. Rank 0 speaks first, so that nothing is ever sent to a stranger's port."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dgcn._util.units import name_ranks
 from dgcn.errors import CommunicationError, UsageError
 from dgcn.launch import addresses
 from dgcn.launch.discovery import Placement
-from dgcn.launch.rendezvous import Endpoint, Venue
+from dgcn.launch.rendezvous import Endpoint, Rendezvous
 
 _HELLO_BYTES = 512
 
@@ -27,21 +27,39 @@ class Link:
     name: str
     socket: socket.socket
 
-    def ends(self) -> tuple[str, str] | None:
-        """Our address and the peer's, if they are on different hosts."""
+    def outward_address(self) -> str | None:
+        """This end's address, if the other end is on another host."""
         if self.socket.family == socket.AF_UNIX:
             return None
-        ours, theirs = addresses.plain(self.socket.getsockname()[0]), addresses.plain(self.socket.getpeername()[0])
-        return None if ours == theirs or addresses.is_loopback(theirs) else (ours, theirs)
+        ends = self.socket.getsockname(), self.socket.getpeername()
+        ours, theirs = (end[0].removeprefix("::ffff:") for end in ends)  # IPv4 in IPv6's form
+        return None if ours == theirs or addresses.is_loopback(theirs) else ours
 
 
-def meet(placement: Placement, venue: Venue, timeout: float) -> Iterator[Link]:
+def handshake(placement: Placement, rendezvous: Rendezvous, timeout: float) -> Iterator[Link]:
     """Rank 0's links to all the others as they arrive, or another rank's one link to rank 0."""
-    if venue.listener is None:
-        yield _join(placement, venue, timeout)
-    else:
-        with venue.listener:
-            yield from _admit(placement, venue, venue.listener, timeout)
+    if rendezvous.listener is None:
+        yield _connect_to_root(placement, rendezvous, timeout)
+        return
+    root = rendezvous.look_up()
+    assert root is not None
+    missing = set(range(1, placement.size))
+    with rendezvous.listener as listener:
+        for connection, hello in _greet_all(listener, _hello(placement, root.token), timeout):
+            if (peer := _parse_hello(hello, root.token)) is None:
+                connection.close()
+                continue
+            rank, size, name = peer
+            yield Link(rank if rank in missing else -1, name, connection)
+            if size != placement.size:
+                raise UsageError(f"{name} was started as one of {size} ranks, but rank 0 as one of {placement.size}")
+            if rank not in missing:
+                raise UsageError(f"two processes were started as rank {rank}; do two jobs share MASTER_PORT?")
+            missing.remove(rank)
+            if not missing:
+                return
+    advice = "" if placement.one_host else f"; if they are running, {rendezvous.advice}"
+    raise CommunicationError(f"{name_ranks(missing)} did not join within {timeout:g} s during start-up{advice}")
 
 
 def _hello(placement: Placement, token: str) -> bytes:
@@ -57,28 +75,7 @@ def _parse_hello(hello: bytes, token: str) -> tuple[int, int, str] | None:
     return None
 
 
-def _admit(placement: Placement, venue: Venue, listener: socket.socket, timeout: float) -> Iterator[Link]:
-    invitation = venue.invitation()
-    assert invitation is not None
-    missing = set(range(1, placement.size))
-    for connection, hello in _callers(listener, _hello(placement, invitation.token), timeout):
-        if (caller := _parse_hello(hello, invitation.token)) is None:
-            connection.close()
-            continue
-        rank, size, name = caller
-        yield Link(rank if rank in missing else -1, name, connection)
-        if size != placement.size:
-            raise UsageError(f"{name} was started as one of {size} ranks, but rank 0 as one of {placement.size}")
-        if rank not in missing:
-            raise UsageError(f"two processes were started as rank {rank}; do two jobs share MASTER_PORT?")
-        missing.remove(rank)
-        if not missing:
-            return
-    advice = "" if placement.one_host else f"; if they are running, {venue.advice}"
-    raise CommunicationError(f"{name_ranks(missing)} did not join within {timeout:g} s during start-up{advice}")
-
-
-def _callers(listener: socket.socket, greeting: bytes, timeout: float) -> Iterator[tuple[socket.socket, bytes]]:
+def _greet_all(listener: socket.socket, greeting: bytes, timeout: float) -> Iterator[tuple[socket.socket, bytes]]:
     """Greet each connection and yield it with its answer. One that stays silent holds up no other."""
     deadline = time.monotonic() + timeout
     with selectors.DefaultSelector() as selector:
@@ -101,31 +98,30 @@ def _callers(listener: socket.socket, greeting: bytes, timeout: float) -> Iterat
                     yield connection, bytes(answer)
 
 
-def _join(placement: Placement, venue: Venue, timeout: float) -> Link:
+def _connect_to_root(placement: Placement, rendezvous: Rendezvous, timeout: float) -> Link:
     start = time.monotonic()
     tried: list[Endpoint] = []
     # A little longer than rank 0 waits, since its message names all that are missing.
     while (waited := time.monotonic() - start) < timeout + 2:
-        if invitation := venue.invitation():
-            tried = invitation.endpoints
+        if root := rendezvous.look_up():
+            tried = root.endpoints
             for endpoint in tried:
-                if link := _call(placement, endpoint, invitation.token, patience=min(1 + waited, 10)):
+                if link := _try_endpoint(placement, endpoint, root.token, patience=min(1 + waited, 10)):
                     return link
         time.sleep(min(0.01 + waited / 20, 1))
     places = ", ".join(f"{endpoint[0]} port {endpoint[1]}" for endpoint in tried[:3] if isinstance(endpoint, tuple))
-    advice = "" if placement.one_host else f" (tried {places or 'no address'}); if it is running, {venue.advice}"
+    advice = "" if placement.one_host else f" (tried {places or 'no address'}); if it is running, {rendezvous.advice}"
     raise CommunicationError(f"rank {placement.rank} did not reach rank 0 within {timeout:g} s during start-up{advice}")
 
 
-def _call(placement: Placement, endpoint: Endpoint, token: str, patience: float) -> Link | None:
+def _try_endpoint(placement: Placement, endpoint: Endpoint, token: str, patience: float) -> Link | None:
     family = socket.AF_UNIX if isinstance(endpoint, str) else socket.AF_INET6 if ":" in endpoint[0] else socket.AF_INET
     with suppress(OSError), socket.socket(family) as connection:
         connection.settimeout(patience)
         connection.connect(endpoint)
-        greeting = b""
-        while len(greeting) < _HELLO_BYTES and (part := connection.recv(_HELLO_BYTES - len(greeting))):
-            greeting += part
-        if host := _parse_hello(greeting, token):
+        with connection.makefile("rb") as reader:
+            greeting = reader.read(_HELLO_BYTES)
+        if root := _parse_hello(greeting, token):
             connection.sendall(_hello(placement, token))
-            return Link(0, host[2], connection.dup())
+            return Link(0, root[2], connection.dup())
     return None

@@ -1,8 +1,9 @@
-"""A thin connection from every rank to rank 0, beside the transport, that decides why a job ends.
+"""Heartbeats between every rank and rank 0, on sockets beside the transport, which decide why a job ends.
 
-Transports are poor witnesses: MPI and NCCL do not notice a dead peer, gloo blames an innocent one, and none
+The transports cannot tell: MPI and NCCL do not notice a dead peer, gloo blames an innocent one, and none
 notices anything while its rank computes. Here a closed socket is a death and a silent one is a stall.
-Rank 0 takes the first cause, shows it once and tells everyone. If rank 0 is the one that is lost, rank 1 speaks.
+Rank 0 takes the first cause, shows it once and tells everyone. If rank 0 is the one that is lost, rank 1 shows it.
+Until the transport has started, the same sockets carry the ranks' few start-up messages.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from typing import Any
 from dgcn._util.units import name_ranks
 from dgcn.errors import CommunicationError
 from dgcn.launch.failure import Failure
-from dgcn.launch.meeting import Link
+from dgcn.launch.handshake import Link
 
 _CAUSE_WAIT = 1.0
 """Seconds that a symptom waits for its cause to be reported."""
@@ -31,23 +32,24 @@ _ANSWER_WAIT = 10.0
 """Seconds that a rank with an error of its own waits for rank 0 to show it."""
 
 
-class Lifeline:
-    def __init__(self, rank: int, patience: float, show: Callable[[Failure], None]) -> None:
+class Heartbeat:
+    def __init__(self, rank: int, timeout: float, show: Callable[[Failure], None]) -> None:
         self.rank = rank
         self.links: dict[int, Link] = {}
-        self.patience = patience
+        self.timeout = timeout
         """Seconds of silence that end the job."""
         self.phase: Callable[[], str] = lambda: "start-up"
         self.on_verdict: Callable[[Failure], None] = lambda verdict: None
         self.verdict: Failure | None = None
-        self._longest_wait = patience
+        """The one failure that the whole job reports."""
+        self._longest_wait = timeout
         self._show = show
         self._decided = threading.Event()
         self._lock = threading.RLock()
         self._inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         self._silence: dict[int, float] = defaultdict(float)
         self._symptom: tuple[float, Failure] | None = None
-        self._watching = self._closed = False
+        self._started = self._closed = False
 
     def add(self, link: Link) -> None:
         link.socket.settimeout(_ANSWER_WAIT)
@@ -55,41 +57,45 @@ class Lifeline:
             link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.links[link.rank] = link
 
-    def watch(self) -> None:
-        self._watching = True
-        threading.Thread(target=self._listen, name="dgcn lifeline", daemon=True).start()
+    def start(self) -> None:
+        self._started = True
+        threading.Thread(target=self._listen, name="dgcn heartbeat", daemon=True).start()
 
-    def consult(self, question: Any, decide: Callable[[list[Any]], list[Any]]) -> Any:
-        """Rank 0 calls `decide` on all ranks' questions; each rank gets the answer at its own index."""
+    def gather(self, value: Any) -> list[Any]:
+        """On rank 0, every rank's JSON `value`, in rank order. The other ranks do not wait, and get an empty list."""
         if self.rank != 0:
-            self._send(0, "data", question)
+            self._send(0, "data", value)
+            return []
+        return [value, *(theirs for _, theirs in sorted(self._receive().items()))]
+
+    def scatter(self, values: list[Any]) -> Any:
+        """This rank's entry of rank 0's `values`."""
+        if self.rank != 0:
             return self._receive()[0]
-        questions = {0: question, **self._receive()}
-        answers = decide([questions[rank] for rank in sorted(questions)])
         for rank in self.links:
-            self._send(rank, "data", answers[rank])
-        return answers[0]
+            self._send(rank, "data", values[rank])
+        return values[0]
 
-    def part(self) -> None:
+    def finish(self) -> None:
         """Wait for every rank to finish, since launchers kill the rest when one exits with a non-zero status."""
-        if self.rank != 0:
-            self._send(0, "data", None)
-        self._receive()
-        self._closed = True
+        self.gather(None)
         if self.rank == 0:
+            self._closed = True
             for rank in self.links:
                 self._send(rank, "goodbye", None)
+        else:
+            self._receive()
         self.close()
 
     def fail(self, failure: Failure) -> Failure:
         """Report this rank's failure, and return the job's."""
         if self.rank != 0:
             self._send(0, "failure", asdict(failure))
-        elif self._watching:
-            self._weigh(failure)
-        if self._watching and not self._closed:
-            self._decided.wait(_ANSWER_WAIT + (self.patience if failure.kind == "symptom" else 0))
-        return self._conclude(failure, speak=True)
+        elif self._started:
+            self._consider(failure)
+        if self._started and not self._closed:
+            self._decided.wait(_ANSWER_WAIT + (self.timeout if failure.kind == "symptom" else 0))
+        return self._conclude(failure, show_here=True)
 
     def close(self) -> None:
         self._closed = True
@@ -125,7 +131,7 @@ class Lifeline:
                 selector.register(link.socket, selectors.EVENT_READ, (link, bytearray()))
             last_beat = time.monotonic()
             while selector.get_map():
-                interval = min(1.0, self.patience / 8)
+                interval = min(1.0, self.timeout / 8)
                 for key, _ in selector.select(interval / 2):
                     if not self._read(*key.data):
                         selector.unregister(key.fileobj)
@@ -134,7 +140,7 @@ class Lifeline:
                     last_beat += elapsed
                     self._beat(min(elapsed, 2 * interval))  # time that we spent suspended is not their silence
                 if self._symptom and time.monotonic() > self._symptom[0]:
-                    self._conclude(self._with_suspects(self._symptom[1]), speak=True)
+                    self._conclude(self._with_suspects(self._symptom[1]), show_here=True)
 
     def _read(self, link: Link, pending: bytearray) -> bool:
         """Handle what has arrived; false once the link has ended."""
@@ -154,9 +160,9 @@ class Lifeline:
             kind, value = json.loads(pending[:end])
             del pending[: end + 1]
             if kind == "failure":
-                self._weigh(Failure(**value))
+                self._consider(Failure(**value))
             elif kind == "verdict":
-                self._conclude(Failure(**value), speak=False)
+                self._conclude(Failure(**value), show_here=False)
             elif kind != "beat":
                 self._closed = self._closed or kind == "goodbye"
                 self._inbox.put((link.rank, value))
@@ -166,32 +172,32 @@ class Lifeline:
         for rank in self.links:
             self._send(rank, "beat", None)
             self._silence[rank] += elapsed
-        if max(self._silence.values()) > self.patience + elapsed:
-            text = f"error: timed out after {self.patience:g} s during {self.phase()}"
-            self._conclude(self._with_suspects(Failure(text, kind="symptom")), speak=self.rank <= 1)
+        if max(self._silence.values()) > self.timeout + elapsed:
+            text = f"error: timed out after {self.timeout:g} s during {self.phase()}"
+            self._conclude(self._with_suspects(Failure(text, kind="symptom")), show_here=self.rank <= 1)
 
     def _lose(self, reason: str) -> None:
         if not self._closed:
-            self._conclude(Failure(f"error: {reason}", kind="death"), speak=self.rank <= 1)
+            self._conclude(Failure(f"error: {reason}", kind="death"), show_here=self.rank <= 1)
 
-    def _weigh(self, failure: Failure) -> None:
+    def _consider(self, failure: Failure) -> None:
         if failure.kind != "symptom":
-            self._conclude(failure, speak=True)
+            self._conclude(failure, show_here=True)
         elif self._symptom is None:
             self._symptom = (time.monotonic() + _CAUSE_WAIT, failure)
 
     def _with_suspects(self, symptom: Failure) -> Failure:
-        silent = [rank for rank, seconds in list(self._silence.items()) if seconds > min(self.patience / 2, 5.0)]
+        silent = [rank for rank, seconds in list(self._silence.items()) if seconds > min(self.timeout / 2, 5.0)]
         if not silent:
             return symptom
         who = self.links[silent[0]].name if len(silent) == 1 else name_ranks(silent)
         return Failure(f"{symptom.text}: no answer from {who}; a stall or a cut link", kind="symptom")
 
-    def _conclude(self, failure: Failure, speak: bool) -> Failure:
+    def _conclude(self, failure: Failure, show_here: bool) -> Failure:
         with self._lock:
             if self.verdict is None:
                 self.verdict = failure
-                if speak:
+                if show_here:
                     self._show(failure)
                 if self.rank == 0:
                     for rank in self.links:
