@@ -2,12 +2,14 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support.ranks import RankPool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # idle threads spin on the other workers' cores; tests of threading ask for more
 
 
 @pytest.fixture(scope="session")

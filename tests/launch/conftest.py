@@ -1,6 +1,7 @@
 """Tests that take `site` mostly wait for other processes, so several run at once, in threads.
 
 All that are selected start when pytest reaches the first, and each is reported in its turn. They take no other fixture.
+In a parallel run they all go to one worker; see tests/support/selection.py.
 """
 
 import os

@@ -1,5 +1,6 @@
 """Real jobs under real launchers, and what they leave behind."""
 
+import itertools
 import os
 import socket
 import subprocess
@@ -21,6 +22,8 @@ FOR_EVER = ("--epochs", 10**8)
 PATIENCE = 120
 """Seconds for anything that has no promised deadline; generous, since the machine may be busy."""
 
+_PORTS = itertools.count(10000 + os.getpid() % 900 * 10)
+"""Below those that the system hands out, which another test could be given before the job has started."""
 _MARK = "DGCN_TEST_JOB"
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
@@ -34,8 +37,9 @@ def eventually(condition, what, seconds=PATIENCE, pause=0.05):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Job:
@@ -139,6 +143,8 @@ class Site:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "OMP_"))}
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         environment = {**inherited, "PATH": path, "PYTHONPATH": str(REPOSITORY)}
+        # In a shared folder, an mpirun that ends may remove what another has just made.
+        environment["OMPI_MCA_orte_tmpdir_base"] = str(self.folder)
         if slurm:
             environment["SLURM_CONF"] = self.shared.slurm_configuration()
         self._jobs.append(Job(self.folder / f"job{len(self._jobs)}", environment))

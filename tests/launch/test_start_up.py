@@ -58,11 +58,11 @@ def test_waiting_for_a_living_rank_has_a_deadline():
 
 
 def slow_on_one_rank(world):
-    return outside_timeout(world, lambda: time.sleep(2 * world.rank) or world.rank)
+    return outside_timeout(world, lambda: time.sleep(4 * world.rank) or world.rank)
 
 
 def test_long_work_is_outside_the_timeout(ranks):
-    assert ranks.run(2, slow_on_one_rank, collective_timeout=1.5) == [0, 1]
+    assert ranks.run(2, slow_on_one_rank, collective_timeout=3) == [0, 1]
 
 
 def failing_on_one_rank(world):

@@ -23,6 +23,8 @@ import pytest
 
 TRANSPORTS = ("gloo", "mpi")
 COLLECTIVE_TIMEOUT = 60
+DEADLINE = 240
+"""Seconds for a body, to catch a hang. Beside other workers, a chain of small collectives is many times slower."""
 REPOSITORY = Path(__file__).parents[2]
 
 _LOOPBACK = "127.0.0.1"
@@ -115,7 +117,7 @@ class _Pool:
         self._connections = []
         self._calls = 0
 
-    def run(self, size, function, *args, deadline=120, collective_timeout=COLLECTIVE_TIMEOUT, **kwargs):
+    def run(self, size, function, *args, deadline=DEADLINE, collective_timeout=COLLECTIVE_TIMEOUT, **kwargs):
         """Call the module-level `function(world, *args, **kwargs)` on `size` ranks; return the results by rank."""
         self._calls += 1
         message = pickle.dumps((self._calls, size, collective_timeout, function, args, kwargs))
