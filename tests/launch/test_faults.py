@@ -3,6 +3,7 @@
 import re
 import signal
 
+import psutil
 import pytest
 
 from tests.launch import sabotage
@@ -90,6 +91,14 @@ def test_ranks_die_with_their_supervisor(site):
     job = running(site, "nproc")
     job.commands[0].kill()
     assert job.finish(PROMISED_SECONDS) == [-signal.SIGKILL]
+
+
+def test_ctrl_z_suspends_every_rank_until_the_job_is_continued(site):
+    job = running(site, "nproc")
+    job.commands[0].send_signal(signal.SIGTSTP)
+    eventually(lambda: {process.status() for process in job.processes()} == {psutil.STATUS_STOPPED}, "all to stop")
+    job.commands[0].send_signal(signal.SIGCONT)
+    job.await_epoch(job.epochs() + 3)
 
 
 def test_torchrun_restarts_and_carries_on(site):

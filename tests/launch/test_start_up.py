@@ -17,7 +17,7 @@ from dgcn.launch import StopSignals, outside_timeout
 from dgcn.launch.discovery import Placement
 from dgcn.launch.handshake import Link, handshake
 from dgcn.launch.heartbeat import Heartbeat
-from dgcn.launch.rendezvous import Rendezvous, RootAddress, listen_on_free_port
+from dgcn.launch.rendezvous import Rendezvous, RootAddress, listen_on_free_port, tcp_store
 
 
 def shake_hands(callers, *, size, timeout=30, one_host=True):
@@ -55,6 +55,15 @@ def test_waiting_for_a_living_rank_has_a_deadline():
         heartbeat.add(Link(1, "rank 1", ours))
         with pytest.raises(CommunicationError, match="during start-up, waiting for rank 1"):
             heartbeat.finish()
+
+
+def test_torchs_store_is_served_on_our_listener():
+    """As it is for NCCL."""
+    listener, text = listen_on_free_port("127.0.0.1")
+    host, port = RootAddress.decode(text).endpoints[0]
+    server = tcp_store(host, port, 60, "rank 0", "", listener)
+    tcp_store(host, port, 60, "rank 0", "").set("key", "value")
+    assert server.get("key") == b"value"
 
 
 def slow_on_one_rank(world):
