@@ -18,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help=text)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_xdist_auto_num_workers(config):
     if config.option.capture == "no":  # workers cannot pass on what tests print
         return 0
