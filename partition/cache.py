@@ -59,8 +59,7 @@ def ensure_store(
     if (store := _current(index)) is None:
         with locked(index.with_suffix(".lock"), progress):
             if (store := _current(index)) is None:
-                if all(os.path.exists(path) or "*" in path for path in targets):  # or the error should stand alone
-                    progress.say(f"writing the store of {request.name} in {index.parent}")
+                progress.say(f"writing the store of {request.name} in {index.parent}")
                 order = {"request": asdict(request), "parts": parts, "schema": schema, "shown": show_progress}
                 store = _write_entry(index, order)
     return store
