@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-import dgcn
 from dgcn._util.arguments import options_from
+from dgcn.api import distribute
 from dgcn.comm import Communicator, gather_json, together
 from dgcn.comm.transfer import broadcast_bytes
 from dgcn.config.model import ModelOptions
@@ -72,7 +72,7 @@ def predict(world: Communicator, config: PredictConfig) -> None:
         split = settings.split if settings.split < store.facts.num_splits else 0
         seen = outside_timeout(world, lambda: _check_graph(run, store, options) if world.rank == 0 else Seen())
         source = PreparedGraph(store, run.record.scaling, Seen.decode(broadcast_bytes(world, seen.encode())))
-        graph = dgcn.distribute(source, grid, kernel=options.kernel, dtype=dtype, split=split)
+        graph = distribute(source, grid, kernel=options.kernel, dtype=dtype, split=split)
         with torch.no_grad(), grid.timer.phase("inference"):
             outputs = model.embed(graph.x, graph) if options.output == "embeddings" else model(graph.x, graph)
         if options.output == "classes" and (units := target_units(run.record.scaling, grid.device)):

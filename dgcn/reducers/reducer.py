@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dgcn.comm import gather_json
+from dgcn.comm import gather_json, require_same
 from dgcn.comm.sharded import ShardedParameter
 from dgcn.errors import UsageError
 from dgcn.reducers import saving
@@ -20,7 +20,6 @@ from dgcn.reducers.buckets import plan_buckets
 from dgcn.reducers.compressor import Compressor, require
 from dgcn.reducers.groups import communicator_for
 from dgcn.reducers.memory import CorrectedMomentum, MomentumCorrected, memory_for
-from dgcn.reducers.replicas import require_agreement
 from dgcn.reducers.spec import build_compressor
 from dgcn.reducers.step import ReducerCore, check_gradient
 
@@ -230,9 +229,9 @@ class Reducer(ReducerCore):
         options = {key: value for key, value in vars(self.compressor).items() if _is_option(value)}
         settings = ("name", "average", "seed", "warmup", "pack_bytes", "bucket_bytes", "max_in_flight")
         described = {**{key: getattr(self, key) for key in settings}, **options, **more}
-        facts = {f"the reducer's {key}": repr(value) for key, value in described.items()}
+        facts = {f"the reducer's {key}": value for key, value in described.items()}
         facts.update((f"tensor {name!r}", f"{dtype}{list(shape)}") for name, shape, dtype in layout)
-        require_agreement(self.group, facts)
+        require_same(self.group, "reducers or gradients", facts)
 
 
 def _is_replicated(group: dict[str, Any]) -> bool:

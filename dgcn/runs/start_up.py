@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dgcn._util.flags import Tag, spelled
-from dgcn.comm import Communicator
+from dgcn.comm import Communicator, require_same
 from dgcn.config.settings import training_flags
-from dgcn.launch import outside_timeout, require_same
+from dgcn.launch import outside_timeout
 from dgcn.partition.identity import identity_of
 from dgcn.partition.store import Store
 from dgcn.runs.console import Console

@@ -159,4 +159,4 @@ def files_of_a_step(world):
 
 def test_a_reader_can_follow_the_default_step_through_25_files(ranks):
     for files in ranks.run(4, files_of_a_step):
-        assert 10 < len(files) <= 25, files
+        assert 10 < len(files) <= 25, " ".join(Path(file).name for file in files)
