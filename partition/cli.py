@@ -6,7 +6,7 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from fnmatch import fnmatch
@@ -22,9 +22,13 @@ from dgcn.partition.progress import Progress
 from dgcn.partition.request import GraphRequest, add_graph_arguments
 
 if TYPE_CHECKING:
+    from dgcn.partition.report import Forecast
     from dgcn.partition.store import Store
 
 _LAYERS, _HIDDEN = 2, 256
+
+Forecaster = Callable[["Store", GridShape | int, int, int], "Forecast"]
+"""Takes the store, --grid, --layers and --hidden."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -53,10 +57,10 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def run(argv: Sequence[str] | None, forecast: Forecaster) -> int:
     try:
         with _terminating_cleanly():
-            _run(make_parser().parse_args(argv))
+            _run(make_parser().parse_args(argv), forecast)
     except DgcnError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
@@ -66,8 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run(arguments: argparse.Namespace) -> None:
-    from dgcn.cost import Workload
+def _run(arguments: argparse.Namespace, forecast: Forecaster) -> None:
     from dgcn.partition.report import describe_grid, describe_store
 
     def show(lines: Iterable[tuple[str, str]]) -> None:
@@ -85,8 +88,8 @@ def _run(arguments: argparse.Namespace) -> None:
         store.verify(progress)
         show([("verified", "every checksum matches")])
     if arguments.grid is not None:
-        workload = Workload(layers=arguments.layers or _LAYERS, hidden=arguments.hidden or _HIDDEN)
-        show(describe_grid(store, arguments.grid, workload, picture, arguments.overwrite, progress))
+        chosen = forecast(store, arguments.grid, arguments.layers or _LAYERS, arguments.hidden or _HIDDEN)
+        show(describe_grid(store, chosen, picture, arguments.overwrite, progress))
 
 
 def _refuse_idle_flags(arguments: argparse.Namespace) -> None:

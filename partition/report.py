@@ -1,4 +1,4 @@
-"""What a store holds, and what training on it would cost on a grid."""
+"""What a store holds, and how a grid divides it."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from dgcn._util.outputs import writing
-from dgcn._util.units import readable_bytes, readable_memory
-from dgcn.cost import Workload, choose, predict, survey_graph
+from dgcn._util.units import readable_bytes
 from dgcn.layout import GridShape
 from dgcn.partition.labels import ROLE_NAMES
 from dgcn.partition.progress import Progress
@@ -21,6 +20,9 @@ from dgcn.partition.writer import PICTURE
 _CHUNK = 1 << 20
 _MOST_PRINTED = 16
 _PICTURE_CELLS = 256
+
+Forecast = tuple[GridShape, str, list[str]]
+"""The grid to report on, the reason for it, and the lines of a prediction for it."""
 
 
 def describe_store(store: Store) -> Iterator[tuple[str, str]]:
@@ -72,15 +74,9 @@ def _count(
 
 
 def describe_grid(
-    store: Store, grid: GridShape | int, workload: Workload, picture: Path | None, overwrite: bool, progress: Progress
+    store: Store, forecast: Forecast, picture: Path | None, overwrite: bool, progress: Progress
 ) -> Iterator[tuple[str, str]]:
-    """For a number of ranks, describes the grid that training would choose."""
-    survey = survey_graph(store, workload)
-    if isinstance(grid, GridShape):
-        prediction, reason = predict(survey, grid), "as asked"
-    else:
-        prediction, reason = choose([predict(survey, shape) for shape in GridShape.all_for(grid)])
-    shape = prediction.shape
+    shape, reason, cost = forecast
     blocks, slices = count_blocks(store, shape, progress), np.diff(store.slice_bounds(shape.size))
     yield "grid", f"{shape}: {reason}"
     if max(blocks.shape) <= _MOST_PRINTED:
@@ -93,10 +89,7 @@ def describe_grid(
         "imbalance",
         f"the largest block is {imbalance(blocks):.1%} above the mean, and the largest slice {imbalance(slices):.1%}",
     )
-    yield "predicted", f"for a GCN of {workload.layers} layers and width {workload.hidden} ({survey.basis}):"
-    activations, gradients = map(readable_bytes, (prediction.activation_bytes, prediction.gradient_bytes))
-    yield "", f"{readable_bytes(prediction.epoch_bytes)} per epoch ({activations} activations, {gradients} gradients)"
-    yield "", f"{readable_memory(prediction.peak_memory_bytes)} of memory per rank, at the most"
+    yield from (("" if index else "predicted", line) for index, line in enumerate(cost))
     if picture is not None:
         with writing({picture: PICTURE}, overwrite) as (file,):
             draw_blocks(store, shape, blocks, file, progress)

@@ -6,7 +6,9 @@ import math
 from collections.abc import Sequence
 
 from dgcn._util.units import readable_bytes, readable_memory
-from dgcn.cost.prediction import Prediction
+from dgcn.cost.prediction import Prediction, predict
+from dgcn.cost.statistics import GraphStatistics
+from dgcn.layout import GridShape
 
 # A nominal rank, which serves only to weigh messages and uneven work against bytes.
 _BYTES_PER_SECOND = 1.25e9
@@ -17,6 +19,11 @@ _DENSE_FLOPS = 1e11
 # Bytes are counted and time is guessed, so time decides only when the difference is plain.
 _PLAINLY_FASTER = 0.8
 _SECONDS_WORTH_SAVING = 0.01
+
+
+def best_grid(statistics: GraphStatistics, ranks: int, memory: float = math.inf) -> tuple[Prediction, str]:
+    """What `--grid auto` takes among all grids of so many ranks, and why."""
+    return choose([predict(statistics, shape) for shape in GridShape.all_for(ranks)], memory)
 
 
 def choose(predictions: Sequence[Prediction], memory: float = math.inf) -> tuple[Prediction, str]:

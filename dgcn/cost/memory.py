@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from dgcn.cost.random_graph import survey_sizes
-from dgcn.cost.steps import Step
-from dgcn.cost.survey import Exchange, Survey
+from dgcn.cost.random_graph import RandomGraph
+from dgcn.cost.statistics import GraphStatistics, ReachCounts
+from dgcn.cost.workload import Operation, products
 from dgcn.layout import FEATURE_PANEL_WIDTH, Layout
 
 _RUNTIME_BYTES = 220 << 20
@@ -26,75 +26,51 @@ _PANEL_COLUMNS = 64
 """Of the operand, which the kernel packs."""
 
 
-def peak_memory(
-    survey: Survey,
-    layout: Layout,
-    steps: list[Step],
-    exchange: Callable[[int | None], Exchange],
-    vertices: Callable[[int | None], np.ndarray],
-) -> np.ndarray:
-    model = _Memory(survey, layout, steps, exchange, vertices)
-    return _RUNTIME_BYTES + _VERTEX_BYTES * vertices(None) + np.maximum(model.delivery(), model.training())
+class Memory:
+    """`counts` gives those of the statistics for a reach, on the layout's grid."""
 
-
-class _Memory:
-    def __init__(
-        self,
-        survey: Survey,
-        layout: Layout,
-        steps: list[Step],
-        exchange: Callable[[int | None], Exchange],
-        vertices: Callable[[int | None], np.ndarray],
-    ) -> None:
-        self._sizes, self._workload, self._layout = survey.sizes, survey.workload, layout
-        self._steps = [replace(step, reach=survey.pruned(step.reach)) for step in steps]
-        self._exchange, self._vertices = exchange, vertices
-        self._entry_bytes = 8 if survey.sizes.weighted else 4
+    def __init__(self, statistics: GraphStatistics, layout: Layout, counts: Callable[..., ReachCounts]) -> None:
+        self._sizes, self._workload, self._trace = statistics.sizes, statistics.workload, statistics.workload.trace
+        self._layout, self._pruned, self._counts, self._whole = layout, statistics.pruned, counts, counts(None)
+        self._entry_bytes = 8 if statistics.sizes.weighted else 4
         self._block_rows = layout.num_vertices / layout.shape.rows
         self._block_columns = layout.num_vertices / layout.shape.columns
         self._row_parts, self._column_parts = (
-            1 + (size > 1) * (layout.panels(size) if survey.workload.overlap else 1)
+            1 + (size > 1) * (layout.panels(size) if statistics.workload.overlap else 1)
             for size in (layout.shape.columns, layout.shape.rows)
         )
 
-    def delivery(self) -> np.ndarray:
+    def peak(self) -> np.ndarray:
+        return _RUNTIME_BYTES + _VERTEX_BYTES * self._whole.vertices + np.maximum(self._delivery(), self._training())
+
+    def _delivery(self) -> np.ndarray:
         """The slice's rows, their parts, the outgoing message and the block."""
         copies = 4 if self._layout.shape.columns > 1 else 1
-        return copies * self._entry_bytes * self._exchange(None).entries + 24 * self._block_rows
+        return copies * self._entry_bytes * self._whole.entries + 24 * self._block_rows
 
-    def training(self) -> np.ndarray:
-        parameters = _PARAMETER_BYTES * sum(step.parameters for step in self._steps)
+    def _training(self) -> np.ndarray:
+        parameters = _PARAMETER_BYTES * self._trace.parameters
         # Beside its entries, a block has an offset for each row and a community for each row and column.
-        block = self._entry_bytes * self._exchange(None).entries + 12 * self._block_rows + 4 * self._block_columns
-        return parameters + block + self._features() + self._plans() + _POOL_SLACK * self._activations()
-
-    def _features(self) -> np.ndarray:
-        first, rows = self._steps[0], self._vertices(None)
-        if first.kind == "constant product":
-            pruned_copy = 0 if first.reach is None else self._vertices(first.reach)
-            rows = rows * (1 if self._replaces_features else 2) + pruned_copy
-        return rows * float(self._sizes.features * self._workload.value_bytes)
-
-    @property
-    def _replaces_features(self) -> bool:
-        return self._workload.model == "gcn"
+        block = self._entry_bytes * self._whole.entries + 12 * self._block_rows + 4 * self._block_columns
+        features = sum(map(self._growth, self._trace.first_step))  # with their constant products
+        return parameters + block + features + self._plans() + _POOL_SLACK * self._activations()
 
     def _plans(self) -> np.ndarray:
         """Every prepared copy of the block, and the room to make them one after another."""
-        whole, symmetric = self._exchange(None), self._sizes.symmetric
-        products = [step for step in self._steps if step.kind == "product"]
-        directions = {step.reach: 1 for step in products}
-        directions |= {step.reach: 2 for step in products if step.backward and not (step.reach is None and symmetric)}
-        plans = [(self._exchange(reach), count) for reach, count in directions.items()]
+        whole, symmetric = self._whole, self._sizes.symmetric
+        uses = [(self._pruned(product.reach), product.transposed) for product in products(self._trace.step)]
+        directions = {reach: 1 for reach, _ in uses}
+        directions |= {reach: 2 for reach, transposed in uses if transposed and not (reach is None and symmetric)}
+        plans = [(self._counts(reach), count) for reach, count in directions.items()]
         if self._workload.eval_every:
             validation = replace(self._sizes, train_share=self._sizes.validation_share)
-            guess = survey_sizes(validation, self._workload)
-            reaches = {guess.pruned(reach) for reach in range(len(products))} - {None}
-            plans += [(guess.exchange(self._layout.shape, reach), 1) for reach in reaches]
+            guess = RandomGraph(validation, self._workload)
+            reaches = {guess.pruned(operation.reach) for operation in products(self._trace.evaluation)} - {None}
+            plans += [(guess.counts(self._layout.shape, reach), 1) for reach in reaches]
         if None not in directions and (self._workload.eval_every or not plans):
             plans.append((whole, 1))
 
-        def making(rows: Exchange, count: int) -> np.ndarray:
+        def making(rows: ReachCounts, count: int) -> np.ndarray:
             tiles = self._row_parts * self._column_parts
             copies = (tiles > 1 or rows is not whole) + (count > 1 and not (symmetric and tiles == 1))
             return copies * self._entry_bytes * rows.entries / tiles + 16 * self._block_columns
@@ -105,8 +81,8 @@ class _Memory:
             peak = np.maximum(peak, held + making(*plan))
         return peak
 
-    def _plan(self, rows: Exchange, directions: int) -> np.ndarray:
-        own = self._vertices(None)
+    def _plan(self, rows: ReachCounts, directions: int) -> np.ndarray:
+        own = self._whole.vertices
         height, width = own + rows.sums_sent, own + rows.operands_received
         # A block with long rows is stored mostly with 16-bit indices.
         index_bytes = 2.5 if self._sizes.entries >= 64 * self._sizes.vertices else 4.3
@@ -116,29 +92,27 @@ class _Memory:
         return directions * tiles + routes + _PLAN_VERTEX_BYTES * own
 
     def _activations(self) -> np.ndarray:
-        """The most that is alive at any step: what earlier steps kept, and this one's input, output and buffers."""
-        value_bytes, evaluates = self._workload.value_bytes, self._workload.eval_every > 0
-        everything = self._vertices(None)
-        kept = peak = before = before_on_all = np.zeros(len(everything))
-        for step in self._steps:
-            size = self._vertices(step.reach) * float(step.width * value_bytes)
-            if step.kind == "constant product":
-                width = min(step.width, FEATURE_PANEL_WIDTH) if self._replaces_features else step.width
-                peak = self._buffers(None, width) + self._replaces_features * 4.0 * width * everything
-                continue
-            is_product = step.kind == "product"
-            buffers = self._buffers(step.reach, step.width) if is_product else 0
-            peak = np.maximum(peak, kept + before + size + buffers)
-            if evaluates:  # the final scores take every vertex
-                on_all = everything * float(step.width * value_bytes)
-                peak = np.maximum(peak, before_on_all + on_all + (self._buffers(None, step.width) if is_product else 0))
-                before_on_all = on_all
-            kept, before = kept + step.kept * size, size
+        """The most that is alive at any time: the matrices of a step or an evaluation, and a product's buffers."""
+        held = peak = np.zeros(self._layout.shape.size)
+        for constant in self._trace.constant_products:
+            in_place = not self._trace.keep_features
+            width = min(constant.width, FEATURE_PANEL_WIDTH) if in_place else constant.width
+            peak = np.maximum(peak, self._buffers(None, width) + in_place * 4.0 * width * self._whole.vertices)
+        for operation in self._trace.step + (self._trace.evaluation if self._workload.eval_every else []):
+            held = held + self._growth(operation)
+            buffers = self._buffers(self._pruned(operation.reach), operation.width) if operation.kind == "sparse" else 0
+            peak = np.maximum(peak, held + buffers)
         return peak
+
+    def _growth(self, operation: Operation) -> np.ndarray:
+        """The bytes that it allocates, or frees. Selecting every row copies nothing."""
+        reach = self._pruned(operation.reach)
+        allocates = operation.kind == "matrix" or (operation.kind == "selection" and reach is not None)
+        return self._counts(reach).vertices * float(allocates * operation.width * self._workload.value_bytes)
 
     def _buffers(self, reach: int | None, width: int) -> np.ndarray:
         """Rows on their way out and in during one pass, and the kernel's packed operand."""
-        rows, columns = self._exchange(reach), max(map(len, self._layout.passes(width)), default=0)
+        rows, columns = self._counts(reach), max(map(len, self._layout.passes(width)), default=0)
         travelling = rows.operands_received + rows.sums_sent + np.maximum(rows.operands_sent, rows.sums_received)
-        packed = np.maximum(self._vertices(reach), rows.operands_received / max(1, self._column_parts - 1))
+        packed = np.maximum(rows.vertices, rows.operands_received / max(1, self._column_parts - 1))
         return 4.0 * (columns * travelling + min(columns, _PANEL_COLUMNS) * packed)

@@ -8,9 +8,9 @@ from functools import cache, partial
 import numpy as np
 
 from dgcn._util.choices import EXACT_BITS, packed_row_bytes
-from dgcn.cost.memory import peak_memory
-from dgcn.cost.steps import steps_of
-from dgcn.cost.survey import Exchange, Survey
+from dgcn.cost.memory import Memory
+from dgcn.cost.statistics import GraphStatistics, ReachCounts
+from dgcn.cost.workload import products
 from dgcn.layout import GridShape, Layout
 
 
@@ -30,48 +30,40 @@ class Prediction:
     sparse_flops: int
     """Of the busiest rank, like `dense_flops`."""
     dense_flops: int
-    memory_bytes: tuple[int, ...]
-    """Peak resident memory by rank, on a CPU with the native kernel."""
+    peak_memory_bytes: int
+    """The resident memory of the largest rank, on a CPU with the native kernel."""
 
     @property
     def epoch_bytes(self) -> int:
         return self.activation_bytes + self.gradient_bytes
 
-    @property
-    def peak_memory_bytes(self) -> int:
-        return max(self.memory_bytes)
 
-
-def predict(survey: Survey, shape: GridShape) -> Prediction:
-    workload, sizes, layout = survey.workload, survey.sizes, survey.layout(shape)
-    steps = steps_of(workload, sizes.features, sizes.classes)
-    exchange, vertices = cache(partial(survey.exchange, shape)), cache(partial(survey.vertices, shape))
+def predict(statistics: GraphStatistics, shape: GridShape) -> Prediction:
+    workload, sizes, layout = statistics.workload, statistics.sizes, statistics.layout(shape)
+    counts, trace, messages = cache(partial(statistics.counts, shape)), workload.trace, 0
     sent, received, sparse, dense = np.zeros((4, shape.size))
-    reaches = {survey.pruned(step.reach) for step in steps if step.kind.endswith("product")}
-    setup, messages = _adjacency_bytes(layout, exchange(None), sizes.weighted, len(reaches - {None})), 0
 
-    for step in steps:
-        reach, repeats = survey.pruned(step.reach), 1 + step.recomputed
-        if step.kind == "linear":
-            dense += 2.0 * vertices(reach) * step.inputs * step.width * (repeats + 1 + step.backward)
-        elif step.kind == "batch norm":
-            statistics = _ring_bytes(shape, (24 * repeats + 8) * step.width) / shape.size
-            sent, received = sent + statistics, received + statistics
-            messages += (repeats + 1) * 2 * (shape.size - 1)
-        elif step.kind == "constant product":
-            setup += exchange(None).sent.sum() * step.width * workload.value_bytes
-        elif step.kind == "product":
-            rows, passes = exchange(reach), layout.passes(step.width)
+    for operation in trace.step:
+        reach, width = statistics.pruned(operation.reach), operation.width
+        if operation.kind == "dense":
+            dense += 2.0 * counts(reach).vertices * width
+        elif operation.kind == "all-reduce":
+            each = _ring_bytes(shape, width) / shape.size
+            sent, received, messages = sent + each, received + each, messages + 2 * (shape.size - 1)
+        elif operation.kind == "sparse":
+            rows, passes = counts(reach), layout.passes(width)
             row_bytes = sum(_row_bytes(len(span), workload.activation_bits, workload.value_bytes) for span in passes)
-            forward = rows.sent, rows.received
-            backward = forward if reach is None and sizes.symmetric else forward[::-1]
-            for outgoing, incoming in [forward] * repeats + [backward] * step.backward:
-                sent += outgoing * row_bytes
-                received += incoming * row_bytes
-                sparse += 2.0 * rows.entries * step.width
-                messages += len(passes) * _messages(layout, workload.overlap)
+            # On the whole of a symmetric graph, the backward product reuses the forward one's plan.
+            mirrored = operation.transposed and not (reach is None and sizes.symmetric)
+            sent += (rows.received if mirrored else rows.sent) * row_bytes
+            received += (rows.sent if mirrored else rows.received) * row_bytes
+            sparse += 2.0 * rows.entries * width
+            messages += len(passes) * _messages(layout, workload.overlap)
 
-    gradients = _ring_bytes(shape, 4 * (sum(step.parameters for step in steps) + 1))  # the loss travels with them
+    reaches = {statistics.pruned(operation.reach) for operation in products(trace.first_step)}
+    setup = _adjacency_bytes(layout, counts(None), sizes.weighted, len(reaches - {None}))
+    setup += counts(None).sent.sum() * workload.value_bytes * sum(product.width for product in trace.constant_products)
+    gradients = _ring_bytes(shape, 4 * (trace.parameters + 1))  # the loss travels with them
     return Prediction(
         shape,
         activation_bytes=round(sent.sum()),
@@ -81,7 +73,7 @@ def predict(survey: Survey, shape: GridShape) -> Prediction:
         messages=messages + 2 * (shape.size - 1),
         sparse_flops=round(sparse.max()),
         dense_flops=round(dense.max()),
-        memory_bytes=tuple(map(round, peak_memory(survey, layout, steps, exchange, vertices))),
+        peak_memory_bytes=round(Memory(statistics, layout, counts).peak().max()),
     )
 
 
@@ -98,7 +90,7 @@ def _messages(layout: Layout, overlap: bool) -> int:
     return sum((size - 1) * (layout.panels(size) if overlap else 1) for size in groups)
 
 
-def _adjacency_bytes(layout: Layout, whole: Exchange, weighted: bool, pruned_hops: int) -> float:
+def _adjacency_bytes(layout: Layout, whole: ReachCounts, weighted: bool, pruned_hops: int) -> float:
     """The blocks with their row lengths, each vertex's community, and for every hop the masks of the rows in use."""
     row_peers, column_peers = layout.shape.columns - 1, layout.shape.rows - 1
     per_vertex = 4 * row_peers + 5 * (row_peers + column_peers) + pruned_hops * (2 * row_peers + column_peers)

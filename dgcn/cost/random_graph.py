@@ -6,21 +6,17 @@ from statistics import NormalDist
 
 import numpy as np
 
-from dgcn.cost.survey import Exchange, Sizes, Survey
-from dgcn.cost.workload import Workload
+from dgcn.cost.statistics import ReachCounts
+from dgcn.cost.workload import USUAL_SKEW, Sizes, Workload
 from dgcn.layout import WHOLE_GRAPH_SHARE, GridShape, Layout
 
-USUAL_SKEW = 1.2
 _QUANTILES = 512
 
 
-def survey_sizes(sizes: Sizes, workload: Workload, skew: float = USUAL_SKEW) -> Survey:
+class RandomGraph:
     """`skew` is the standard deviation of the logarithm of the degree. No order is assumed to find locality."""
-    return _RandomGraph(sizes, workload, skew)
 
-
-class _RandomGraph:
-    def __init__(self, sizes: Sizes, workload: Workload, skew: float) -> None:
+    def __init__(self, sizes: Sizes, workload: Workload, skew: float = USUAL_SKEW) -> None:
         self.sizes, self.workload = sizes, workload
         self.basis = f"the sizes alone, for a random graph with log-normal degrees of skew {skew:g}"
         spread = np.exp(skew * np.array([NormalDist().inv_cdf((k + 0.5) / _QUANTILES) for k in range(_QUANTILES)]))
@@ -35,11 +31,8 @@ class _RandomGraph:
     def pruned(self, reach: int | None) -> int | None:
         return None if self._chance(reach).mean() >= WHOLE_GRAPH_SHARE else reach
 
-    def vertices(self, shape: GridShape, reach: int | None) -> np.ndarray:
-        return np.full(shape.size, self._chance(self.pruned(reach)).mean() * self.sizes.vertices / shape.size)
-
-    def exchange(self, shape: GridShape, reach: int | None) -> Exchange:
-        chance = self._chance(self.pruned(reach))
+    def counts(self, shape: GridShape, reach: int | None) -> ReachCounts:
+        chance = self._chance(reach)
         share = chance @ self._ends
 
         def by_rank(per_vertex: np.ndarray) -> np.ndarray:
@@ -48,7 +41,7 @@ class _RandomGraph:
         entries = by_rank(chance * self._degrees)
         operands = by_rank((1 - shape.rows) * np.expm1(-self._degrees * share / shape.rows))
         sums = by_rank((1 - shape.columns) * np.expm1(-self._degrees / shape.columns) * chance)
-        return Exchange(entries, entries * (1 - 1 / shape.columns), operands, operands, sums, sums)
+        return ReachCounts(by_rank(chance), entries, entries * (1 - 1 / shape.columns), operands, operands, sums, sums)
 
     def _chance(self, reach: int | None) -> np.ndarray:
         """That a vertex of each degree lies within the reach."""

@@ -5,41 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
-from dgcn.cost.scanning import Distances, Team, find_distances, pieces
-from dgcn.cost.steps import steps_of
-from dgcn.cost.survey import Exchange, Sizes, Survey
-from dgcn.cost.workload import Workload
+from dgcn.comm import Communicator, exchange, together
+from dgcn.comm.local import LocalCommunicator
+from dgcn.cost.scanning import find_distances, pieces, read_roles, share
+from dgcn.cost.statistics import ReachCounts
+from dgcn.cost.workload import Sizes, Workload
 from dgcn.errors import UsageError
 from dgcn.layout import GridShape, Layout
-from dgcn.partition.source import GraphSource
+from dgcn.partition.source import TRAIN, VALIDATION, GraphSource
 
 _RUNS = 1024
 _NOTHING = np.empty(0, np.int32)
-
-
-def survey_graph(
-    source: GraphSource, workload: Workload, *, sample_entries: int = 4_000_000, team: Team | None = None
-) -> Survey:
-    """Exact for a graph of at most `sample_entries` entries and vertices; otherwise from a sample of about that size.
-
-    Besides the sample, it takes a few bytes for each vertex. With a team, only the first member's survey is complete.
-    """
-    facts, team = source.facts, team or Team()
-    if not 0 <= workload.split < max(1, facts.num_splits):
-        raise UsageError(f"there is no split {workload.split}: the graph has {facts.num_splits}, counted from 0")
-    farthest = max(step.reach or 0 for step in steps_of(workload, facts.num_features, facts.num_classes))
-    distances = find_distances(source, workload.split, farthest, team)
-    runs = _choose_runs(facts.num_vertices, sample_entries / max(1, facts.num_edges, facts.num_vertices), team.size)
-    vertices = np.concatenate([np.arange(run.start, run.stop, dtype=np.int32) for run in runs])
-    with team.reading():
-        incoming = _read_incoming(source, [runs[index] for index in team.share(len(runs))], vertices)
-        outgoing = None if facts.symmetric else _read_outgoing(source, team.share(facts.num_vertices), vertices)
-    incoming = incoming.joined(team)
-    halves = np.repeat(np.arange(len(runs)) % 2, [len(run) for run in runs])
-    return _Sample(
-        source, workload, distances, vertices, halves, incoming, outgoing.joined(team) if outgoing else incoming
-    )
 
 
 @dataclass(frozen=True)
@@ -48,16 +26,19 @@ class _Edges:
     """Which of the sampled vertices is at one end."""
     neighbours: np.ndarray
 
-    def joined(self, team: Team) -> _Edges:
-        return _Edges(team.join(self.slots), team.join(self.neighbours))
+    def joined(self, world: Communicator) -> _Edges:
+        """All ranks' edges on rank 0, and none on the others."""
+        vectors = map(torch.from_numpy, (self.slots, self.neighbours))
+        parts = ([own, *[own[:0]] * (world.size - 1)] for own in vectors)
+        return _Edges(*(exchange(world, by_rank, kind="control")[0].numpy() for by_rank in parts))
 
 
-def _choose_runs(size: int, share: float, readers: int) -> list[range]:
+def _choose_runs(size: int, fraction: float, readers: int) -> list[range]:
     """Consecutive vertices read quickly. One run lies at a random place in each of many equal parts of the order."""
-    if share >= 1 or size <= _RUNS:
+    if fraction >= 1 or size <= _RUNS:
         return [range(size * reader // readers, size * (reader + 1) // readers) for reader in range(readers)]
     bounds = np.arange(_RUNS + 1) * size // _RUNS
-    length = max(1, int(share * (size // _RUNS)))
+    length = max(1, int(fraction * (size // _RUNS)))
     starts = np.random.default_rng(0).integers(bounds[:-1], bounds[1:] - length, endpoint=True)
     return [range(start, start + length) for start in starts.tolist()]
 
@@ -91,58 +72,55 @@ class _Contacts:
     edges: np.ndarray
 
 
-class _Sample:
+class SampledGraph:
+    """Exact for a graph of at most `sample` entries and vertices; otherwise from a sample of about that size.
+
+    Besides the sample, it takes a few bytes for each vertex. With a `world`, building it is collective: the ranks share
+    the reading, and only rank 0's result is complete.
+    """
+
     def __init__(
-        self,
-        source: GraphSource,
-        workload: Workload,
-        distances: Distances,
-        vertices: np.ndarray,
-        halves: np.ndarray,
-        incoming: _Edges,
-        outgoing: _Edges,
+        self, source: GraphSource, workload: Workload, sample: int = 4_000_000, world: Communicator | None = None
     ) -> None:
-        facts, size = source.facts, max(1, source.facts.num_vertices)
-        self.workload = workload
-        self.sizes = Sizes(
-            facts.num_vertices,
-            facts.num_edges,
-            facts.num_features,
-            facts.num_classes,
-            distances.train_count / size,
-            distances.validation_count / size,
-            facts.symmetric,
-            facts.weights != "none",
-        )
-        self._exact = len(vertices) == facts.num_vertices
+        facts, world, size = source.facts, world or LocalCommunicator(), source.facts.num_vertices
+        if not 0 <= workload.split < max(1, facts.num_splits):
+            raise UsageError(f"there is no split {workload.split}: the graph has {facts.num_splits}, counted from 0")
+        roles = read_roles(source, workload.split, world)
+        train, validation = (int(np.count_nonzero(roles == role)) / max(1, size) for role in (TRAIN, VALIDATION))
+        dimensions = size, facts.num_edges, facts.num_features, facts.num_classes
+        self.sizes = Sizes(*dimensions, train, validation, facts.symmetric, facts.weights != "none")
+        self.workload, self._source = workload, source
+        farthest = max(operation.reach or 0 for operation in workload.trace.first_step)
+        self._hops, self._whole_from = find_distances(source, roles == TRAIN, farthest, world)
+
+        runs = _choose_runs(size, sample / max(1, facts.num_edges, size), world.size)
+        self._vertices = vertices = np.concatenate([np.arange(run.start, run.stop, dtype=np.int32) for run in runs])
+        self._halves = np.repeat(np.arange(len(runs)) % 2, [len(run) for run in runs])
+        self._exact = len(vertices) == size
         self.basis = "every edge" if self._exact else f"the edges of {len(vertices):,} sampled vertices"
-        self._source, self._distances, self._vertices, self._halves = source, distances, vertices, halves
-        self._incoming, self._outgoing = incoming, outgoing
+        with together(world):
+            incoming = _read_incoming(source, [runs[index] for index in share(world, len(runs))], vertices)
+            outgoing = None if facts.symmetric else _read_outgoing(source, share(world, size), vertices)
+        self._incoming = incoming = incoming.joined(world)
+        self._outgoing = outgoing.joined(world) if outgoing else incoming
         self._contacts: dict[tuple[int, int | None], tuple[_Contacts, _Contacts]] = {}
 
         # Each sampled vertex stands for those at its distance, whose number is known.
-        strata = distances.hops[vertices]
+        strata = self._hops[vertices]
         self._weights = np.zeros(len(vertices))
         for hops in np.unique(strata):
-            self._weights[strata == hops] = np.count_nonzero(distances.hops == hops) / np.count_nonzero(strata == hops)
+            self._weights[strata == hops] = np.count_nonzero(self._hops == hops) / np.count_nonzero(strata == hops)
         self._entry_scale = facts.num_edges / max(1, self._weights[incoming.slots].sum())
 
     def layout(self, shape: GridShape) -> Layout:
         return Layout(shape, tuple(self._source.slice_bounds(shape.size)), self.sizes.entries)
 
     def pruned(self, reach: int | None) -> int | None:
-        whole_from = self._distances.whole_from
-        return None if reach is None or (whole_from is not None and reach >= whole_from) else min(reach, 254)
+        return None if reach is None or reach >= self._whole_from else reach
 
-    def vertices(self, shape: GridShape, reach: int | None) -> np.ndarray:
-        bounds, reach = self.layout(shape).bounds, self.pruned(reach)
-        if reach is None:
-            return np.diff(bounds)
-        return np.array([np.count_nonzero(part <= reach) for part in np.split(self._distances.hops, bounds[1:-1])])
-
-    def exchange(self, shape: GridShape, reach: int | None) -> Exchange:
+    def counts(self, shape: GridShape, reach: int | None) -> ReachCounts:
         bounds = np.array(self.layout(shape).bounds, np.int32)
-        sources, readers = self._contacts_of(bounds, self.pruned(reach))
+        sources, readers = self._contacts_of(bounds, reach)
         owners, columns = _owners(self._vertices, bounds), shape.columns
 
         def total(ranks: np.ndarray, slots: np.ndarray, amounts: np.ndarray | int = 1) -> np.ndarray:
@@ -160,12 +138,15 @@ class _Sample:
         entries = sources.edges * self._entry_scale
         sums_received, sums_sent = travelling(sources.slots, holders)
         operands = travelling(readers.slots, readers.ranks // columns * columns + owners[readers.slots] % columns)
+        held = total(holders, sources.slots, entries)
         foreign = total(holders, sources.slots, entries * (holders != owners[sources.slots]))
-        return Exchange(total(holders, sources.slots, entries), foreign, *operands, sums_sent, sums_received)
+        slices = np.split(self._hops, bounds[1:-1])
+        vertices = np.array([len(hops) if reach is None else np.count_nonzero(hops <= reach) for hops in slices])
+        return ReachCounts(vertices, held, foreign, *operands, sums_sent, sums_received)
 
     def _contacts_of(self, bounds: np.ndarray, reach: int | None) -> tuple[_Contacts, _Contacts]:
         """Through the edges into and out of the sample that end in the reach. All grids of one size share them."""
-        ranks, hops = len(bounds) - 1, self._distances.hops
+        ranks, hops = len(bounds) - 1, self._hops
 
         def contacts(edges: _Edges, kept: np.ndarray | slice) -> _Contacts:
             return _count_pairs(edges.slots[kept], _owners(edges.neighbours[kept], bounds), ranks)

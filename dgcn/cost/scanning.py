@@ -1,75 +1,61 @@
-"""Passes over a graph in bounded memory, by one process or shared among several."""
+"""Passes over a graph in bounded memory, shared among the ranks."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 
 import numpy as np
+import torch
 
+from dgcn.comm import Communicator, together
 from dgcn.layout import WHOLE_GRAPH_SHARE
-from dgcn.partition.source import TRAIN, VALIDATION, EdgeRows, GraphSource
+from dgcn.partition.source import TRAIN, EdgeRows, GraphSource
 
 _ENTRIES_AT_ONCE = 1 << 20
 _VERTICES_AT_ONCE = 1 << 18
 _FAR = 255
 
 
-class Team:
-    """The processes that share a pass; by default, one."""
-
-    rank = 0
-    size = 1
-
-    def reading(self) -> AbstractContextManager[None]:
-        """Makes one member's failure that of all."""
-        return nullcontext()
-
-    def maximum(self, values: np.ndarray) -> np.ndarray:
-        """Element by element, on every member."""
-        return values
-
-    def join(self, values: np.ndarray) -> np.ndarray:
-        """All members' vectors end to end, on the first member; nothing on the others."""
-        return values
-
-    def share(self, count: int) -> range:
-        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+def share(world: Communicator, count: int) -> range:
+    """This rank's part of `count` things."""
+    return range(count * world.rank // world.size, count * (world.rank + 1) // world.size)
 
 
-@dataclass(frozen=True)
-class Distances:
-    hops: np.ndarray
-    """uint8 [vertices]: along the edges, from each vertex to a training vertex."""
-    whole_from: int | None
-    """The least reach for which training takes the whole graph."""
-    train_count: int
-    validation_count: int
+def _maximum(world: Communicator, values: np.ndarray) -> np.ndarray:
+    tensor = torch.from_numpy(values).to(world.device)
+    world.all_reduce(tensor, "max", kind="control").wait()
+    return tensor.cpu().numpy()
 
 
-def find_distances(source: GraphSource, split: int, farthest: int, team: Team) -> Distances:
-    size = source.facts.num_vertices
-    roles, own = np.zeros(size, np.uint8), team.share(size)
-    with team.reading():
+def read_roles(source: GraphSource, split: int, world: Communicator) -> np.ndarray:
+    """uint8 [vertices]: each one's part in the split."""
+    roles, own = np.zeros(source.facts.num_vertices, np.uint8), share(world, source.facts.num_vertices)
+    with together(world):
         for start in own[::_VERTICES_AT_ONCE]:
             stop = min(own.stop, start + _VERTICES_AT_ONCE)
             roles[start:stop] = source.read_vertices(start, stop).splits[:, split] if source.facts.num_splits else TRAIN
-    roles = team.maximum(roles)
-    reached, validation_count = roles == TRAIN, int(np.count_nonzero(roles == VALIDATION))
-    counts = int(np.count_nonzero(reached)), validation_count
+    return _maximum(world, roles)
+
+
+def find_distances(
+    source: GraphSource, reached: np.ndarray, farthest: int, world: Communicator
+) -> tuple[np.ndarray, float]:
+    """The hops along the edges from each vertex to one in the mask `reached`, as uint8, up to `farthest`.
+
+    Also the least reach for which training takes the whole graph; infinity if there is none.
+    """
     hops = np.where(reached, np.uint8(0), np.uint8(_FAR))
     for reach in range(farthest + 1):
-        if _nearly_all(reached) or reach == _FAR - 1:
-            return Distances(hops, reach, *counts)
+        if _nearly_all(reached):
+            return hops, reach
         frontier = hops == reach
         if reach == farthest or not frontier.any():
             break
-        with team.reading():
-            _add_neighbours(reached, frontier, source, own)
-        reached = team.maximum(reached.view(np.uint8)).view(bool)
+        with together(world):
+            _add_neighbours(reached, frontier, source, share(world, len(hops)))
+        reached = _maximum(world, reached.view(np.uint8)).view(bool)
         hops[reached & (hops == _FAR)] = reach + 1
-    return Distances(hops, None, *counts)
+    return hops, np.inf
 
 
 def pieces(source: GraphSource, rows: range) -> Iterator[tuple[int, EdgeRows]]:

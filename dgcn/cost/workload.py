@@ -1,35 +1,90 @@
-"""What is trained."""
+"""What the cost model is told: the sizes of the graph, and what training does on it. Free of torch and NumPy."""
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import Literal
 
+from dgcn._util.choices import EXACT_BITS
 from dgcn.errors import UsageError
+
+USUAL_SKEW = 1.2
+"""The standard deviation of log(degree), for a graph that is known only by its sizes."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    vertices: int
+    entries: int
+    """Of the adjacency: an undirected edge is two."""
+    features: int
+    classes: int
+    train_share: float = 1.0
+    validation_share: float = 0.0
+    symmetric: bool = True
+    weighted: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.train_share <= 1 or not 0 <= self.validation_share <= 1:
+            raise UsageError(
+                f"shares of the vertices lie in [0, 1], not {self.train_share} and {self.validation_share}"
+            )
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One event in a pass through a model.
+
+    | `kind` | Event | `width` |
+    |---|---|---|
+    | sparse | A product with the adjacency, or with its transpose | Columns of the operand |
+    | dense | A product with a weight matrix | Elements of that matrix |
+    | all-reduce | A sum over all ranks, such as batch statistics | Bytes |
+    | matrix | A matrix with a row for each vertex is made, or freed | Columns; negative when freed |
+    | selection | The same, for a copy of the rows that pruning keeps | Columns; negative when freed |
+    """
+
+    kind: Literal["sparse", "dense", "all-reduce", "matrix", "selection"]
+    reach: int | None
+    """The rows are the vertices within this many hops of those that the loss or score reads; None is all."""
+    width: int
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a model does, in order, on any graph."""
+
+    parameters: int
+    keep_features: bool
+    first_step: list[Operation]
+    """Like `step`, but it also makes what all later steps reuse, and never frees that."""
+    step: list[Operation]
+    """One forward and one backward pass."""
+    evaluation: list[Operation]
+    """A pruned pass for validation, and one over the whole graph for the final scores."""
+
+    @property
+    def constant_products(self) -> list[Operation]:
+        """The products that only the first step computes."""
+        return list((Counter(products(self.first_step)) - Counter(products(self.step))).elements())
+
+
+def products(operations: list[Operation]) -> list[Operation]:
+    return [operation for operation in operations if operation.kind == "sparse"]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The flags of `dgcn.train` that bear on cost, with its defaults."""
+    """A traced model, and the flags of `dgcn train` that say how it is run."""
 
-    model: str = "gcn"
-    layers: int = 2
-    hidden: int = 256
-    input_dropout: float = 0.0
-    norm: str = "none"
-    residual: bool = False
-    recompute: bool = False
-    hops: int = 10
-    bias: bool = True
+    trace: Trace
     split: int = 0
     dtype: str = "float32"
-    activation_bits: int = 32
+    activation_bits: int = EXACT_BITS
     overlap: bool = True
     eval_every: int = 1
-
-    def __post_init__(self) -> None:
-        for name in ("layers", "hidden", "hops"):
-            if getattr(self, name) < 1:
-                raise UsageError(f"a model needs {name} of at least 1, not {getattr(self, name)}")
 
     @property
     def value_bytes(self) -> int:

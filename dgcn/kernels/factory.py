@@ -16,11 +16,13 @@ from dgcn.kernels.torch_kernel import TorchKernel
 from dgcn.kernels.torch_products import TorchScatterProduct, TorchSparseProduct
 
 
-def make_kernel(name: str = "auto", device: torch.device | str = "cpu") -> Kernel:
-    """`auto` is the native kernel on a CPU where it was built, and torch anywhere else.
+def make_kernel(name: str | Kernel = "auto", device: torch.device | str = "cpu") -> Kernel:
+    """`auto` is the native kernel on a CPU where it was built, and torch anywhere else. A kernel is returned as is.
 
     The variable DGCN_ISA (avx512, avx2 or portable) overrides the native kernel's choice of instruction set.
     """
+    if not isinstance(name, str):
+        return name
     device = torch.device(device)
     if name not in KERNELS:
         raise UsageError(f"unknown kernel {name!r}; choose one of {', '.join(KERNELS)}")

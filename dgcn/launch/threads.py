@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from dgcn._util.cgroups import cgroup_folders
 from dgcn.launch.discovery import Placement
 
 POOL_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -63,7 +64,7 @@ def usable_cores(root: Path = Path("/")) -> list[int]:
 
 def cgroup_quotas(root: Path = Path("/")) -> dict[str, float]:
     quotas = {}
-    for folder in _cgroup_folders(root):
+    for folder in cgroup_folders("cpu", root):
         with suppress(OSError, ValueError):  # no such controller, or "max"
             if (folder / "cpu.max").exists():
                 quota, period = map(int, (folder / "cpu.max").read_text().split())
@@ -81,16 +82,3 @@ def _core_of(cpu: int, root: Path) -> int:
         return int(siblings.replace("-", ",").split(",")[0])
     except (OSError, ValueError):
         return cpu
-
-
-def _cgroup_folders(root: Path) -> Iterator[Path]:
-    """This process's control group and those above it, in cgroup v2 and in v1's CPU hierarchy."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents))

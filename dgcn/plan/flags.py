@@ -9,8 +9,7 @@ from dataclasses import replace
 from dgcn._util.arguments import at_least, planned_grid, planned_ranks
 from dgcn.config.model import add_model_arguments
 from dgcn.config.run import add_exchange_arguments
-from dgcn.cost import Sizes
-from dgcn.cost.random_graph import USUAL_SKEW
+from dgcn.cost.workload import USUAL_SKEW, Sizes
 from dgcn.errors import UsageError
 from dgcn.launch import Parser
 from dgcn.partition.request import ORDERS, GraphRequest

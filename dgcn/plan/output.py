@@ -7,7 +7,9 @@ import math
 from dataclasses import asdict
 
 from dgcn._util.units import readable_bytes, readable_memory
-from dgcn.cost import Prediction, Survey
+from dgcn.config.model import ModelOptions
+from dgcn.cost.prediction import Prediction
+from dgcn.cost.statistics import GraphStatistics
 from dgcn.plan.advice import Advice
 
 _FORMAT_VERSION = 1
@@ -15,8 +17,8 @@ _GROUPS = ("", "", "memory", "activations", "gradients", "busiest", "messages", 
 _COLUMNS = ("ranks", "grid", "a rank", "an epoch", "an epoch", "rank", "a rank", "a rank", "once")
 
 
-def as_text(survey: Survey, advice: Advice, memory: float) -> str:
-    sizes, workload = survey.sizes, survey.workload
+def as_text(statistics: GraphStatistics, model: ModelOptions, advice: Advice, memory: float) -> str:
+    sizes, workload = statistics.sizes, statistics.workload
     rows = [_GROUPS, _COLUMNS, *map(_cells, advice.predictions)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
@@ -25,10 +27,10 @@ def as_text(survey: Survey, advice: Advice, memory: float) -> str:
             table[line] += "  does not fit"
     bits = "exact" if workload.activation_bits == 32 else f"{workload.activation_bits}-bit"
     lines = [
-        f"Prediction, not a measurement, from {survey.basis}",
+        f"Prediction, not a measurement, from {statistics.basis}",
         f"graph  {sizes.vertices:,} vertices ({sizes.train_share:.1%} train), {sizes.entries:,} edges, "
         f"{sizes.features:,} features, {sizes.classes:,} classes",
-        f"model  {workload.model}, {workload.layers} layers of width {workload.hidden}, {bits} exchange, dense reducer",
+        f"model  {model.model}, {model.layers} layers of width {model.hidden}, {bits} exchange, dense reducer",
         "",
         *table,
         "",
@@ -52,22 +54,22 @@ def _cells(prediction: Prediction) -> tuple[str, ...]:
     )
 
 
-def as_json(survey: Survey, advice: Advice, memory: float) -> str:
+def as_json(statistics: GraphStatistics, model: ModelOptions, advice: Advice, memory: float) -> str:
     def figures(prediction: Prediction) -> dict[str, object]:
         counts = {name: value for name, value in vars(prediction).items() if isinstance(value, int)}
         return {
             "ranks": prediction.shape.size,
             "grid": str(prediction.shape),
-            "peak_memory_bytes": prediction.peak_memory_bytes,
             "fits": prediction.peak_memory_bytes <= memory if memory < math.inf else None,
             **counts,
         }
 
+    settings = {name: value for name, value in vars(statistics.workload).items() if name != "trace"}
     document = {
         "format_version": _FORMAT_VERSION,
-        "basis": survey.basis,
-        "graph": asdict(survey.sizes),
-        "workload": asdict(survey.workload),
+        "basis": statistics.basis,
+        "graph": asdict(statistics.sizes),
+        "workload": asdict(model) | settings,
         "predictions": list(map(figures, advice.predictions)),
         "recommended": advice.recommended and str(advice.recommended),
     }

@@ -42,3 +42,8 @@ def make_model(options: ModelOptions, features: int, outputs: int, seed: int) ->
                 if parameter.dim() > 1:
                     nn.init.uniform_(parameter)
     return model
+
+
+def keeps_features(options: ModelOptions) -> bool:
+    """False if the model reads the features only through its first product, which may then overwrite them."""
+    return options.model != "gcn" or options.residual or options.input_dropout > 0

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import socket
 from collections import Counter
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import psutil
 import torch
 
-from dgcn._util.arguments import options_from
-from dgcn.comm import Communicator, exchange, gather_json, together
-from dgcn.cost import Workload, choose, predict, survey_graph
-from dgcn.cost.scanning import Team
+from dgcn._util.cgroups import cgroup_folders
+from dgcn.comm import Communicator, gather_json, together
+from dgcn.cost.choice import best_grid
+from dgcn.cost.sampling import SampledGraph
+from dgcn.errors import UsageError
 from dgcn.layout import GridShape
 from dgcn.partition.source import GraphSource
+from dgcn.runs.workload import workload_of
 from dgcn.train.config import TrainConfig
 
 _SAMPLE_ENTRIES = 1_500_000
@@ -26,33 +27,19 @@ def choose_grid(world: Communicator, store: GraphSource, config: TrainConfig) ->
     """The same shape on every rank, and the reason for it. Collective."""
     if world.size == 1:
         return GridShape(1, 1), "the only shape"
+    try:
+        with together(world):
+            workload = workload_of(config.flags(), store.facts.num_features, store.facts.num_classes)
+    except UsageError as error:
+        return GridShape.near_square(world.size), f"the nearest to a square, since {error}"
     memory = _memory_per_rank(world)
-    workload = options_from(Workload, config.flags())
-    survey = survey_graph(store, workload, sample_entries=_SAMPLE_ENTRIES, team=_Ranks(world))
+    statistics = SampledGraph(store, workload, _SAMPLE_ENTRIES, world)
     verdict = None
     if world.rank == 0:
-        best, reason = choose([predict(survey, shape) for shape in GridShape.all_for(world.size)], memory)
+        best, reason = best_grid(statistics, world.size, memory)
         verdict = str(best.shape), reason
     shape, reason = gather_json(world, verdict)[0]
     return GridShape.parse(shape), reason
-
-
-class _Ranks(Team):
-    def __init__(self, world: Communicator) -> None:
-        self.rank, self.size = world.rank, world.size
-        self._world = world
-
-    def reading(self) -> AbstractContextManager[None]:
-        return together(self._world)
-
-    def maximum(self, values: np.ndarray) -> np.ndarray:
-        tensor = torch.from_numpy(values).to(self._world.device)
-        self._world.all_reduce(tensor, "max", kind="control").wait()
-        return tensor.cpu().numpy()
-
-    def join(self, values: np.ndarray) -> np.ndarray:
-        own = torch.from_numpy(values)
-        return exchange(self._world, [own, *[own[:0]] * (self.size - 1)], kind="control")[0].numpy()
 
 
 def _memory_per_rank(world: Communicator) -> float:
@@ -69,12 +56,8 @@ def memory_limits(device: torch.device, root: Path = Path("/")) -> dict[str, int
         properties = torch.cuda.get_device_properties(device)
         return {f"{host} {properties.uuid}": properties.total_memory}
     limits = {host: psutil.virtual_memory().total}
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            group, name = Path(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
-            for part in (group, *group.parents):
-                file = root / "sys/fs/cgroup" / controllers / part / name
-                with suppress(OSError, ValueError):  # another controller, or "max"
-                    limits[f"{host} {file.stat().st_ino}"] = int(file.read_text())
+    for folder in cgroup_folders("memory", root):
+        for file in (folder / "memory.max", folder / "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # the other version's file, or "max"
+                limits[f"{host} {file.stat().st_ino}"] = int(file.read_text())
     return limits

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import dgcn
 from dgcn.partition.source import GraphSource
-from dgcn.runs.models import make_model
+from dgcn.runs.models import keeps_features, make_model
 from dgcn.runs.record import RunRecord
 from dgcn.train.config import TrainConfig
 from dgcn.train.scoring import Scoring, Validation
@@ -25,7 +25,7 @@ class StationaryLearner:
             dtype=torch.bfloat16 if product.dtype == "bf16" else torch.float32,
             activation_bits=product.activation_bits,
             overlap=product.overlap,
-            keep_features=options.model != "gcn" or options.residual or options.input_dropout > 0,
+            keep_features=keeps_features(options),
         )
         self.kernel = graph.kernel
         self.scoring = Scoring(graph, options, record)

@@ -8,11 +8,14 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from dgcn._util.arguments import options_from
 from dgcn._util.units import readable_bytes, readable_memory
-from dgcn.cost import Prediction, Survey, Workload, choose, predict, survey_graph
+from dgcn.cost.choice import best_grid
+from dgcn.cost.prediction import Prediction, predict
+from dgcn.cost.sampling import SampledGraph
+from dgcn.cost.statistics import GraphStatistics
 from dgcn.layout import GridShape
 from dgcn.partition import ensure_store
+from dgcn.runs.workload import workload_of
 from dgcn.train.config import parse_config
 from scripts.bench.common import print_table, run_training
 
@@ -37,11 +40,11 @@ def summary_of(flags: list[str], record: Path | None) -> dict:
     return known[line]
 
 
-def measure(survey: Survey, flags: list[str], ranks: int, options: argparse.Namespace) -> list[Point]:
+def measure(statistics: GraphStatistics, flags: list[str], ranks: int, options: argparse.Namespace) -> list[Point]:
     def point(grid: str) -> Point:
         summary = summary_of([*flags, "--nproc", str(ranks), "--grid", grid, "--epochs", "2"], options.record)
         sent = (sum(summary[name].values()) for name in ("epoch_bytes", "setup_bytes"))
-        prediction = predict(survey, GridShape.parse(summary["grid"]))
+        prediction = predict(statistics, GridShape.parse(summary["grid"]))
         return Point(prediction, *sent, max(summary["peak_memory_bytes"]), grid == "auto")
 
     auto = point("auto")
@@ -62,15 +65,15 @@ def cells(point: Point) -> list[str]:
     ]
 
 
-def plot(survey: Survey, points: list[Point], path: Path) -> None:
+def plot(statistics: GraphStatistics, points: list[Point], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
     counts = sorted(PLOTTED_RANKS)
     families = {
-        "P×1": ("#d55e00", [predict(survey, GridShape(n, 1)) for n in counts]),
-        "1×P": ("#009e73", [predict(survey, GridShape(1, n)) for n in counts]),
-        "auto": ("#0072b2", [choose([predict(survey, s) for s in GridShape.all_for(n)])[0] for n in counts]),
+        "P×1": ("#d55e00", [predict(statistics, GridShape(n, 1)) for n in counts]),
+        "1×P": ("#009e73", [predict(statistics, GridShape(1, n)) for n in counts]),
+        "auto": ("#0072b2", [best_grid(statistics, n)[0] for n in counts]),
     }
     panels = {
         "Sent per rank and epoch (MB)": lambda sent, memory, ranks: sent / ranks / 1e6 or float("nan"),
@@ -108,11 +111,12 @@ def main() -> None:
     options, flags = parser.parse_known_args()
     flags = ["--graph", options.graph, *flags]
     config = parse_config(flags)
-    survey = survey_graph(ensure_store(config.data), options_from(Workload, config.flags()))
-    points = [point for ranks in options.ranks for point in measure(survey, flags, ranks, options)]
+    store = ensure_store(config.data)
+    statistics = SampledGraph(store, workload_of(config.flags(), store.facts.num_features, store.facts.num_classes))
+    points = [point for ranks in options.ranks for point in measure(statistics, flags, ranks, options)]
     print_table(["Grid", "Bytes per epoch", "Set-up bytes", "Peak memory per rank"], map(cells, points))
     for path in options.plot:
-        plot(survey, points, path)
+        plot(statistics, points, path)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,6 @@ from unittest import mock
 import numpy as np
 
 from dgcn._util.units import readable_memory
-from dgcn.cost import Workload, survey_graph
 from dgcn.layout import GridShape
 from dgcn.partition import open_store
 from dgcn.partition.chunks import HEADER_BYTES, ArrayFile
@@ -59,7 +58,10 @@ def balance_rows(stores: list[Path]) -> Iterator[list[str]]:
 
 def reading_seconds(path: Path, ranks: int, fill: Callable[..., None]) -> float:
     """Processor time inside all the reads of all ranks' set-up, made here one after another."""
-    from dgcn.train.grid_choice import _SAMPLE_ENTRIES  # It loads torch, which would count in a child's peak memory.
+    # These load torch, which would count in a child's peak memory.
+    from dgcn.cost.sampling import SampledGraph
+    from dgcn.runs.workload import workload_of
+    from dgcn.train.grid_choice import _SAMPLE_ENTRIES
 
     seconds = 0.0
 
@@ -72,7 +74,7 @@ def reading_seconds(path: Path, ranks: int, fill: Callable[..., None]) -> float:
     store = open_store(path)
     with mock.patch.object(ArrayFile, "_fill", timed):
         if ranks > 1:
-            survey_graph(store, Workload(), sample_entries=_SAMPLE_ENTRIES)
+            SampledGraph(store, workload_of({}, store.facts.num_features, store.facts.num_classes), _SAMPLE_ENTRIES)
         for span in pairwise(store.slice_bounds(ranks)):
             for read in (store.read_vertices, store.read_edges, store.read_features):
                 read(*span)

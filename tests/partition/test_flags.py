@@ -6,8 +6,8 @@ import scipy.sparse
 
 from dgcn.errors import DgcnError, UsageError
 from dgcn.partition import GraphRequest
+from dgcn.partition.__main__ import main
 from dgcn.partition.build import write_store
-from dgcn.partition.cli import main
 from dgcn.partition.ready import ready_store
 from tests.partition.helpers import Dense
 

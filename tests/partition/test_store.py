@@ -22,8 +22,8 @@ from xxhash import xxh3_64_intdigest
 
 from dgcn.errors import DataError
 from dgcn.partition import GraphRequest, ensure_store, fetch, open_store
+from dgcn.partition.__main__ import main
 from dgcn.partition.chunks import CHUNK_BYTES, HEADER_BYTES
-from dgcn.partition.cli import main
 from dgcn.partition.entries import Entries, offsets_of
 from dgcn.partition.spill import Spool, row_spans
 from dgcn.partition.store import manifest_checksum
@@ -140,7 +140,7 @@ def test_a_killed_run_leaves_no_store_and_the_next_cleans_up(folder):
     out = folder.path / "out"
     command = ["--edges", str(folder.file(EDGES)), "--out", str(out)]
     script = (
-        "import os, sys; from dgcn.partition import cli, writer;"
+        "import os, sys; from dgcn.partition import __main__ as cli, writer;"
         "writer.StoreWriter.finish = lambda *_: os.kill(os.getpid(), 9); cli.main(sys.argv[1:])"
     )
     assert subprocess.run([sys.executable, "-c", script, *command], timeout=120).returncode == -9

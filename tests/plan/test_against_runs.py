@@ -1,15 +1,23 @@
 """Predictions and `--grid auto` against the byte counter of real runs."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from dgcn._util.arguments import options_from
-from dgcn.cost import Workload, choose, predict, survey_graph
+import dgcn
+from dgcn.cost.choice import best_grid
+from dgcn.cost.prediction import predict
+from dgcn.cost.sampling import SampledGraph
+from dgcn.cost.trace import trace_model
+from dgcn.cost.workload import Workload
 from dgcn.errors import DataError
 from dgcn.layout import GridShape
 from dgcn.partition import ensure_store
+from dgcn.runs.workload import workload_of
 from dgcn.train.config import parse_config
 from dgcn.train.grid_choice import choose_grid, memory_limits
+from tests.plan.models import HandWritten, Untraceable
 from tests.support.commands import train_on
 from tests.support.graphs import Case
 
@@ -31,6 +39,8 @@ def graph(tmp_path_factory):
         "--grid 1x4 --layers 4 --activation-bits 4 --no-bias",
         "--grid 3x1 --input-dropout 0.5 --order natural",
         "--grid 2x2 --input-dropout 0.5 --hidden 32 --dtype bf16",
+        "--grid 2x1 --layers 3 --activation none",
+        "--grid 1x2 --model gin --activation none --hidden 20",
         "--grid 2x1 --layers 6 --norm batch --recompute",
         "--grid 1x2 --model sage --layers 3 --norm layer",
         "--grid 2x1 --model sage --layers 5 --residual --recompute",
@@ -45,10 +55,27 @@ def test_predicted_bytes_are_the_counted_ones(ranks, graph, tmp_path, flags):
     config = parse_config(flags)
     shape = GridShape.parse(config.product.grid)
     summary = train_on(ranks, shape.size, tmp_path, *flags)
-    prediction = predict(survey_graph(ensure_store(config.data), options_from(Workload, config.flags())), shape)
+    workload = workload_of(config.flags(), CASE.features, CASE.classes)
+    prediction = predict(SampledGraph(ensure_store(config.data), workload), shape)
     assert prediction.activation_bytes == summary["epoch_bytes"]["activations"]
     assert prediction.gradient_bytes == pytest.approx(summary["epoch_bytes"]["gradients"], rel=0.05)
     assert prediction.setup_bytes == pytest.approx(sum(summary["setup_bytes"].values()), rel=0.05)
+
+
+def bytes_of_second_step(world, shape):
+    grid = dgcn.Grid(world, shape)
+    graph, model = dgcn.distribute(CASE.source(), grid), dgcn.convert(HandWritten(CASE.features, 6, CASE.classes), grid)
+    pruned = graph.prune(graph.train_mask)
+    for _ in range(2):
+        before = world.traffic.sent["activations"]
+        model(graph.x, pruned).sum().backward()
+    return world.traffic.sent["activations"] - before
+
+
+def test_a_model_that_the_cost_model_never_heard_of_is_predicted_exactly(ranks):
+    workload = Workload(trace_model(HandWritten(CASE.features, 6, CASE.classes), CASE.features))
+    prediction = predict(SampledGraph(CASE.source(), workload), GridShape(2, 2))
+    assert prediction.activation_bytes == sum(ranks.run(4, bytes_of_second_step, "2x2"))
 
 
 def test_auto_takes_the_grid_that_sends_least(ranks, graph, tmp_path):
@@ -88,9 +115,18 @@ def choose_for(world, case, *flags, damaged=None):
 @pytest.mark.parametrize("directed", [True, False])
 def test_ranks_share_the_reading_and_reach_the_verdict_of_one_process(ranks, directed):
     case = Case(vertices=600, edges=1500, directed=directed, train_share=0.05)
-    survey = survey_graph(case.source(), Workload(layers=3))
-    best, reason = choose([predict(survey, shape) for shape in GridShape.all_for(4)])
+    best, reason = best_grid(SampledGraph(case.source(), workload_of({"layers": 3}, case.features, case.classes)), 4)
     assert ranks.run(4, choose_for, case, "--layers", "3") == [((best.shape, reason), 150)] * 4
+
+
+def choose_for_untraceable(world):
+    with mock.patch("dgcn.runs.workload.make_model", lambda *args, **kwargs: Untraceable()):
+        return choose_for(world, CASE)
+
+
+def test_a_model_that_cannot_be_traced_gets_the_squarest_grid(ranks):
+    reason = "the nearest to a square, since the model cannot be traced (ValueError('too small a graph'))"
+    assert ranks.run(4, choose_for_untraceable) == [((GridShape(2, 2), reason), 0)] * 4
 
 
 def test_a_read_that_fails_on_one_rank_fails_on_all(ranks):

@@ -43,12 +43,42 @@ def test_a_graph_file_is_counted(capsys, tmp_path):
     assert [row["ranks"] for row in answer["predictions"]] == [1, 4, 16]
 
 
-def test_thousands_of_ranks_need_no_torch_and_are_labelled_a_prediction():
-    code = "import sys, dgcn.plan.__main__ as plan; plan.main(sys.argv[1:]); assert 'torch' not in sys.modules"
-    command = [sys.executable, "-c", code, "--like", "papers100M", "--ranks", "4096"]
-    output = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+def run_alone(*arguments):
+    """A command's output, and the modules that it loaded."""
+    code = (
+        "import atexit, sys; from dgcn.__main__ import main; "
+        "atexit.register(lambda: print(*sys.modules, file=sys.stderr)); sys.exit(main())"
+    )
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    return done.stdout, set(done.stderr.split())
+
+
+def test_thousands_of_ranks_need_no_heavy_library_and_are_labelled_a_prediction():
+    output, modules = run_alone("plan", "--like", "papers100M", "--ranks", 4096, "--norm", "batch", "--recompute")
     assert output.startswith("Prediction, not a measurement")
     assert "64x64" in output
+    assert "dgcn.cost.trace" in modules and not {"torch._dynamo", "torch_geometric"} & modules
+
+
+@pytest.mark.parametrize("command", ["plan", "partition"])
+def test_help_loads_neither_torch_nor_numpy(command):
+    _, modules = run_alone(command, "--help")
+    assert f"dgcn.{command}.__main__" in modules and not {"torch", "numpy"} & modules
+
+
+def test_partitioning_loads_the_cost_model_only_for_a_grid(tmp_path):
+    _, modules = run_alone("partition", "--graph", "synthetic", "--out", tmp_path / "store")
+    assert "dgcn.partition.report" in modules and not {"torch", "dgcn.cost"} & modules
+    output, _ = run_alone("partition", "--graph", tmp_path / "store", "--grid", 4, "--picture", tmp_path / "4.png")
+    assert "predicted  for a GCN of 2 layers and width 256 (every edge):" in output
+
+
+def test_weights_that_would_fit_no_memory_are_still_planned(capsys):
+    answer = plan(capsys, "--like Reddit --features 1G --hidden 1000000 --model gcn2 --grid 1x2")
+    weights = (10**9 + 1) * 10**6 + 2 * 10**12 + (10**6 + 1) * 41
+    assert answer["predictions"][0]["gradient_bytes"] == 2 * 4 * (weights + 1)
+    assert (answer["workload"]["hidden"], answer["workload"]["activation_bits"]) == (10**6, 32)
 
 
 @pytest.mark.parametrize(
@@ -66,6 +96,7 @@ def test_thousands_of_ranks_need_no_torch_and_are_labelled_a_prediction():
         ("--like Reddit --ranks 4 --grid 2x2", "exclude each other"),
         ("--like Reddit --memory lots", "--memory takes a size"),
         ("--like Reddit --order metis", "--order needs --graph"),
+        ("--like Reddit --model appnp --residual", "--residual applies to"),
         ("--like Facebook", "takes one of Reddit"),
         ("--graph Cora --vertices 10", "its own sizes"),
         ("--graph no/such/store", "no/such/store"),

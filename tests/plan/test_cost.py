@@ -7,12 +7,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dgcn.cost import Prediction, Sizes, Workload, choose, predict, survey_graph, survey_sizes
+from dgcn.cost.choice import choose
+from dgcn.cost.prediction import Prediction, predict
+from dgcn.cost.random_graph import RandomGraph
+from dgcn.cost.sampling import SampledGraph
+from dgcn.cost.workload import Sizes
 from dgcn.errors import UsageError
 from dgcn.layout import GridShape
 from dgcn.partition import from_arrays
+from dgcn.runs.workload import workload_of
 from tests.summa.oracle import reaches, rows_needed
 from tests.support.graphs import Case
+
+THREE_LAYERS = workload_of({"layers": 3, "hidden": 8}, features=4, classes=9)
 
 cases = st.builds(
     Case,
@@ -28,14 +35,14 @@ cases = st.builds(
 @given(cases, st.builds(GridShape, st.integers(1, 4), st.integers(1, 4)))
 def test_a_small_graph_is_counted_exactly(case, shape):
     source = case.source()
-    survey = survey_graph(source, Workload(layers=3))
+    statistics = SampledGraph(source, THREE_LAYERS)
     origins = source.read_vertices(0, case.vertices).origins
     slices = np.split(origins, source.slice_bounds(shape.size)[1:-1])
     owners = {vertex: rank for rank, vertices in enumerate(slices) for vertex in vertices.tolist()}
     for reach, outputs in enumerate(reaches(case, 3)):
-        exchange = survey.exchange(shape, reach)
-        assert exchange.sent.sum() == exchange.received.sum() == rows_needed(case, owners, shape.columns, outputs)
-        assert survey.vertices(shape, reach).tolist() == [int(outputs[vertices].sum()) for vertices in slices]
+        counts = statistics.counts(shape, statistics.pruned(reach))
+        assert counts.sent.sum() == counts.received.sum() == rows_needed(case, owners, shape.columns, outputs)
+        assert counts.vertices.tolist() == [int(outputs[vertices].sum()) for vertices in slices]
 
 
 def skewed_graph(*, directed, local_share, size=30_000, edges=90_000):
@@ -52,9 +59,9 @@ def skewed_graph(*, directed, local_share, size=30_000, edges=90_000):
 
 @pytest.mark.parametrize("directed", [False, True])
 def test_a_sample_comes_within_five_percent(directed):
-    source, workload = skewed_graph(directed=directed, local_share=0.6), Workload(layers=3, hidden=8)
-    exact = survey_graph(source, workload)
-    sampled = survey_graph(source, workload, sample_entries=source.facts.num_edges // 4)
+    source, workload = skewed_graph(directed=directed, local_share=0.6), THREE_LAYERS
+    exact = SampledGraph(source, workload)
+    sampled = SampledGraph(source, workload, sample=source.facts.num_edges // 4)
     assert "sampled" in sampled.basis and "sampled" not in exact.basis
     for shape in (GridShape(2, 2), GridShape(1, 9), GridShape(16, 1), GridShape(8, 8)):
         estimate, truth = predict(sampled, shape), predict(exact, shape)
@@ -63,27 +70,27 @@ def test_a_sample_comes_within_five_percent(directed):
 
 
 def test_bare_sizes_describe_a_graph_without_locality():
-    exact = survey_graph(skewed_graph(directed=False, local_share=0), Workload(layers=3, hidden=8))
-    assumed = survey_sizes(exact.sizes, exact.workload, skew=1)
+    exact = SampledGraph(skewed_graph(directed=False, local_share=0), THREE_LAYERS)
+    assumed = RandomGraph(exact.sizes, exact.workload, skew=1)
     for shape in (GridShape(2, 2), GridShape(1, 9), GridShape(16, 1), GridShape(32, 32)):
         expected = predict(exact, shape).activation_bytes
         assert predict(assumed, shape).activation_bytes == pytest.approx(expected, rel=0.05)
 
 
 def test_memory_holds_the_features_and_falls_with_more_ranks():
-    survey = survey_sizes(Sizes(10**7, 10**8, 1000, 10), Workload(hidden=16))
-    memory = [predict(survey, GridShape(side, side)).peak_memory_bytes for side in (1, 2, 4)]
+    statistics = RandomGraph(Sizes(10**7, 10**8, 1000, 10), workload_of({"hidden": 16}, 1000, 10))
+    memory = [predict(statistics, GridShape(side, side)).peak_memory_bytes for side in (1, 2, 4)]
     for ranks, size in zip((1, 4, 16), memory, strict=True):
         assert 1 < size / (4 * 10**10 / ranks) < 3
 
 
 def test_a_missing_split_is_refused():
     with pytest.raises(UsageError, match="no split 1"):
-        survey_graph(Case().source(), Workload(split=1))
+        SampledGraph(Case().source(), replace(THREE_LAYERS, split=1))
 
 
-SQUARE = Prediction(GridShape(2, 2), 10**9, 0, 0, 10**8, 10, 10**9, 10**9, (100,) * 4)
-FLAT = replace(SQUARE, shape=GridShape(1, 4), activation_bytes=9 * 10**8, memory_bytes=(100, 100, 200, 100))
+SQUARE = Prediction(GridShape(2, 2), 10**9, 0, 0, 10**8, 10, 10**9, 10**9, 100)
+FLAT = replace(SQUARE, shape=GridShape(1, 4), activation_bytes=9 * 10**8, peak_memory_bytes=200)
 
 
 @pytest.mark.parametrize(

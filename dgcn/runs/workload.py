@@ -1,0 +1,38 @@
+"""The run that the flags describe, as the cost model takes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from dgcn._util.arguments import options_from
+from dgcn.config.model import ModelOptions
+from dgcn.cost.trace import trace_model
+from dgcn.cost.workload import Trace, Workload
+from dgcn.errors import UsageError
+from dgcn.runs.models import keeps_features, make_model
+
+_STAND_IN_WIDTHS = (11, 13, 17)
+"""No sum, multiple or half of these is another of them."""
+
+
+def workload_of(flags: Mapping[str, Any], features: int, classes: int) -> Workload:
+    """Traces the model that the flags describe. A flag that is missing has its default.
+
+    The real weights may not even fit in memory, so a narrow model stands in, whose widths are in the same order: that
+    decides on which side a layer aggregates. Only a model with further widths of its own is traced at full size.
+    """
+    options = options_from(ModelOptions, flags)
+
+    def trace(inputs: int, hidden: int, outputs: int, real_width: Callable[[int], int]) -> Trace:
+        model = make_model(replace(options, hidden=hidden), inputs, outputs, seed=0)
+        return trace_model(model, inputs, keep_features=keeps_features(options), real_width=real_width)
+
+    narrow = dict(zip(sorted({features, options.hidden, classes}), _STAND_IN_WIDTHS, strict=False))
+    real = {1: 1} | {stand_in: width for width, stand_in in narrow.items()}
+    try:
+        traced = trace(narrow[features], narrow[options.hidden], narrow[classes], real.__getitem__)
+    except UsageError:
+        traced = trace(features, options.hidden, classes, int)
+    return options_from(Workload, {**flags, "trace": traced})
