@@ -112,10 +112,10 @@ class _Recorder(TorchFunctionMode):
 
 
 class _RecordingKernel:
-    """Passes every call on to the torch kernel. Its sparse products only give zeros, since no value matters."""
+    """Passes every call on to the CPU's kernel. Its sparse products only give zeros, since no value matters."""
 
     def __init__(self, recorder: _Recorder) -> None:
-        self._recorder, self._kernel = recorder, make_kernel("torch")
+        self._recorder, self._kernel = recorder, make_kernel()
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._kernel, name)
