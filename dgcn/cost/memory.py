@@ -52,7 +52,7 @@ class Memory:
         parameters = _PARAMETER_BYTES * self._trace.parameters
         # Beside its entries, a block has an offset for each row and a community for each row and column.
         block = self._entry_bytes * self._whole.entries + 12 * self._block_rows + 4 * self._block_columns
-        features = sum(map(self._growth, self._trace.first_step))  # with their constant products
+        features = sum(map(self._growth, self._trace.setup))  # with their constant products
         return parameters + block + features + self._plans() + _POOL_SLACK * self._activations()
 
     def _plans(self) -> np.ndarray:
@@ -94,7 +94,7 @@ class Memory:
     def _activations(self) -> np.ndarray:
         """The most that is alive at any time: the matrices of a step or an evaluation, and a product's buffers."""
         held = peak = np.zeros(self._layout.shape.size)
-        for constant in self._trace.constant_products:
+        for constant in products(self._trace.setup):
             in_place = not self._trace.keep_features
             width = min(constant.width, FEATURE_PANEL_WIDTH) if in_place else constant.width
             peak = np.maximum(peak, self._buffers(None, width) + in_place * 4.0 * width * self._whole.vertices)

@@ -60,9 +60,9 @@ def predict(statistics: GraphStatistics, shape: GridShape) -> Prediction:
             sparse += 2.0 * rows.entries * width
             messages += len(passes) * _messages(layout, workload.overlap)
 
-    reaches = {statistics.pruned(operation.reach) for operation in products(trace.first_step)}
+    reaches = {statistics.pruned(operation.reach) for operation in trace.setup + products(trace.step)}
     setup = _adjacency_bytes(layout, counts(None), sizes.weighted, len(reaches - {None}))
-    setup += counts(None).sent.sum() * workload.value_bytes * sum(product.width for product in trace.constant_products)
+    setup += counts(None).sent.sum() * workload.value_bytes * sum(product.width for product in products(trace.setup))
     gradients = _ring_bytes(shape, 4 * (trace.parameters + 1))  # the loss travels with them
     return Prediction(
         shape,

@@ -90,7 +90,7 @@ class SampledGraph:
         dimensions = size, facts.num_edges, facts.num_features, facts.num_classes
         self.sizes = Sizes(*dimensions, train, validation, facts.symmetric, facts.weights != "none")
         self.workload, self._source = workload, source
-        farthest = max(operation.reach or 0 for operation in workload.trace.first_step)
+        farthest = max(operation.reach or 0 for operation in workload.trace.setup + workload.trace.step)
         self._hops, self._whole_from = find_distances(source, roles == TRAIN, farthest, world)
 
         runs = _choose_runs(size, sample / max(1, facts.num_edges, size), world.size)

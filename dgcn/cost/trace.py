@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -67,14 +68,15 @@ def trace_model(
 
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), recorder:
             recorder.hold(graph.x)
-            steps = step(), step()
+            first, _, later = step(), step(), step()  # the second may still renew what the first has cached
             with torch.no_grad():
                 for edges in (pruned, graph):
                     model.eval()(graph.x, edges)
         parameters = sum(math.prod(map(real_width, p.shape)) for p in model.parameters() if p.requires_grad)
     except Exception as error:
         raise UsageError(f"the model cannot be traced ({error!r})") from error
-    return Trace(parameters, keep_features, *steps, recorder.collect())
+    setup = list((Counter(first) - Counter(later)).elements())
+    return Trace(parameters, keep_features, setup, later, recorder.collect())
 
 
 class _Recorder(TorchFunctionMode):

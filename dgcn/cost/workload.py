@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
@@ -58,17 +57,12 @@ class Trace:
 
     parameters: int
     keep_features: bool
-    first_step: list[Operation]
-    """Like `step`, but it also makes what all later steps reuse, and never frees that."""
+    setup: list[Operation]
+    """What only the first step does: the features and their constant products, which are never freed."""
     step: list[Operation]
     """One forward and one backward pass."""
     evaluation: list[Operation]
     """A pruned pass for validation, and one over the whole graph for the final scores."""
-
-    @property
-    def constant_products(self) -> list[Operation]:
-        """The products that only the first step computes."""
-        return list((Counter(products(self.first_step)) - Counter(products(self.step))).elements())
 
 
 def products(operations: list[Operation]) -> list[Operation]:

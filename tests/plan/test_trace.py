@@ -29,9 +29,9 @@ def test_a_gcn_aggregates_on_the_narrow_side_and_keeps_only_its_features(keep_fe
     trace = trace_model(GCN(10, 8, 3, 4), 10, keep_features=keep_features)
     found = [(product.reach, product.width, product.transposed) for product in products(trace.step)]
     assert found == [(1, 8, False), (0, 4, False), (0, 4, True), (1, 8, True)]
-    assert [(product.reach, product.width) for product in trace.constant_products] == [(None, 10)]
+    assert [(product.reach, product.width) for product in products(trace.setup)] == [(None, 10)]
     assert trace.parameters == 11 * 8 + 9 * 8 + 9 * 4
-    assert still_held(trace.first_step) == {None: 20 if keep_features else 10, 2: 10}
+    assert still_held(trace.setup) == {None: 20 if keep_features else 10, 2: 10}
     assert still_held(trace.step) == still_held(trace.evaluation) == {}
 
 
