@@ -11,8 +11,7 @@ from dgcn._util.arguments import MOST_PLANNED_RANKS, PLANNED_GRID, PLANNED_RANKS
 from dgcn._util.flags import Settings, Tag, command_parser, declared, flag
 from dgcn.config.model import ModelOptions
 from dgcn.config.settings import training_flags
-from dgcn.cost import Sizes
-from dgcn.cost.random_graph import USUAL_SKEW
+from dgcn.cost.workload import USUAL_SKEW, Sizes
 from dgcn.errors import UsageError
 from dgcn.launch import Parser
 from dgcn.layout import GridShape

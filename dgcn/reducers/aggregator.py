@@ -112,7 +112,7 @@ class Aggregator:
         self._plan()
 
     def begin(self, header: Header | None = None, *, flush: bool | None = None, aggregate: bool | None = None) -> None:
-        """Call it before backward. `flush` and `aggregate` are as in `Reducer.reduce`."""
+        """Call it before backward, with this rank's `header`. `flush` and `aggregate` are as in `Reducer.reduce`."""
         require(self._backward is None, "begin() was called twice without finish()")
         if not self._double_buffer:
             self._require_drained("start a step")  # a loaded state may have brought sums with it
@@ -126,7 +126,7 @@ class Aggregator:
         self._backward = _Backward(header, encoded, mode, self.reducer.group.traffic.collectives, {}, [])
 
     def submit(self, name: str, gradient: Tensor) -> None:
-        """Hand in a finished gradient, in any order. `finish` takes those not handed in from `.grad`."""
+        """Hand in the finished `gradient` of the parameter `name`, in any order. `finish` takes the rest from `.grad`."""
         backward = self._backward
         if backward is None:
             raise UsageError("submit() needs begin() first")
@@ -190,7 +190,7 @@ class Aggregator:
         return Aggregate(step.finish(), Header())
 
     def apply(self, aggregate: Aggregate | None) -> bool:
-        """Make the sums the parameters' `.grad`; return whether the optimiser should step."""
+        """Make the sums in `aggregate` the parameters' `.grad`; return whether the optimiser should step."""
         sums = aggregate.gradients if aggregate else {}
         sharded_is_due = self._sharded_is_due and not (aggregate and aggregate.header.samples == 0)
         self._sharded_is_due = False
@@ -247,7 +247,7 @@ class Aggregator:
         return state
 
     def load_state_dict(self, state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> None:
-        """As `Reducer.load_state_dict`. Without double buffering, `drain` and apply the saved sums before going on."""
+        """Load a `state`, as `Reducer` does. Without double buffering, next `drain` and apply the saved sums."""
         self._require_drained("load a state")
         own = own_state(state, self.reducer.group.rank)
         ready = self._read_pending(own) if "header" in own else None

@@ -62,7 +62,7 @@ class CompressionContext:
     output: Tensor | None = None
 
     def shared_generator(self, key: int | str | None = None) -> torch.Generator:
-        """The same stream on every rank. It differs between tensors and between keys; the default key is the step.
+        """The same stream on every rank. It differs between tensors and with `key`, which by default is the step.
 
         It is on the CPU, since different GPUs draw different numbers from one seed.
         """
@@ -100,7 +100,7 @@ class Compressor(ABC):
     spreads_non_finite: bool = False
 
     def accepts(self, shape: torch.Size) -> bool:
-        """Whether to compress a tensor of this shape; the others are summed exactly."""
+        """Whether to compress a tensor of this `shape`; the others are summed exactly."""
         return True
 
     def check(self, size: int) -> None:

@@ -157,7 +157,7 @@ class Reducer(ReducerCore):
         return layout
 
     def take_over(self, optimizer: torch.optim.Optimizer, parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
-        """Make sure that momentum and weight decay are applied once; call it before the first step.
+        """Apply the `optimizer`'s momentum and decay to the named `parameters` just once. Call it before any step.
 
         A momentum-corrected preset takes both from each group of an SGD optimiser, and sets them to zero there. Every
         lossy reducer takes Adam's L2 decay in the same way. Everything else stays with the optimiser.
@@ -216,7 +216,7 @@ class Reducer(ReducerCore):
         return saving.save(self)
 
     def load_state_dict(self, state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> None:
-        """Load this rank's state, or choose from the states of all ranks of an earlier run.
+        """Load this rank's `state`, or choose from the states of all ranks of an earlier run.
 
         If their number differs from the group's size, each rank takes an equal share of the summed memory.
         """

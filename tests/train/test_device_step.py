@@ -145,7 +145,7 @@ def test_planning_allocates_on_the_kernels_device_and_not_on_the_default_one(ran
 def files_of_a_step(world):
     config, grid, files = parse_config(["--graph", "given"]), Grid(world), set()
     with cut_finely():
-        learner = make_learner(grid, CASE.source(), config)
+        learner = make_learner(grid, Case(vertices=200, edges=900).source(), config)
         rehearse(learner, grid)
     updater = Updater(learner.model, world, config.updates, 0)
     train_step(learner, updater, grid.timer, 1, 0.01)
