@@ -91,7 +91,7 @@ def _messages(layout: Layout, overlap: bool) -> int:
 
 
 def _adjacency_bytes(layout: Layout, whole: ReachCounts, weighted: bool, pruned_hops: int) -> float:
-    """The blocks with their row lengths, each vertex's community, and for every hop the masks of the rows in use."""
+    """The blocks with their row lengths, each vertex's community, and for every layer the masks of the rows in use."""
     row_peers, column_peers = layout.shape.columns - 1, layout.shape.rows - 1
     per_vertex = 4 * row_peers + 5 * (row_peers + column_peers) + pruned_hops * (2 * row_peers + column_peers)
     return whole.foreign_entries.sum() * (8 if weighted else 4) + per_vertex * layout.num_vertices

@@ -22,9 +22,9 @@ from dgcn.kernels import DropoutMask, Epilogue, KeyStream
 from dgcn.partition.source import GraphSource
 from dgcn.summa import (
     Adjacency,
+    BlockEntries,
     ConstantProducts,
     DenseStep,
-    Entries,
     MessageFlow,
     Operator,
     Pruning,
@@ -192,7 +192,7 @@ class GraphView(NotATensor):
         flows = self.pruning.flows(pruned, prune_features and pruned == depth) if self.pruning and pruned else []
         return [GraphView(self.graph, flow, self.weighted) for flow in [self.flow] * (depth - len(flows)) + flows]
 
-    def entries(self) -> Entries:
+    def entries(self) -> BlockEntries:
         """This rank's edges one by one, with the routes to their ends. Collective at first use."""
         return self.flow.entries
 

@@ -126,7 +126,7 @@ class Aggregator:
         self._backward = _Backward(header, encoded, mode, self.reducer.group.traffic.collectives, {}, [])
 
     def submit(self, name: str, gradient: Tensor) -> None:
-        """Hand in the finished `gradient` of the parameter `name`, in any order. `finish` takes the rest from `.grad`."""
+        """Hand in the finished `gradient` of parameter `name`, in any order. `finish` takes the rest from `.grad`."""
         backward = self._backward
         if backward is None:
             raise UsageError("submit() needs begin() first")

@@ -2,7 +2,7 @@
 
 from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.blocks import deliver_block, swap
-from dgcn.summa.entries import Entries
+from dgcn.summa.entries import BlockEntries
 from dgcn.summa.flow import MessageFlow, Pruning
 from dgcn.summa.operators import Incoming, MeanAggregation, Normalised, Operator, SumAggregation
 from dgcn.summa.product import ConstantProducts, DenseStep, SparseStep, run_steps, unwatched
@@ -12,9 +12,9 @@ from dgcn.summa.selection import select_rows
 
 __all__ = [
     "Adjacency",
+    "BlockEntries",
     "ConstantProducts",
     "DenseStep",
-    "Entries",
     "Incoming",
     "MeanAggregation",
     "MessageFlow",

@@ -13,7 +13,7 @@ from dgcn.summa.routes import Route
 
 
 @dataclass(frozen=True)
-class Entries:
+class BlockEntries:
     """The edges that one rank computes for a layer: those of its block, then the self-loops of its slice.
 
     Each edge into the layer's outputs is on one rank. A row travels to a rank once, however many entries use it.
@@ -45,7 +45,7 @@ class Entries:
 
 def list_entries(
     adjacency: Adjacency, routes: tuple[Route, Route], used_rows: Tensor, inputs: Tensor, outputs: Tensor
-) -> Entries:
+) -> BlockEntries:
     """Of the block's `used_rows`, for a layer whose `inputs` and `outputs` have these original ids. Collective."""
     (rows, columns), height, width = routes, adjacency.block.num_rows, adjacency.block.num_columns
     block = adjacency.wire.kernel.select(adjacency.block, used_rows, None, width)
@@ -56,7 +56,7 @@ def list_entries(
     origins = torch.stack([sources.gather(inputs), destinations.gather(outputs)])
     values = None if block.values is None else torch.cat([block.values, adjacency.loop_weights[kept]])
     counts, weights = (None, values) if adjacency.has_weights else (values, None)
-    return Entries(sources, destinations, origins, counts, weights)
+    return BlockEntries(sources, destinations, origins, counts, weights)
 
 
 def _sorted(ends: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from dgcn.errors import UsageError
 from dgcn.kernels import NO_EPILOGUE, Epilogue, Scales, row_major
 from dgcn.layout import WHOLE_GRAPH_SHARE
 from dgcn.summa.adjacency import Adjacency
-from dgcn.summa.entries import Entries, list_entries
+from dgcn.summa.entries import BlockEntries, list_entries
 from dgcn.summa.operators import Operator
 from dgcn.summa.plan import Plan
 from dgcn.summa.routes import Route, RowWork
@@ -69,7 +69,7 @@ class MessageFlow:
         return rows.route(self.outputs, wire, layout), columns.route(self.inputs, wire, layout)
 
     @cached_property
-    def entries(self) -> Entries:
+    def entries(self) -> BlockEntries:
         with self.adjacency.wire.timer.phase("planning"), torch.inference_mode(False):
             used_rows = self.demands[0].used.nonzero().view(-1)
             return list_entries(self.adjacency, self.routes, used_rows, self.input_origins, self.output_origins)
