@@ -6,7 +6,8 @@ import numpy as np
 
 from dgcn.partition.entries import Entries
 from dgcn.partition.hashing import keyed_words, random_words, unit_interval
-from dgcn.partition.ids import VertexIds, id_keys
+from dgcn.partition.id_keys import id_keys
+from dgcn.partition.ids import VertexIds
 from dgcn.partition.raw import Context, Edges, FeatureBlocks, Features, Labels, RawGraph
 from dgcn.partition.source import TEST, TRAIN, VALIDATION
 from dgcn.partition.spill import spans

@@ -19,14 +19,11 @@ import pyarrow.compute as pc
 from dgcn._util.units import readable_memory
 from dgcn.errors import DataError
 from dgcn.partition.entries import MAX_VERTICES
-from dgcn.partition.hashing import mix
-from dgcn.partition.spill import spans
 
 Ids: TypeAlias = np.ndarray | pa.Array
 """int64 in NumPy, or Arrow's large strings."""
 
 _DENSE_TABLE_SLACK = 4
-_KEYED_AT_ONCE = 1 << 14
 _BYTES_PER_VERTEX = 80
 """The per-vertex arrays that are in memory at once while a store is written."""
 
@@ -115,31 +112,6 @@ class VertexIds:
 def spell(ids: range | Ids, index: int) -> str:
     """One id as a message quotes it."""
     return repr(ids[int(index)].as_py()) if isinstance(ids, pa.Array) else str(ids[index])
-
-
-def id_keys(ids: Ids) -> np.ndarray:
-    """A uint64 for each id, whatever the other ids are. 7 and "7" share one, since one word makes all ids text."""
-    if isinstance(ids, np.ndarray):
-        keys = ids.astype(np.int64).view(np.uint64)
-        if (long := (ids >= 10**18) | (ids <= -(10**18))).any():  # Text of 19 digits may not fit an int64.
-            keys[long] = id_keys(as_text(ids[long]))
-        return keys
-    keys = np.empty(len(ids), np.uint64)
-    for start, stop in spans(len(ids), _KEYED_AT_ONCE):
-        keys[start:stop] = _text_hashes(ids[start:stop])
-    numeric = pc.match_substring_regex(ids, r"^(0|-?[1-9][0-9]{0,17})$")
-    keys[numeric.to_numpy(zero_copy_only=False)] = ids.filter(numeric).cast(pa.int64()).to_numpy().view(np.uint64)
-    return keys
-
-
-def _text_hashes(text: pa.Array) -> np.ndarray:
-    """Sums a hash of each byte with its place in the string."""
-    _, offsets, content = text.buffers()
-    ends = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
-    octets, ends = np.frombuffer(content, np.uint8)[ends[0] : ends[-1]], ends - ends[0]
-    places = np.arange(len(octets)) - np.repeat(ends[:-1], np.diff(ends))
-    sums = np.concatenate([np.zeros(1, np.uint64), mix(places * 256 + octets).cumsum()])
-    return mix(np.diff(sums[ends]))
 
 
 def stored_ids(values: np.ndarray) -> Ids:

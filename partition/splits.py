@@ -7,7 +7,8 @@ import numpy as np
 from dgcn.errors import UsageError
 from dgcn.partition.arrays import labelled
 from dgcn.partition.hashing import keyed_words, random_words, unit_interval
-from dgcn.partition.ids import VertexIds, id_keys
+from dgcn.partition.id_keys import id_keys
+from dgcn.partition.ids import VertexIds
 from dgcn.partition.labels import ROLE_NAMES, Targets
 from dgcn.partition.raw import Context
 from dgcn.partition.source import TEST, TRAIN, VALIDATION

@@ -11,7 +11,7 @@ from dgcn._util.arguments import options_from
 from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, DgcnError
 from dgcn.partition import ensure_store
-from dgcn.partition.ids import id_keys, stored_ids
+from dgcn.partition.id_keys import id_keys
 from dgcn.partition.request import GraphRequest
 from dgcn.partition.store import Store, open_store
 from dgcn.runs.stored import StoredRun
@@ -67,5 +67,5 @@ def require_same_random_features(run: StoredRun, store: Store) -> None:
 def _keys_by_row(store: Store) -> np.ndarray:
     count = store.facts.num_vertices
     keys = np.empty(count, np.uint64)
-    keys[store.read_vertices(0, count).origins] = id_keys(stored_ids(store.read_ids(0, count)))
+    keys[store.read_vertices(0, count).origins] = id_keys(store.read_ids(0, count))
     return keys

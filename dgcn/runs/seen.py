@@ -12,7 +12,7 @@ from xxhash import xxh3_128_hexdigest
 
 from dgcn.errors import DataError
 from dgcn.partition.hashing import mix
-from dgcn.partition.ids import id_keys, stored_ids
+from dgcn.partition.id_keys import id_keys
 from dgcn.partition.source import TEST, TRAIN, VALIDATION
 from dgcn.partition.store import Store
 
@@ -81,5 +81,5 @@ class Seen:
 
 def _marks(store: Store, start: int, stop: int) -> np.ndarray:
     """[vertices, 2]; 0 is no mark."""
-    keys = id_keys(stored_ids(store.read_ids(start, stop)))
+    keys = id_keys(store.read_ids(start, stop))
     return np.stack([mix(keys), store.read_signatures(start, stop)], axis=1)

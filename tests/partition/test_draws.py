@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from dgcn.partition.ids import id_keys
+from dgcn.partition.id_keys import id_keys
 from tests.partition.helpers import table
 
 IDS = st.one_of(st.integers(-(2**63), 2**63 - 1), st.integers(0, 60), st.text("abcé7", min_size=1, max_size=5))

@@ -1,6 +1,8 @@
 """Whole runs, held against each other and against plain PyG."""
 
 import json
+import subprocess
+import sys
 from statistics import fmean
 
 import pytest
@@ -140,3 +142,13 @@ def test_the_recipe_of_kipf_and_welling_reaches_its_accuracy(ranks, data_root, t
     scores = [train_on(ranks, 4, tmp_path / str(seed), *flags, "--seed", seed)["test_accuracy"] for seed in range(5)]
     print(f"{name}: mean test accuracy {fmean(scores):.4f} of {scores}")
     assert fmean(scores) >= least
+
+
+def test_a_rank_loads_no_heavy_library_that_it_does_not_use(tmp_path):
+    """Arrow and dynamo would cost every rank 40 and 72 MiB."""
+    script = "import sys; from dgcn.train.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    flags = ["--graph", "synthetic", "--epochs", "1", "--quiet", "--out", tmp_path / "run"]
+    done = subprocess.run([sys.executable, "-c", script, *flags], capture_output=True, text=True, timeout=120)
+    loaded = set(done.stdout.split())
+    assert "torch" in loaded, done.stderr
+    assert not loaded & {"pyarrow", "torch._dynamo", "torch_geometric", "scipy"}
