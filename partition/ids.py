@@ -114,11 +114,6 @@ def spell(ids: range | Ids, index: int) -> str:
     return repr(ids[int(index)].as_py()) if isinstance(ids, pa.Array) else str(ids[index])
 
 
-def stored_ids(values: np.ndarray) -> Ids:
-    """From what `Store.read_ids` gives."""
-    return pa.array(values, pa.large_string()) if values.dtype == object else values
-
-
 def as_text(ids: Ids) -> pa.Array:
     return (pa.array(ids) if isinstance(ids, np.ndarray) else ids).cast(pa.large_string())
 

@@ -78,7 +78,7 @@ class Summa:
             operand = self._along_column(x, stage)
             with self.grid.timer.phase("sparse product"):
                 if out.numel():
-                    self.kernel.wrap(block).multiply(operand.contiguous(), out, accumulate=stage > 0)
+                    self.kernel.wrap(block).multiply(operand.contiguous(), out, add=stage > 0)
         return DenseMatrix(out, a.rows, x.columns)
 
     def dense_product(self, a: DenseMatrix, b: DenseMatrix) -> DenseMatrix:

@@ -104,10 +104,8 @@ NO_EPILOGUE, NO_SCALES = Epilogue(), Scales()
 class Product(Protocol):
     """A block in the layout that a back end multiplies fastest."""
 
-    def multiply(
-        self, x: Tensor, out: Tensor, scales: Scales = ..., epilogue: Epilogue = ..., *, accumulate: bool = False
-    ) -> None:
-        """out = epilogue(scaled block·x), with `out` itself as a further term if `accumulate`. Repeatable bit for bit.
+    def multiply(self, x: Tensor, out: Tensor, scales: Scales = ..., epilogue: Epilogue = ..., add: bool = ...) -> None:
+        """out = epilogue(scaled block·x), with `out` itself as a further term if `add`. Repeatable bit for bit.
 
         `out` must not overlap `x` or the ReLU mask.
         """

@@ -188,13 +188,7 @@ class _NativeProduct(ABC):
     def _run(self, operands: bytes, width: int) -> None: ...
 
     def multiply(
-        self,
-        x: Tensor,
-        out: Tensor,
-        scales: Scales = NO_SCALES,
-        epilogue: Epilogue = NO_EPILOGUE,
-        *,
-        accumulate: bool = False,
+        self, x: Tensor, out: Tensor, scales: Scales = NO_SCALES, epilogue: Epilogue = NO_EPILOGUE, add: bool = False
     ) -> None:
         rows, columns = self._shape
         given, shape = x.shape, out.shape
@@ -210,7 +204,7 @@ class _NativeProduct(ABC):
         own = operands.vector(scales.diagonal_rows, torch.int64, rows, "the diagonal's rows")
         source, target = x.data_ptr(), total.data_ptr()
         request = requests.MULTIPLY.pack(
-            source, columns, width, x_stride, target, rows, width, total_stride, before, after, accumulate, factors, own
+            source, columns, width, x_stride, target, rows, width, total_stride, before, after, add, factors, own
         )
         self._run(request + operands.epilogue(epilogue, (rows, width)), width)
         if total is not out:

@@ -30,13 +30,7 @@ class TorchProduct(ABC):
 
     @torch.no_grad()
     def multiply(
-        self,
-        x: Tensor,
-        out: Tensor,
-        scales: Scales = NO_SCALES,
-        epilogue: Epilogue = NO_EPILOGUE,
-        *,
-        accumulate: bool = False,
+        self, x: Tensor, out: Tensor, scales: Scales = NO_SCALES, epilogue: Epilogue = NO_EPILOGUE, add: bool = False
     ) -> None:
         rows, columns = self._shape
         if x.dim() != 2 or len(x) != columns or out.shape != (rows, x.shape[1]):
@@ -47,7 +41,7 @@ class TorchProduct(ABC):
             total = self._times((x.float() if scales.right is None else x * scales.right[:, None]).contiguous())
         if scales.left is not None:
             total *= scales.left[:, None]
-        if accumulate:
+        if add:
             total += out
         diagonal, own_rows = scales.diagonal, scales.diagonal_rows
         if diagonal is not None and own_rows is None:

@@ -51,12 +51,7 @@ class Max(_Reduce):
     """A compressor's request for the elementwise maximum of a tensor over the ranks: `answer = yield Max(tensor)`.
 
     Args:
-        tensor: this rank's part, of the same shape and dtype on every rank. It is copied and never changed.
-        preliminary: it only prepares for the payload, so the reducer waits for it before backward goes on.
-
-    Shapes:
-        tensor: (*)
-        answer: (*), with the same bits on every rank
+        tensor, preliminary: as for `Sum`, and so is the answer's shape.
     """
 
     reduction = "max"
@@ -66,12 +61,7 @@ class Min(_Reduce):
     """A compressor's request for the elementwise minimum of a tensor over the ranks: `answer = yield Min(tensor)`.
 
     Args:
-        tensor: this rank's part, of the same shape and dtype on every rank. It is copied and never changed.
-        preliminary: it only prepares for the payload, so the reducer waits for it before backward goes on.
-
-    Shapes:
-        tensor: (*)
-        answer: (*), with the same bits on every rank
+        tensor, preliminary: as for `Sum`, and so is the answer's shape.
     """
 
     reduction = "min"
@@ -81,8 +71,7 @@ class Gather(Request):
     """A compressor's request for every rank's tensor: `answer = yield Gather(tensor)`.
 
     Args:
-        tensor: this rank's part, of the same shape and dtype on every rank. It is copied and never changed.
-        preliminary: it only prepares for the payload, so the reducer waits for it before backward goes on.
+        tensor, preliminary: as for `Sum`.
 
     Shapes:
         tensor: (*)

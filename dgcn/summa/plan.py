@@ -73,15 +73,10 @@ class Plan:
         def multiply(target: int, source: int) -> None:
             # Rows that travel are scaled by their owners, so only the rank's own parts need it here.
             own = Scales(scales.left if target == 0 else None, scales.right if source == 0 else None)
+            terms = scales if target == source == 0 else own
             finish = epilogue if len(results) == 1 and source == last else NO_EPILOGUE
             with timer.phase("sparse product"):
-                self.tiles[target, source].multiply(
-                    operands[source],
-                    results[target],
-                    scales if target == source == 0 else own,
-                    finish,
-                    accumulate=source > 0,
-                )
+                self.tiles[target, source].multiply(operands[source], results[target], terms, finish, add=source > 0)
 
         def complete(target: int) -> None:
             for source in range(last + 1):

@@ -10,7 +10,7 @@ import numpy as np
 
 from dgcn.errors import UsageError
 from dgcn.partition.entries import Entries
-from dgcn.partition.ids import VertexIds, stored_ids
+from dgcn.partition.ids import VertexIds, as_text
 from dgcn.partition.orders import positions_of
 from dgcn.partition.raw import Context, Edges, FeatureBlocks, Features, Labels, RawGraph
 from dgcn.partition.ready import settled_flags
@@ -45,7 +45,7 @@ def read_store(store: Store, context: Context) -> RawGraph:
     for note in store.notes:
         context.note(note)
     return RawGraph(
-        VertexIds(stored_ids(ids)),
+        VertexIds(as_text(ids) if ids.dtype == object else ids),
         Edges(name, chunks, facts.num_edges, weighted, "stored", False, facts.weights == "counts"),
         Features(name, blocks=blocks, **described),
         Labels(name, vertices.labels[positions], store.schema["class_names"], facts.task) if labelled else None,

@@ -20,7 +20,7 @@ def step_of(kernel, product, dtype):
 
     def step():
         out = kernel.linear(x, weight, epilogue)
-        product.multiply(x, out, scales, epilogue, accumulate=True)
+        product.multiply(x, out, scales, epilogue, add=True)
         packed = kernel.quantise_rows(kernel.take_rows(out, index, scale), 4, epilogue.dropout.key)
         kernel.add_rows(out, index, kernel.dequantise_rows(packed, WIDTH, 4), scale)
         kernel.activate(out, out, epilogue)

@@ -37,7 +37,7 @@ def check_product(product, matrix, cases, width, **fixed):
     expected = finished(expected_product(matrix, x, scales) + accumulate * exact(out), epilogue)
     if not accumulate:
         out.fill_(torch.nan)
-    product.multiply(x, out, scales, epilogue, accumulate=accumulate)
+    product.multiply(x, out, scales, epilogue, add=accumulate)
     assert_close(out, expected)
     assert_guards_intact(out)
 
