@@ -28,17 +28,24 @@ class Run:
         return median(line["seconds"] for line in self.epochs)
 
 
+def training_command(flags: Iterable[object], out: Path) -> list[str]:
+    return [sys.executable, "-m", "dgcn.train", *map(str, flags), "--quiet", "--out", str(out)]
+
+
+def read_run(out: Path) -> Run:
+    return Run(
+        json.loads((out / "summary.json").read_text()),
+        [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()],
+        load_file(out / "model.safetensors"),
+    )
+
+
 def run_training(*flags: object, launcher: Sequence[str] = (), deadline: float = 3600, cwd: Path | None = None) -> Run:
     """`python -m dgcn.train` with a RUN folder that is removed afterwards."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "run")
-        command = [*launcher, sys.executable, "-m", "dgcn.train", *map(str, flags), "--quiet", "--out", str(out)]
-        subprocess.run(command, check=True, timeout=deadline, cwd=cwd)
-        return Run(
-            json.loads((out / "summary.json").read_text()),
-            [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()],
-            load_file(out / "model.safetensors"),
-        )
+        subprocess.run([*launcher, *training_command(flags, out)], check=True, timeout=deadline, cwd=cwd)
+        return read_run(out)
 
 
 def table_line(cells: Sequence[object]) -> str:
