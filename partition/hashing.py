@@ -26,6 +26,12 @@ def mix(values: np.ndarray) -> np.ndarray:
     return mixed
 
 
+def distinct(values: np.ndarray) -> np.ndarray:
+    """Ascending, after sorting `values` in place. `np.unique` uses a hash table, which is far slower on many values."""
+    values.sort()
+    return values[np.append(True, values[1:] != values[:-1])] if len(values) else values
+
+
 def keyed_words(keys: np.ndarray, seed: int, purpose: str) -> np.ndarray:
     """A seeded uint64 for each uint64 key that, unlike NumPy's generators, is the same in every version."""
     origin = int.from_bytes(hashlib.sha256(f"{purpose}:{seed}".encode()).digest()[:8], "little")

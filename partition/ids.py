@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 from dgcn._util.units import readable_memory
 from dgcn.errors import DataError
 from dgcn.partition.entries import MAX_VERTICES
+from dgcn.partition.hashing import distinct
 
 Ids: TypeAlias = np.ndarray | pa.Array
 """int64 in NumPy, or Arrow's large strings."""
@@ -130,7 +131,4 @@ def text_order(values: pa.Array) -> pa.Array:
 
 
 def _distinct(ids: Ids) -> Ids:
-    if not isinstance(ids, np.ndarray):
-        return pc.unique(ids)
-    ids.sort()
-    return ids[np.append(True, ids[1:] != ids[:-1])] if len(ids) else ids
+    return distinct(ids) if isinstance(ids, np.ndarray) else pc.unique(ids)

@@ -11,7 +11,7 @@ import safetensors.numpy
 from xxhash import xxh3_128_hexdigest
 
 from dgcn.errors import DataError
-from dgcn.partition.hashing import mix
+from dgcn.partition.hashing import distinct, mix
 from dgcn.partition.id_keys import id_keys
 from dgcn.partition.source import TEST, TRAIN, VALIDATION
 from dgcn.partition.store import Store
@@ -32,7 +32,7 @@ class Seen:
     @classmethod
     def among(cls, store: Store, start: int, stop: int, roles: np.ndarray) -> Seen:
         marks = _marks(store, start, stop)
-        return cls(*(np.setdiff1d(marks[roles == role], np.zeros(1, np.uint64)) for role in (TRAIN, VALIDATION)))
+        return cls(*(distinct(marks[(roles == role)[:, None] & (marks != 0)]) for role in (TRAIN, VALIDATION)))
 
     @classmethod
     def in_split(cls, store: Store, split: int) -> Seen:
@@ -42,7 +42,7 @@ class Seen:
     @classmethod
     def union(cls, *parts: Seen) -> Seen:
         trained, validated = zip(*((part.trained, part.validated) for part in parts), strict=True)
-        return cls(np.unique(np.concatenate(trained)), np.unique(np.concatenate(validated)))
+        return cls(distinct(np.concatenate(trained)), distinct(np.concatenate(validated)))
 
     def spoils(self, store: Store, start: int, stop: int, splits: np.ndarray) -> np.ndarray:
         """Marks the entries of these rows' `splits` that would score the weights on what they have seen."""
