@@ -184,15 +184,18 @@ class Route:
         # Sums are float32 whatever travels, as in the kernels.
         wide = torch.promote_types(rows.dtype, torch.float32) if rows.is_floating_point() else rows.dtype
 
-        def combined(count: int, index: Tensor | None, terms: Tensor, out: Tensor | None = None) -> Tensor:
-            out = terms.new_full((count, width), 0 if is_sum else -torch.inf, dtype=wide) if out is None else out
-            index = torch.arange(len(terms), device=terms.device) if index is None else index
+        def neutral(height: int) -> Tensor:
+            return rows.new_full((height, width), 0 if is_sum else -torch.inf, dtype=wide)
+
+        def combine(out: Tensor, index: Tensor | None, terms: Tensor) -> Tensor:
+            if index is None:
+                return out.copy_(terms)
             if is_sum:
                 return out.index_add_(0, index, terms.to(wide))
             return out.scatter_reduce_(0, index[:, None].expand_as(terms), terms.to(wide), "amax")
 
-        own, *others = (rows if self.index is None else combined(sum(sizes), self.index, rows)).split(sizes)
-        out = combined(self.height, self.own_rows, own)
+        own, *others = (rows if self.index is None else combine(neutral(sum(sizes)), self.index, rows)).split(sizes)
+        out = combine(neutral(self.height), self.own_rows, own)
         for span in self.passes(width):
             outgoing = (part[:, span].to(rows.dtype).contiguous() for part in others)
             arrivals = [self.start_reduce(*pair, bits) for pair in zip(self.panels, outgoing, strict=True)]
@@ -200,7 +203,7 @@ class Route:
                 if is_sum:
                     self.finish_sum(panel, arrival, out[:, span], None)
                 else:
-                    combined(self.height, panel.rows, arrival(), out[:, span])
+                    combine(out[:, span], panel.rows, arrival())
         return _shaped(out.to(rows.dtype), values)
 
     @cached_property
