@@ -7,9 +7,11 @@ In a parallel run they all go to one worker; see tests/support/selection.py.
 import os
 import shutil
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
@@ -28,22 +30,27 @@ class _Shared:
         self._folder, self._stack = folder, stack
         self._slurm_lock, self._reference_lock = threading.Lock(), threading.Lock()
         self._slurm = None
+        # Copied before the threads start, since pytest and other tests change os.environ while they run.
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "OMP_"))}
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        self.environment = {**inherited, "PATH": path, "PYTHONPATH": str(REPOSITORY)}
 
     def reference_losses(self):
         run = self._folder / "reference"
         with self._reference_lock:
             if not run.exists():
-                run_module("dgcn.train", *SMALL_RUN, "--epochs", EPOCHS, "--out", run, cwd=REPOSITORY, check=True)
+                run_module("dgcn.train", *SMALL_RUN, "--epochs", EPOCHS, "--out", run, env=self.environment, check=True)
         return read_losses(run)
 
     def slurm_configuration(self):
-        path = f"{os.environ['PATH']}{os.pathsep}/usr/sbin"
+        path = f"{self.environment['PATH']}{os.pathsep}/usr/sbin"
         if os.geteuid() != 0 or not all(shutil.which(program, path=path) for program in _SLURM_PROGRAMS):
             pytest.skip(f"a throwaway Slurm cluster needs root and {', '.join(_SLURM_PROGRAMS)}")
         with self._slurm_lock:
             if self._slurm is None:
                 command = [REPOSITORY / "scripts/with_slurm.sh", "sh", "-c", 'echo "$SLURM_CONF"; cat']
-                cluster = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+                pipe = subprocess.PIPE
+                cluster = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=self.environment)
                 self._slurm = self._stack.enter_context(cluster).stdout.readline().strip()
         assert self._slurm, "the Slurm cluster did not start"
         return self._slurm

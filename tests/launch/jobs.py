@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.support.commands import read_losses
-from tests.support.ranks import REPOSITORY, kill_all, mpirun
+from tests.support.ranks import kill_all, mpirun
 
 SMALL_RUN = ("--graph", "synthetic", "--hidden", 8, "--device", "cpu")
 EPOCHS = 5
@@ -140,9 +140,7 @@ class Site:
         self._jobs = []
 
     def job(self, *, slurm=False):
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "OMP_"))}
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        environment = {**inherited, "PATH": path, "PYTHONPATH": str(REPOSITORY)}
+        environment = dict(self.shared.environment)
         # In a shared folder, an mpirun that ends may remove what another has just made.
         environment["OMPI_MCA_orte_tmpdir_base"] = str(self.folder)
         if slurm:
