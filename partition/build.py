@@ -148,6 +148,8 @@ def _choose_targets(graph: RawGraph, context: Context) -> tuple[Targets, np.ndar
         labels = random_labels(ids, classes, context)
         splits = np.full((len(ids), 1), TRAIN, np.uint8) if splits is None else splits
         drawn |= {"data_seed": request.data_seed, "random_labels": classes}
+    elif labels is not None and (graph.settled is None or request.labels):
+        context.used.add("missing_label")
     targets = settle_labels(labels, ids, context)
     if splits is not None and not request.split_fractions:
         return targets, given_splits(splits, targets, context), drawn

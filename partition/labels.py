@@ -11,6 +11,7 @@ import numpy as np
 from dgcn.errors import DataError
 from dgcn.partition.arrays import labelled
 from dgcn.partition.ids import VertexIds
+from dgcn.partition.missing_labels import missing_numbers
 from dgcn.partition.raw import MAX_WIDTH, Context, Labels
 from dgcn.partition.source import TEST, TRAIN, VALIDATION, Task
 
@@ -53,20 +54,19 @@ def settle_labels(labels: Labels | None, ids: VertexIds, context: Context) -> Ta
 
 def _classes(labels: Labels, declared: bool, ids: VertexIds, context: Context) -> Targets:
     values = labels.values.reshape(-1)
-    known = ~np.isnan(values)
     if labels.names is not None and labels.values.ndim == 1:
         if not declared:
             _refuse_lookalikes(labels.name, labels.names)
-        known &= values >= 0
+        known = values >= 0
         classes, names = np.where(known, values, -1).astype(np.int64), labels.names
     else:
+        known = ~missing_numbers(values, context)
+        if _may_be_signs(context) and np.unique(values[known | (values == -1)]).tolist() == [-1, 1]:
+            known |= values == -1
         distinct = np.unique(values[known])
-        signs = "-1" in context.schema["class_names"] if context.schema else distinct.tolist() == [-1, 1]
-        if signs:
+        if signs := distinct.tolist() == [-1, 1]:
             context.note("the labels -1 and 1 are two classes")
-        else:
-            known &= values != -1
-            distinct = distinct[distinct != -1]
+        _note_marks(labels.name, values[~known], context)
         if not declared:
             _refuse_quantities(labels.name, distinct[1:] if signs else distinct, values, ids)
         if len(distinct) and distinct[0] == 0 and distinct[-1] < 2 * len(distinct) and not np.any(distinct % 1):
@@ -82,6 +82,17 @@ def _classes(labels: Labels, declared: bool, ids: VertexIds, context: Context) -
             f"{labels.name} has only one class, {names[classes.max()]!r}; is --label-column the right column?"
         )
     return Targets(classes, "multiclass", names)
+
+
+def _may_be_signs(context: Context) -> bool:
+    """Neither a flag nor a trained run has said what −1 is."""
+    return context.request.missing_label is None and context.schema is None
+
+
+def _note_marks(name: str, missing: np.ndarray, context: Context) -> None:
+    if len(marks := np.unique(missing[~np.isnan(missing)])):
+        spelt = " and ".join(f"{mark:.19g}" for mark in marks.tolist())
+        context.note(f"in {name}, {spelt} stands for a missing label (see --missing-label)")
 
 
 def _refuse_lookalikes(name: str, classes: list[str]) -> None:
@@ -109,12 +120,16 @@ def _from_columns(labels: Labels, task: Task | None, ids: VertexIds, context: Co
     with np.errstate(over="ignore"):
         values = labels.values.reshape(len(ids), -1).astype(np.float32)
     names = labels.names or [str(column) for column in range(values.shape[1])]
+    missing = missing_numbers(labels.values, context, quantities=task == "regression").reshape(values.shape)
+    if task != "regression" and not (values == 0).any():  # Then −1 and 1 are no and yes.
+        negative = (values == -1) & ~(missing & (context.request.missing_label is not None))
+        values[negative], missing[negative] = 0, False
+    _note_marks(labels.name, labels.values.reshape(values.shape)[missing], context)
+    values[missing] = np.nan
     if task == "regression":
         if np.isinf(values).any():
             raise DataError(f"{labels.name} has a label that is too large for float32")
         return Targets(values, task, names)
-    negative = values == -1
-    values[negative] = np.nan if (values == 0).any() else 0
     if (odd := (values != 0) & (values != 1) & ~np.isnan(values)).any():
         row, column = np.argwhere(odd)[0]
         raise DataError(

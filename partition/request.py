@@ -152,6 +152,12 @@ class GraphRequest(Settings):
     )
     data_seed: int = flag(0, "for orders, drawn splits and random data", COUNT)
     divide_features: bool = flag(False, "--normalize-features without subtracting the least value, as in CAGNET")
+    missing_label: Sequence[str] | None = flag(
+        None,
+        "besides empty cells, only these labels are missing (-1, -100, NA and the like)",
+        Value("MARK").many(action="extend"),
+        needs="labels that are read from files",
+    )
     legacy: bool = flag(False, argparse.SUPPRESS)
     """For a stored run of format 1: draw by row, as it did, and let pass the flags that it ignored."""
 

@@ -10,6 +10,7 @@ import numpy as np
 from dgcn.errors import DataError
 from dgcn.partition.entries import Entries
 from dgcn.partition.ids import VertexIds
+from dgcn.partition.missing_labels import missing_numbers, missing_words
 from dgcn.partition.raw import Context, Edges, Labels, RawGraph
 from dgcn.partition.readers.arrays import Archive, Array
 from dgcn.partition.readers.pieces import (
@@ -52,7 +53,7 @@ def read_bundle(bundle: Bundle, name: str, context: Context, *, pyg: bool = Fals
     elif (array := find_array(bundle, FEATURE_KEYS)) is not None:
         features = array_features(array, len(ids), context)
     if (array := find_array(bundle, LABEL_KEYS)) is not None:
-        labels = _with_class_names(array_labels(array, len(ids), standard=True), bundle)
+        labels = _with_class_names(array_labels(array, len(ids), context, standard=True), bundle, context)
     if not context.request.splits and not context.request.split_fractions:
         splits = bundle_splits(bundle, ids, name)
     return RawGraph(ids, edges, features, labels, splits)
@@ -84,10 +85,14 @@ def _indexed_edges(bundle: Bundle, name: str, pyg: bool, context: Context) -> tu
     return VertexIds.numbered(count, name), edges
 
 
-def _with_class_names(labels: Labels, bundle: Bundle) -> Labels:
+def _with_class_names(labels: Labels, bundle: Bundle, context: Context) -> Labels:
     try:
         names = bundle["class_names"].read().astype(str).reshape(-1).tolist() if "class_names" in bundle else []
     except DataError:
         return labels  # Some releases pickle the names, and the graph is usable without them.
-    fits = labels.task == "multiclass" and labels.values.ndim == 1 and np.nanmax(labels.values) < len(names)
-    return replace(labels, names=names) if fits and len(set(names)) == len(names) else labels
+    if labels.task != "multiclass" or labels.values.ndim != 1 or not 0 < len(set(names)) == len(names):
+        return labels
+    codes = np.where(missing_numbers(labels.values, context), -1, labels.values)
+    if context.request.missing_label is not None:
+        codes[np.isin(codes, np.flatnonzero(missing_words(names, context)))] = -1
+    return replace(labels, values=codes, names=names) if codes.max() < len(names) else labels

@@ -59,7 +59,7 @@ def _read_reddit(raw: Path, context: Context) -> RawGraph:
         ids,
         matrix_edges(matrix, context, pattern=True),
         array_features(data["feature"], len(ids), context),
-        array_labels(data["label"], len(ids), standard=True),
+        array_labels(data["label"], len(ids), context, standard=True),
         splits_from_codes(data["node_types"], len(ids)),
     )
 
@@ -81,7 +81,7 @@ def _read_saint(raw: Path, context: Context) -> RawGraph:
         ids,
         matrix_edges(matrix, context, pattern=True),
         array_features(open_npy(context.stamps.path(raw / "feats.npy"), context.workspace), len(ids), context),
-        array_labels(Array(str(class_file), values), len(ids), standard=True),
+        array_labels(Array(str(class_file), values), len(ids), context, standard=True),
         None if context.request.split_fractions else splits_from_sets(sets, ids, str(role_file)),
     )
 
@@ -102,7 +102,7 @@ def _read_ogb(raw: Path, context: Context) -> RawGraph:
         context.note(f"split {len(columns)} is {split}")
         columns.append(splits_from_sets(sets, graph.ids, str(split)))
     splits = np.hstack(columns) if columns else None
-    return replace(graph, labels=array_labels(labels, len(graph.ids), standard=True), splits=splits)
+    return replace(graph, labels=array_labels(labels, len(graph.ids), context, standard=True), splits=splits)
 
 
 def _read_ogb_text(raw: Path, context: Context) -> RawGraph:

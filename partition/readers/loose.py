@@ -93,7 +93,7 @@ def open_loose_files(context: Context) -> LooseFiles:
         label_file = table_labels(labels, columns, context) if columns else None
         taken = taken + columns if labels is features else taken
     elif labels is not None and request.labels:
-        label_file = _array_labels(labels, request.labels)
+        label_file = _array_labels(labels, request.labels, context)
     if not isinstance(features, KeyedTable):
         feature_file = None if features is None else _array_features(features, str(request.features), context)
         return LooseFiles(feature_file, label_file, split_file)
@@ -164,9 +164,9 @@ def _array_features(source: Array | Bundle | SparseMatrix, name: str, context: C
     return VertexFile(name, array.shape[0], None, lambda ids, _: array_features(array, len(ids), context))
 
 
-def _array_labels(source: Any, name: str) -> VertexFile[Labels]:
+def _array_labels(source: Any, name: str, context: Context) -> VertexFile[Labels]:
     array = _one_array(source, LABEL_KEYS, name)
-    return VertexFile(name, array.shape[0], None, lambda ids, _: array_labels(array, len(ids)))
+    return VertexFile(name, array.shape[0], None, lambda ids, _: array_labels(array, len(ids), context))
 
 
 def _array_splits(source: Any, name: str) -> VertexFile[np.ndarray]:

@@ -10,10 +10,10 @@ from dgcn.errors import DataError
 from dgcn.partition.entries import Entries
 from dgcn.partition.ids import VertexIds
 from dgcn.partition.labels import ROLE_NAMES
+from dgcn.partition.missing_labels import missing_numbers, missing_words
 from dgcn.partition.raw import Context, FeatureBlocks, Features, Labels
 from dgcn.partition.readers.arrays import Array
 from dgcn.partition.source import Task
-from dgcn.partition.tables.words import MISSING
 
 EdgeBlocks = Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | None]]
 
@@ -87,18 +87,19 @@ def numbered_blocks(blocks: Iterable[np.ndarray]) -> FeatureBlocks:
         start += len(block)
 
 
-def array_labels(array: Array, count: int, standard: bool = False) -> Labels:
+def array_labels(array: Array, count: int, context: Context, standard: bool = False) -> Labels:
     """In a `standard` layout whole numbers are classes, however many; in a loose file that is a guess."""
     values = array.read()
     if values.dtype.kind in "US" and values.shape in ((count,), (count, 1)):
-        return named_labels(array.name, values.reshape(-1).astype(str))
+        words, codes = np.unique(values.reshape(-1).astype(str), return_inverse=True)
+        return coded_labels(array.name, words.tolist(), codes, context)
     if len(array.require_numbers().shape) > 2:
         raise DataError(f"{array.name} has the shape {array.shape}, but labels are a vector or a matrix")
     require_rows(array.name, len(values), count)
     values = values.astype(np.int64) if values.dtype.kind in "bu" else values
     task: Task | None = None
     if standard:
-        known = values[np.isfinite(values)]
+        known = values[np.isfinite(values) & ~missing_numbers(values, context)]
         if values.size == count:
             task = "regression" if np.any(known % 1) else "multiclass"
         else:
@@ -106,15 +107,10 @@ def array_labels(array: Array, count: int, standard: bool = False) -> Labels:
     return Labels(array.name, values, task=task)
 
 
-def named_labels(name: str, words: np.ndarray) -> Labels:
-    distinct, codes = np.unique(words, return_inverse=True)
-    return coded_labels(name, distinct.tolist(), codes)
-
-
-def coded_labels(name: str, words: list[str], codes: np.ndarray) -> Labels:
+def coded_labels(name: str, words: list[str], codes: np.ndarray, context: Context, *, typed: bool = False) -> Labels:
     """Classes in the order of their names. A code of −1 is missing."""
-    missing = {*MISSING, "-1", "-1.0"} - {"none"}  # Python writes None, but "none" is a likely class.
-    names = sorted({word for word in words if word.lower() not in missing and word != "None"})
+    missing = missing_words(words, context, typed=typed)
+    names = sorted({word for word, is_missing in zip(words, missing, strict=True) if not is_missing})
     numbers = {word: number for number, word in enumerate(names)}
     return Labels(name, np.array([*(numbers.get(word, -1) for word in words), -1], np.int64)[codes], names)
 

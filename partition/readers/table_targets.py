@@ -99,7 +99,7 @@ def _single_labels(name: str, cells: Cells, task: str | None, context: Context) 
         coded = pc.dictionary_encode(as_text(values))
     except pa.ArrowException:
         raise cells.error(0, "cannot be a label") from None
-    labels = coded_labels(name, coded.dictionary.to_pylist(), coded.indices.fill_null(-1).to_numpy())
+    labels = coded_labels(name, coded.dictionary.to_pylist(), coded.indices.fill_null(-1).to_numpy(), context)
     names = labels.names or []
     if task is None and len(names) > 2 and 0.5 < parse.share_of_numbers(pa.array(names)) < 1:
         row = int(np.argmin(parse.matches(values, parse.NUMBER) | parse.is_missing(values)))

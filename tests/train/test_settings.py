@@ -192,7 +192,7 @@ ELSEWHERE = {
     "overlap recompute bucket_mib buckets_in_flight backward_overlap",
     "what is written or checked": "out overwrite resume checkpoint_every tensorboard quiet timing runs help "
     "list_reducers check_replicas_every time_reduction_every",
-    "only for faulty files": "text_ids unknown_vertices",
+    "only for faulty files": "text_ids unknown_vertices missing_label",
     "only for runs of format 1": "legacy",
     "only in longer or compressed runs": "patience dense_warmup pack_kib",
 }
