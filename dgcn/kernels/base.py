@@ -135,7 +135,7 @@ class Kernel(Protocol):
         """bool [num_columns]: the columns with an entry in the given rows."""
 
     def empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """An uninitialised matrix on the kernel's device, from memory that is already mapped where possible."""
+        """An uninitialised, contiguous matrix on the kernel's device, in memory already mapped where possible."""
 
     def take_rows(self, x: Tensor, index: Tensor | None, scale: Tensor | None, out: Tensor | None = None) -> Tensor:
         """(diag(scale)·x)[index], in `out` or a new matrix. None means every row, or no scaling."""
