@@ -26,9 +26,15 @@ class Dataset:
     """Relative to the dataset's folder."""
     downloads: tuple[Download, ...] = ()
     other_folders: tuple[str, ...] = ()
-    """What other tools call the folder."""
+    """What other tools call the folder; PyG leaves some directly in the root."""
     random_data: tuple[int, int, int] | None = None
     """For a graph that is only edges: its vertices, and the widths of its random features and labels."""
+
+    @property
+    def folders(self) -> list[str]:
+        """Where under the root it may lie, in order. PyG adds the name to a root that often ends in it already."""
+        names = (self.name, self.name.lower())
+        return [*names, *self.other_folders, *(f"{outer}/{inner}" for outer in names for inner in names)]
 
 
 def _in_raw(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -39,7 +45,7 @@ def _planetoid(name: str) -> Dataset:
     files = tuple(f"ind.{name.lower()}.{part}" for part in PLANETOID_PARTS)
     site = "https://github.com/kimiyoung/planetoid/raw/master/data"
     downloads = tuple(Download(f"{site}/{file}", f"raw/{file}") for file in files)
-    return Dataset(name, _in_raw(files), downloads, (name.lower(), f"Planetoid/{name}"))
+    return Dataset(name, _in_raw(files), downloads, (f"Planetoid/{name}", f"Planetoid/{name.lower()}"))
 
 
 def _saint(name: str, *drive_ids: str) -> Dataset:
@@ -50,7 +56,8 @@ def _saint(name: str, *drive_ids: str) -> Dataset:
 
 def _ogb(name: str, archive: str, files: tuple[str, ...]) -> Dataset:
     download = Download(f"https://snap.stanford.edu/ogb/data/nodeproppred/{archive}.zip", ".", unpack=True)
-    return Dataset(name, (*_in_raw(files), "split"), (download,), (name.replace("-", "_"), archive))
+    folder = name.replace("-", "_")
+    return Dataset(name, (*_in_raw(files), "split"), (download,), (folder, archive, f"{folder}_pyg", f"{folder}_dgl"))
 
 
 DATASETS = (
@@ -58,7 +65,9 @@ DATASETS = (
     _planetoid("Cora"),
     _planetoid("CiteSeer"),
     _planetoid("PubMed"),
-    Dataset("Reddit", _in_raw(REDDIT_FILES), (Download("https://data.dgl.ai/dataset/reddit.zip", "raw", True),)),
+    Dataset(
+        "Reddit", _in_raw(REDDIT_FILES), (Download("https://data.dgl.ai/dataset/reddit.zip", "raw", True),), (".",)
+    ),
     _ogb("ogbn-arxiv", "arxiv", OGB_TEXT_FILES),
     _ogb("ogbn-products", "products", OGB_TEXT_FILES),
     _ogb("ogbn-papers100M", "papers100M-bin", OGB_BINARY_FILES),
@@ -91,7 +100,9 @@ DATASETS = (
         "1npK9xlmbnjNkV80hK2Q68wTEVOFjnt4K",
     ),
     Dataset("Amazon", ("processed/data.pt",), random_data=(14_249_639, 300, 24)),
-    Dataset("subgraph3", ("processed/data.pt",), random_data=(8_745_542, 128, 256)),
+    Dataset(
+        "subgraph3", ("processed/data.pt",), other_folders=("protein", "Protein"), random_data=(8_745_542, 128, 256)
+    ),
     Dataset("subgraph5", ("processed/data.pt",), random_data=(2_186_385, 128, 256)),
 )
 

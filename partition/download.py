@@ -40,7 +40,7 @@ def fetch(request: GraphRequest, *, show_progress: bool = False) -> Path | None:
         return None
     root, fallback = Path(request.root).expanduser(), cache_folder() / "downloads" / dataset.name
     folder = root / dataset.name
-    for candidate in (folder, *(root / name for name in dataset.other_folders), fallback):
+    for candidate in (*(root / name for name in dataset.folders), fallback):
         if _is_complete(dataset, candidate):
             return candidate
     if not dataset.downloads:
@@ -69,13 +69,14 @@ def fetch(request: GraphRequest, *, show_progress: bool = False) -> Path | None:
 def edge_tensors(dataset: Dataset, folder: Path) -> list[Path]:
     """Where the one file of a graph that is only edges may be."""
     names = (dataset.files[0], f"processed/{dataset.name}_graph.pt", f"{dataset.name}_graph.pt")
-    return [folder / name for name in names]
+    return [folder / name for name in (*names, f"processed/{folder.name.lower()}.pt")]
 
 
 def _is_complete(dataset: Dataset, folder: Path) -> bool:
     if dataset.random_data:
         return any(map(Path.is_file, edge_tensors(dataset, folder)))
-    return all((folder / name).exists() for name in dataset.files)
+    flat = not (folder / "raw").is_dir() and "split" not in dataset.files
+    return all((folder / (name.removeprefix("raw/") if flat else name)).exists() for name in dataset.files)
 
 
 def _is_writable(folder: Path) -> bool:

@@ -11,7 +11,8 @@ import scipy.sparse
 import torch
 
 from dgcn.errors import DataError
-from dgcn.partition import from_arrays
+from dgcn.partition import GraphRequest, fetch, from_arrays
+from dgcn.partition.catalogue import find_dataset
 from tests.partition.helpers import Dense, table
 
 REAL = {
@@ -133,6 +134,10 @@ def test_reddit(folder):
     scipy.sparse.save_npz(folder.path / "Reddit/raw/reddit_graph.npz", scipy.sparse.coo_matrix(PATTERN * 2))
     assert_example(folder.graph(graph="reddit", root=folder.path))
     assert_example(folder.graph(graph=folder.path / "Reddit"))
+    (folder.path / "Reddit/raw").rename(folder.path / "flat")
+    (folder.path / "Reddit").rmdir()
+    (folder.path / "flat").rename(folder.path / "reddit")
+    assert_example(folder.graph(graph="Reddit", root=folder.path))
 
 
 @pytest.mark.parametrize("multilabel", [False, True])
@@ -194,3 +199,26 @@ def test_benchmark_graphs_get_random_data(folder, name, file, widths):
     assert folder.store(graph=name, root=folder.path, memory="64K").facts == graph.store.facts
     assert folder.store(graph=path, random_features=widths[0], random_labels=widths[1]).facts == graph.store.facts
     assert folder.store(graph=name, root=folder.path, data_seed=1).facts != graph.store.facts
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "folder_found"),
+    [
+        ("Cora", "Cora/Cora/raw", "Cora/Cora"),
+        ("Cora", "Planetoid/cora/raw", "Planetoid/cora"),
+        ("ogbn-arxiv", "ogbn_arxiv_pyg", "ogbn_arxiv_pyg"),
+        ("Reddit", "reddit", "reddit"),
+        ("Reddit", "raw", "."),
+        ("Flickr", "flickr", "flickr"),
+    ],
+)
+def test_named_graphs_are_found_where_other_tools_put_them(folder, monkeypatch, name, place, folder_found):
+    monkeypatch.setenv("DGCN_MIRROR", (folder.path / "no mirror").as_uri())
+    for file in find_dataset(name).files:
+        folder.file("", f"{place}/{file if name.startswith('ogbn') else file.removeprefix('raw/')}")
+    assert fetch(GraphRequest(name, str(folder.path))).samefile(folder.path / folder_found)
+
+
+def test_cagnets_protein_is_subgraph3(folder):
+    torch.save(torch.from_numpy(np.argwhere(PATTERN)), folder.file("", "protein/processed/protein.pt"))
+    assert counts(folder.store(graph="subgraph3", root=folder.path)) == (COUNT, PATTERN.sum(), 128, 256)
