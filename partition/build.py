@@ -22,6 +22,7 @@ from dgcn.partition.idle_flags import refuse_idle_flags
 from dgcn.partition.ids import VertexIds
 from dgcn.partition.labels import Targets, settle_labels
 from dgcn.partition.merge import MergedEdges, merge_edges
+from dgcn.partition.oddities import warn_of_isolation, warn_of_targets, watched_for_leaks
 from dgcn.partition.orders import metis_order, plain_order, positions_of
 from dgcn.partition.progress import Progress
 from dgcn.partition.raw import MAX_WIDTH, Context, Features, RawGraph
@@ -60,7 +61,7 @@ def write_store(
         if (changed := stamps.first_change()) is not None:
             raise DataError(f"{changed} changed while it was being read; start again once nothing writes to it")
         writer.sources = stamps.files
-        writer.finish({**fields, "notes": context.notes})
+        writer.finish({**fields, "notes": context.notes, "warnings": context.warnings})
     return open_store(path)
 
 
@@ -70,18 +71,18 @@ def _write_arrays(context: Context, writer: StoreWriter, parts: int | None) -> d
     if not callable(graph.features):
         _check_room(graph, _choose_features(graph.features, ids, context), writer.folder, context)
     targets, splits, drawn = _choose_targets(graph, context)
+    warn_of_targets(targets, splits, drawn, context)
     trains = splits[:, 0] == TRAIN
     trains = trains if trains.any() else ~trains
     features = _choose_features(graph.features(trains) if callable(graph.features) else graph.features, ids, context)
     _check_room(graph, features, writer.folder, context)
     refuse_idle_flags(asked, graph, context)
     normalize = graph.normalize if request.normalize_features is None else request.normalize_features
-    features = transformed(features, ids, trains, normalize, context)
+    features = transformed(watched_for_leaks(features, ids, targets, context), ids, trains, normalize, context)
 
     edges = merge_edges(graph.edges, ids, context)
     symmetric = edges.edge_hash.symmetric
-    if isolated := int(np.count_nonzero(edges.degrees == 0)):
-        context.note(f"{isolated:,} vertices are isolated")
+    warn_of_isolation(edges.degrees, context)
     communities = find_communities(edges.matrix, edges.degrees, symmetric, context.workspace, context.progress)
     order = request.order or "balanced"
     origins, cuts = _choose_order(order, edges, communities, parts, context)

@@ -115,7 +115,7 @@ def _write_entry(index: Path, order: dict[str, Any]) -> Store:
     shutil.rmtree(fresh, ignore_errors=True)
     stamps = _write_in_child({**order, "path": str(fresh)})
     # The notes spell paths as the flags did, which makes no other graph.
-    contents = manifest_checksum({**open_store(fresh).manifest, "notes": None})
+    contents = manifest_checksum({**open_store(fresh).manifest, "notes": None, "warnings": None})
     path = index.with_name(f"{index.stem}-{contents[:16]}")
     try:
         if _is_sound(path):

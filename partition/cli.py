@@ -17,6 +17,7 @@ from dgcn._util.arguments import MOST_PLANNED_RANKS, PLANNED_RANKS, POSITIVE, Va
 from dgcn._util.flags import Settings, command_parser, declared, flag
 from dgcn._util.outputs import refuse_to_replace
 from dgcn._util.stdout import say
+from dgcn._util.units import printable
 from dgcn.errors import DgcnError, UsageError
 from dgcn.layout import GridShape
 from dgcn.partition.progress import Progress
@@ -42,7 +43,7 @@ class _StoreOptions(Settings):
     )
     overwrite: bool = flag(False, "replace the store in STORE, and a picture that dgcn did not draw")
     verify: bool = flag(False, "read the store back and check its checksums")
-    quiet: bool = flag(False, "print only errors")
+    quiet: bool = flag(False, "print only warnings and errors")
 
     grid: GridShape | int | None = flag(  # noqa: RUF009
         None, "blocks, traffic and memory for this grid or rank count", _GRID, group="report"
@@ -97,6 +98,8 @@ def _run(arguments: argparse.Namespace, forecast: Forecaster) -> None:
     picture = None if arguments.grid is None else _choose_picture(request, out, arguments)
     store = _obtain_store(request, out, arguments, progress)
     show(describe_store(store))
+    for warning in store.warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
     if arguments.verify:
         store.verify(progress)
         show([("verified", "every checksum matches")])

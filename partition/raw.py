@@ -34,12 +34,18 @@ class Context:
     """A trained run's, which this graph must follow."""
     stamps: Stamps = field(default_factory=Stamps)
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
     """The flags that found something to act on, of those that `idle_flags` watches."""
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def warn(self, text: str) -> None:
+        """Unlike a note, it is shown under --quiet too."""
+        if text not in self.warnings:
+            self.warnings.append(text)
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,8 @@ class Store:
         self.order: str = manifest["order"]
         self.notes: list[str] = manifest["notes"]
         """What was inferred, merged or dropped when the store was written."""
+        self.warnings: list[str] = manifest.get("warnings", [])
+        """What is rarely meant, such as a feature that is the label."""
         self.schema: dict[str, Any] = manifest["schema"]
         """What a model trained here expects of another graph, and its `class_names`."""
         reader = _READERS[manifest["format_version"]]

@@ -32,4 +32,6 @@ def open_everywhere(world: Communicator, open_here: Callable[[], Store], console
     console.say("store", str(store.path))
     for note in store.notes:
         console.say("note", note)
+    for warning in store.warnings:
+        console.warn(warning)
     return store
