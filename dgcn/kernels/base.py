@@ -8,6 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from dgcn.errors import UsageError
+
 
 @dataclass(frozen=True)
 class Block:
@@ -176,3 +178,20 @@ def row_major(x: Tensor) -> Tensor:
     if x.stride(1) == 1 and x.stride(0) >= x.shape[1]:
         return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def check_shape(x: Tensor, shape: tuple[int, ...], role: str) -> None:
+    if x.shape != shape:
+        raise UsageError(f"{role} must have shape {list(shape)}, not {list(x.shape)}")
+
+
+def check_product(shape: tuple[int, int], x: Tensor, out: Tensor) -> None:
+    """For a block of that shape."""
+    rows, columns = shape
+    if x.ndim != 2 or x.shape[0] != columns or out.shape != (rows, x.shape[1]):
+        raise UsageError(f"a {rows}×{columns} block cannot multiply {list(x.shape)} into {list(out.shape)}")
+
+
+def check_weight(weight: Tensor, x: Tensor) -> None:
+    if weight.ndim != 2 or weight.shape[1] != x.shape[1]:
+        raise UsageError(f"a weight of shape {list(weight.shape)} cannot take rows of {x.shape[1]} features")

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from dgcn._util.choices import packed_row_bytes
-from dgcn.errors import UsageError
 from dgcn.kernels import native_library as requests
-from dgcn.kernels.base import NO_EPILOGUE, NO_SCALES, Block, Epilogue, Product, Scales
-from dgcn.kernels.native_library import NativeContext, Operands, address, check_shape, is_plain, matrix
+from dgcn.kernels.base import NO_EPILOGUE, NO_SCALES, Block, Epilogue, Product, Scales, check_product, check_shape, check_weight
+from dgcn.kernels.native_library import NativeContext, Operands, address, is_plain, matrix
 from dgcn.kernels.noise import mix_key
 from dgcn.kernels.torch_kernel import TorchKernel
 from dgcn.kernels.torch_quantiser import check_bits, check_packed
@@ -101,8 +100,7 @@ class NativeKernel(TorchKernel):
     def linear(self, x: Tensor, weight: Tensor, epilogue: Epilogue = NO_EPILOGUE, out: Tensor | None = None) -> Tensor:
         if not (is_plain(x) and weight.dtype is torch.float32 and weight.is_cpu and (out is None or is_plain(out))):
             return super().linear(x, weight, epilogue, out)
-        if weight.ndim != 2 or weight.shape[1] != x.shape[1]:
-            raise UsageError(f"a weight of shape {list(weight.shape)} cannot take rows of {x.shape[1]} features")
+        check_weight(weight, x)
         shape = x.shape[0], weight.shape[0]
         operands, out = Operands(), self.empty(*shape) if out is None else out
         check_shape(out, shape, "the result")
@@ -190,11 +188,8 @@ class _NativeProduct(ABC):
     def multiply(
         self, x: Tensor, out: Tensor, scales: Scales = NO_SCALES, epilogue: Epilogue = NO_EPILOGUE, add: bool = False
     ) -> None:
-        rows, columns = self._shape
-        given, shape = x.shape, out.shape
-        if len(given) != 2 or given[0] != columns or shape != (rows, given[1]):
-            raise UsageError(f"a {rows}×{columns} block cannot multiply {list(given)} into {list(shape)}")
-        operands, width = Operands(), given[1]
+        check_product(self._shape, x, out)
+        (rows, columns), operands, width = self._shape, Operands(), x.shape[1]
         x, x_stride = operands.rows(x, width)
         total, total_stride = operands.rows(out, width)
         before = after = operands.vector(scales.right, torch.float32, columns, "the right scale")

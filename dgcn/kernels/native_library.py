@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from dgcn.errors import DgcnError, UsageError
-from dgcn.kernels.base import Block, Epilogue
+from dgcn.kernels.base import Block, Epilogue, check_shape
 from dgcn.kernels.noise import dropout_terms, mix_key
 
 INSTRUCTION_SETS = {"avx512": "AVX-512", "avx2": "AVX2", "portable": "portable vectors"}
@@ -170,19 +170,13 @@ def address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
-def check_shape(x: Tensor, shape: tuple[int, ...], role: str) -> None:
-    if x.shape != shape:
-        raise UsageError(f"{role} must have shape {list(shape)}, not {list(x.shape)}")
-
-
 class Operands(list[Tensor]):
     """Gives the fields for a request's lesser operands, and keeps converted copies alive while it runs."""
 
     def vector(self, values: Tensor | None, dtype: torch.dtype, length: int, role: str) -> int:
         if values is None:
             return 0
-        if values.shape != (length,):
-            raise UsageError(f"{role} must have shape [{length}], not {list(values.shape)}")
+        check_shape(values, (length,), role)
         if values.dtype is not dtype or not values.is_cpu or not values.is_contiguous():
             values = values.detach().to("cpu", dtype).contiguous()
             self.append(values)

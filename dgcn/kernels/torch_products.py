@@ -9,8 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from dgcn.errors import UsageError
-from dgcn.kernels.base import NO_EPILOGUE, NO_SCALES, Block, Epilogue, Scales
+from dgcn.kernels.base import NO_EPILOGUE, NO_SCALES, Block, Epilogue, Scales, check_product
 from dgcn.kernels.torch_epilogue import apply_epilogue
 
 _SCATTER_ENTRIES = 1 << 18
@@ -33,8 +32,7 @@ class TorchProduct(ABC):
         self, x: Tensor, out: Tensor, scales: Scales = NO_SCALES, epilogue: Epilogue = NO_EPILOGUE, add: bool = False
     ) -> None:
         rows, columns = self._shape
-        if x.dim() != 2 or len(x) != columns or out.shape != (rows, x.shape[1]):
-            raise UsageError(f"a {rows}×{columns} block cannot multiply {list(x.shape)} into {list(out.shape)}")
+        check_product(self._shape, x, out)
         if self._is_empty or out.numel() == 0:
             total = x.new_zeros(out.shape, dtype=torch.float32)
         else:
