@@ -9,6 +9,8 @@ from tests.support.ranks import RankPool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton, here and in the ranks
 torch.set_num_threads(1)  # idle threads spin on the other workers' cores; tests of threading ask for more
 
 

@@ -1,6 +1,6 @@
 """What the library and the flags both offer. Free of torch, so that `--help` and the cost model can use it."""
 
-KERNELS = ("auto", "native", "torch", "torch-sparse", "torch-scatter")
+KERNELS = ("auto", "native", "triton", "torch", "torch-sparse", "torch-scatter")
 
 EXACT_BITS = 32
 QUANTISED_BITS = (16, 8, 4, 2)

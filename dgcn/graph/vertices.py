@@ -32,7 +32,7 @@ class Vertices:
 
         with together(grid.world):
             check_split(split, facts.num_splits)
-            self.kernel = make_kernel(_kernel_for(kernel, dtype), grid.device)
+            self.kernel = make_kernel(kernel, grid.device, dtype)
             rows = source.read_vertices(span.start, span.stop)
         self.positive_class = 1
         """Of two classes, the one that the average precision is for."""
@@ -107,13 +107,3 @@ def check_kind(value: object, kind: type, maker: str) -> None:
 def check_split(split: int, count: int) -> None:
     if not 0 <= split < max(1, count):
         raise UsageError(f"there is no split {split}: the graph has {count}, counted from 0")
-
-
-def _kernel_for(name: str, dtype: torch.dtype) -> str:
-    if dtype == torch.float32:
-        return name
-    if dtype != torch.bfloat16:
-        raise UsageError(f"activations are float32 or bfloat16, not {dtype}")
-    if name == "native":
-        raise UsageError("the native kernel computes in float32 only; bfloat16 needs the torch kernel")
-    return "torch" if name == "auto" else name

@@ -10,7 +10,17 @@ from torch import Tensor
 
 from dgcn._util.choices import packed_row_bytes
 from dgcn.kernels import native_library as requests
-from dgcn.kernels.base import NO_EPILOGUE, NO_SCALES, Block, Epilogue, Product, Scales, check_product, check_shape, check_weight
+from dgcn.kernels.base import (
+    NO_EPILOGUE,
+    NO_SCALES,
+    Block,
+    Epilogue,
+    Product,
+    Scales,
+    check_product,
+    check_shape,
+    check_weight,
+)
 from dgcn.kernels.native_library import NativeContext, Operands, address, is_plain, matrix
 from dgcn.kernels.noise import mix_key
 from dgcn.kernels.torch_kernel import TorchKernel

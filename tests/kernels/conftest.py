@@ -18,6 +18,7 @@ from dgcn.kernels.native_library import (
 TORCH_KERNELS = ("torch", "torch-sparse", "torch-scatter")
 NATIVE = [f"native/{name}" for name in INSTRUCTION_SETS]
 ON_CUDA = [pytest.param(f"{name}/cuda", marks=pytest.mark.gpu) for name in TORCH_KERNELS]
+TRITON = ["triton/cpu", pytest.param("triton/cuda", marks=pytest.mark.gpu)]
 
 
 @functools.cache
@@ -35,15 +36,21 @@ def kernel_named(label):
         pytest.skip("no CUDA device")
     if importlib.util.find_spec(name.replace("-", "_")) is None:
         pytest.skip(f"{name} is not installed")
+    if name == "triton":  # not from make_kernel, which would hide a fault by falling back
+        from dgcn.kernels.triton.kernel import TritonKernel
+
+        if variant == "cpu" and torch.cuda.is_available():
+            pytest.skip("a process either compiles Triton or interprets it")
+        return TritonKernel(torch.device(variant))
     return make_kernel(name, variant)
 
 
-@pytest.fixture(scope="session", params=[*NATIVE, *(f"{name}/cpu" for name in TORCH_KERNELS), *ON_CUDA])
+@pytest.fixture(scope="session", params=[*NATIVE, *(f"{name}/cpu" for name in TORCH_KERNELS), *ON_CUDA, *TRITON])
 def backend(request):
     return kernel_named(request.param)
 
 
-@pytest.fixture(scope="session", params=[*NATIVE, "torch/cpu", ON_CUDA[0]])
+@pytest.fixture(scope="session", params=[*NATIVE, "torch/cpu", ON_CUDA[0], *TRITON])
 def kernel(request):
     """For all but the sparse product, in which alone the torch back ends differ."""
     return kernel_named(request.param)

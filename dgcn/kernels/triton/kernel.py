@@ -1,0 +1,94 @@
+"""The kernel interface on the device functions."""
+
+from __future__ import annotations
+
+import torch
+import triton
+from torch import Tensor
+
+from dgcn._util.choices import packed_row_bytes
+from dgcn.kernels.base import NO_EPILOGUE, Block, Epilogue, Product, check_shape, check_weight
+from dgcn.kernels.torch_kernel import TorchKernel
+from dgcn.kernels.torch_quantiser import check_bits, check_packed
+from dgcn.kernels.triton import dense, layout, loss, quantiser
+from dgcn.kernels.triton.launcher import Launcher, is_plain
+from dgcn.kernels.triton.product import TritonProduct
+from dgcn.kernels.triton.rows import move_rows
+from dgcn.kernels.triton.tuning import INTERPRETER_TUNING, Tuning
+
+
+class TritonKernel(TorchKernel):
+    """Works on float32 and bfloat16 rows. Dense work on any other type or layout goes to the torch twin.
+
+    So do the products that cuBLAS already runs on the tensor cores with nothing to fuse: those in bfloat16.
+    """
+
+    def __init__(self, device: torch.device, tuning: Tuning | None = None) -> None:
+        interpreted = triton.knobs.runtime.interpret
+        place = "under its interpreter" if interpreted else f"on {device.type}"
+        super().__init__(device, "triton", f"triton {triton.__version__} {place}")
+        self._launcher = Launcher(device, tuning or (INTERPRETER_TUNING if interpreted else Tuning()))
+
+    def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
+        ordered = layout.ordered(block, row_keys, column_keys, self._launcher.tuning)
+        return TritonProduct(self._launcher, ordered, block.num_columns)
+
+    def wrap(self, block: Block) -> Product:
+        return TritonProduct(self._launcher, layout.in_place(block, self._launcher.tuning), block.num_columns)
+
+    def take_rows(self, x: Tensor, index: Tensor | None, scale: Tensor | None, out: Tensor | None = None) -> Tensor:
+        if not is_plain(x, out):
+            return super().take_rows(x, index, scale, out)
+        if out is None:
+            out = self.empty(len(x if index is None else index), x.shape[1], x.dtype)
+        move_rows(self._launcher, x, out, index, scale)
+        return out
+
+    def add_rows(self, out: Tensor, index: Tensor | None, rows: Tensor, scale: Tensor | None) -> None:
+        if not is_plain(rows, out):
+            return super().add_rows(out, index, rows, scale)
+        move_rows(self._launcher, rows, out, index, scale, add=True)
+
+    def activate(self, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+        if not is_plain(x, out):
+            return super().activate(x, out, epilogue)
+        move_rows(self._launcher, x, out, epilogue=epilogue)
+
+    @torch.no_grad()
+    def linear(self, x: Tensor, weight: Tensor, epilogue: Epilogue = NO_EPILOGUE, out: Tensor | None = None) -> Tensor:
+        check_weight(weight, x)
+        has_more_than_bias = epilogue.relu or epilogue.dropout is not None or epilogue.relu_mask is not None
+        if not is_plain(x, out) or (x.dtype == torch.bfloat16 and not has_more_than_bias):
+            return super().linear(x, weight, epilogue, out)
+        if out is None:
+            out = self.empty(len(x), len(weight), x.dtype)
+        dense.linear(self._launcher, x, weight, epilogue, out)
+        return out
+
+    def weight_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
+        if not (is_plain(gradient, x) and gradient.dtype == x.dtype == torch.float32):
+            return super().weight_gradient(gradient, x)
+        return dense.weight_gradient(self._launcher, gradient, x)
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        if not is_plain(logits) or logits.numel() == 0:
+            return super().cross_entropy(logits, labels, scale)
+        return loss.cross_entropy(self._launcher, logits, labels, scale)
+
+    def quantise_rows(self, x: Tensor, bits: int, key: Tensor) -> Tensor:
+        if not is_plain(x) or x.numel() == 0:
+            return super().quantise_rows(x, bits, key)
+        check_bits(bits)
+        packed = self.empty(len(x), packed_row_bytes(x.shape[1], bits), torch.uint8)
+        quantiser.quantise(self._launcher, x, packed, bits, key)
+        return packed
+
+    def dequantise_rows(self, packed: Tensor, width: int, bits: int, out: Tensor | None = None) -> Tensor:
+        if not (packed.is_contiguous() and is_plain(out)):
+            return super().dequantise_rows(packed, width, bits, out)
+        check_packed(packed, width, bits)
+        if out is None:
+            out = self.empty(len(packed), width)
+        check_shape(out, (len(packed), width), "the result")
+        quantiser.dequantise(self._launcher, packed, out, bits)
+        return out
