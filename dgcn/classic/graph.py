@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from dgcn.classic.summa import Summa
 from dgcn.comm import together
 from dgcn.graph import Vertices
 from dgcn.partition.source import GraphSource
-from dgcn.summa import Incoming, Operator, deliver_block, swap
+from dgcn.summa import Incoming, Operator, deliver_block, rows_on, swap
 
 
 class BlockedGraph:
@@ -31,12 +30,13 @@ class BlockedGraph:
         with together(grid.world):
             edges = source.read_edges(own.start, own.stop)
         with grid.timer.phase("delivering the adjacency"):
-            block = deliver_block(edges, facts.num_vertices, self._place, rows, grid.row_group, summa.kernel)
+            own_rows = rows_on(grid.device, edges, facts.num_vertices)
+            block = deliver_block(own_rows, self._place, rows, grid.row_group, summa.kernel)
             self._forward = summa.sparse_from_block(block, rows, rows)
             self._backward = self._forward if facts.symmetric else summa.sparse_transpose(self._forward)
-        scales = operator.scales(Incoming.tally(edges, facts, facts.weights == "given", grid.device))
+        scales = operator.scales(Incoming.tally(own_rows, edges, facts, facts.weights == "given"))
         assert scales.diagonal is not None
-        del edges
+        del edges, own_rows
         self._left, self._right = (None if v is None else self.share(v.float()) for v in (scales.left, scales.right))
         self._diagonal = self.share(scales.diagonal.float())
         self.origins = self.share(vertices.origins)
@@ -92,7 +92,7 @@ class BlockedGraph:
             grid.row_group.all_to_all(received, values, arriving, leaving, kind="activations").wait()
         return received
 
-    def _place(self, positions: np.ndarray, peer: int) -> np.ndarray:
+    def _place(self, positions: Tensor, peer: int) -> Tensor:
         block = span(self._rows, peer)
         inside = (positions >= block.start) & (positions < block.stop)
-        return np.where(inside, positions - block.start, -1).astype(np.int32)
+        return torch.where(inside, positions - block.start, -1)

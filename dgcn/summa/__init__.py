@@ -1,7 +1,7 @@
 """The stationary schedule: routes that move rows, and the SUMMA product on them. Others import only these names."""
 
 from dgcn.summa.adjacency import Adjacency
-from dgcn.summa.blocks import deliver_block, swap
+from dgcn.summa.blocks import deliver_block, rows_on, swap
 from dgcn.summa.entries import BlockEntries
 from dgcn.summa.flow import MessageFlow, Pruning
 from dgcn.summa.operators import Incoming, MeanAggregation, Normalised, Operator, SumAggregation
@@ -27,6 +27,7 @@ __all__ = [
     "Wire",
     "deliver_block",
     "route_to",
+    "rows_on",
     "run_steps",
     "select_rows",
     "swap",

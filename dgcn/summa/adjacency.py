@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from dgcn.grid import Grid
 from dgcn.kernels import Scales
 from dgcn.layout import Layout
 from dgcn.partition.source import EdgeRows, GraphFacts
-from dgcn.summa.blocks import deliver_block, swap
+from dgcn.summa.blocks import deliver_block, rows_on, swap
 from dgcn.summa.operators import Incoming, Operator
 from dgcn.summa.plan import Plan
 from dgcn.summa.routes import Wire
@@ -38,15 +37,16 @@ class Adjacency:
         self.loop_rows, self.loop_weights = (
             torch.from_numpy(part).to(grid.device) for part in (edges.loop_rows, edges.loop_weights)
         )
+        own = rows_on(grid.device, edges, facts.num_vertices)
         self._incoming = {
-            weighted: Incoming.tally(edges, facts, weighted, grid.device) for weighted in {False, self.has_weights}
+            weighted: Incoming.tally(own, edges, facts, weighted) for weighted in {False, self.has_weights}
         }
         self.spare_plans: dict[tuple[bool, bool], Plan] = {}
         """Plans of the whole graph that only the features' product has used. Each is a copy of the block."""
 
         shape, place = grid.shape, partial(_place_in_column_block, layout)
         widths = [sum(layout.sizes(shape.column_ranks(column))) for column in range(shape.columns)]
-        self.block = deliver_block(edges, facts.num_vertices, place, widths, grid.row_group, wire.kernel)
+        self.block = deliver_block(own, place, widths, grid.row_group, wire.kernel)
         self.pattern = replace(self.block, values=None) if self.has_weights else self.block
         """The block without given weights. Counts of repeated edges stay."""
         self.rows, self.columns = (
@@ -61,10 +61,10 @@ class Adjacency:
         return operator.scales(self._incoming[operator.weighted and self.has_weights])
 
 
-def _place_in_column_block(layout: Layout, positions: np.ndarray, column: int) -> np.ndarray:
+def _place_in_column_block(layout: Layout, positions: Tensor, column: int) -> Tensor:
     """Where each of the ascending positions lies in a column block, or −1 outside it."""
-    places = np.full(len(positions), -1, dtype=np.int32)
-    edges = np.searchsorted(positions, layout.bounds)
+    places = torch.full_like(positions, -1)
+    edges = torch.searchsorted(positions, positions.new_tensor(layout.bounds)).tolist()
     filled = 0
     for rank in layout.shape.column_ranks(column):
         span = slice(edges[rank], edges[rank + 1])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dgcn.kernels import Scales
+from dgcn.kernels import Block, Scales
 from dgcn.partition.source import EdgeRows, GraphFacts
 
 
@@ -27,18 +27,22 @@ class Incoming:
     """The number of its edges and loops."""
 
     @classmethod
-    def tally(cls, rows: EdgeRows, facts: GraphFacts, weighted: bool, device: torch.device) -> Incoming:
-        lengths, are_counts = np.diff(rows.offsets), facts.weights == "counts"
-        edges, loop_weights = lengths.astype(np.float64), np.ones(len(rows.loop_rows))
+    def tally(cls, block: Block, rows: EdgeRows, facts: GraphFacts, weighted: bool) -> Incoming:
+        """`block` is the entries of `rows` on the device. Neither it nor the host adds with atomics."""
+        lengths, are_counts = block.offsets.diff().double(), facts.weights == "counts"
+        edges, loop_weights = lengths, np.ones(len(rows.loop_rows))
         if weighted or are_counts:
             loop_weights = rows.loop_weights
-            if rows.weights is not None and len(rows.weights):
-                edges[lengths > 0] = np.add.reduceat(rows.weights, rows.offsets[:-1][lengths > 0], dtype=np.float64)
-        loops = np.bincount(rows.loop_rows, loop_weights, len(lengths)).astype(np.float64)
-        last_loop = np.full(len(lengths), np.nan)
+            if block.values is not None and block.num_entries:
+                edges = torch.segment_reduce(block.values.double(), "sum", offsets=block.offsets)
+
+        def over_loops(weights: np.ndarray | None) -> Tensor:
+            return torch.from_numpy(np.bincount(rows.loop_rows, weights, block.num_rows)).to(lengths)
+
+        loops, last_loop = over_loops(loop_weights), np.full(block.num_rows, np.nan)
         last_loop[rows.loop_rows] = 1 if are_counts else loop_weights
-        count = edges + loops if are_counts else lengths + np.bincount(rows.loop_rows, minlength=len(lengths))
-        return cls(*(torch.from_numpy(part).to(device, torch.float64) for part in (edges, loops, last_loop, count)))
+        count = edges + loops if are_counts else lengths + over_loops(None)
+        return cls(edges, loops, torch.from_numpy(last_loop).to(lengths), count)
 
 
 class Operator(Protocol):

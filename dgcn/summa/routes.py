@@ -187,15 +187,23 @@ class Route:
         def neutral(height: int) -> Tensor:
             return rows.new_full((height, width), 0 if is_sum else -torch.inf, dtype=wide)
 
-        def combine(out: Tensor, index: Tensor | None, terms: Tensor) -> Tensor:
-            if index is None:
-                return out.copy_(terms)
-            if is_sum:
-                return out.index_add_(0, index, terms.to(wide))
+        def raise_to(out: Tensor, index: Tensor, terms: Tensor) -> Tensor:
             return out.scatter_reduce_(0, index[:, None].expand_as(terms), terms.to(wide), "amax")
 
-        own, *others = (rows if self.index is None else combine(neutral(sum(sizes)), self.index, rows)).split(sizes)
-        out = combine(neutral(self.height), self.own_rows, own)
+        if self.index is None:
+            merged = rows
+        elif not is_sum:
+            merged = raise_to(neutral(sum(sizes)), self.index, rows)
+        elif rows.is_cpu or not rows.is_floating_point():
+            merged = neutral(sum(sizes)).index_add_(0, self.index, rows.to(wide))
+        else:  # A GPU's index_add_ takes its terms in no fixed order.
+            order, offsets = self._repeats
+            merged = torch.segment_reduce(rows.index_select(0, order).to(wide), "sum", offsets=offsets)
+        (own, *others), out = merged.split(sizes), neutral(self.height)
+        if self.own_rows is None:
+            out.copy_(own)
+        else:
+            out.index_copy_(0, self.own_rows, own.to(wide))
         for span in self.passes(width):
             outgoing = (part[:, span].to(rows.dtype).contiguous() for part in others)
             arrivals = [self.start_reduce(*pair, bits) for pair in zip(self.panels, outgoing, strict=True)]
@@ -203,8 +211,17 @@ class Route:
                 if is_sum:
                     self.finish_sum(panel, arrival, out[:, span], None)
                 else:
-                    combine(out[:, span], panel.rows, arrival())
+                    raise_to(out[:, span], panel.rows, arrival())
         return _shaped(out.to(rows.dtype), values)
+
+    @cached_property
+    def _repeats(self) -> tuple[Tensor, Tensor]:
+        """The gathered rows in the order of the parts' rows that they repeat, and where each of those begins."""
+        assert self.index is not None
+        with torch.inference_mode(False):
+            ascending, order = self.index.sort(stable=True)
+            places = torch.arange(sum(map(len, self.parts)) + 1, device=order.device)
+            return order, torch.searchsorted(ascending, places)
 
     @cached_property
     def _unreached(self) -> Tensor:

@@ -1,14 +1,10 @@
-"""A whole training step as a GPU needs it, shown on the CPU: it never waits for the device, and it can be replayed."""
+"""A whole training step as a GPU needs it, shown on the CPU: it never waits for the device, and uses no atomics."""
 
 import sys
-from contextlib import ExitStack
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map
 
 import dgcn
 from dgcn.graph import Graph
@@ -19,108 +15,55 @@ from dgcn.train.loop import rehearse, train_step
 from dgcn.train.schedules import make_learner
 from dgcn.train.updates import Updater
 from tests.support.graphs import Case, cut_finely
+from tests.support.step_graph import CpuGraph, Strict
 
 CASE = Case(vertices=90, edges=300, weighted=True, train_share=0.1)
-RECIPES = [
-    "--dropout 0.5 --input-dropout 0.2 --layers 3",
-    "--dropout 0.5 --model sage --norm batch --optimizer sgd --momentum 0.9",
-    "--dropout 0.5 --model gcn2 --layers 4 --recompute",
-]
-_WAITS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
-class Capture(TorchDispatchMode):
-    """What a CUDA graph does: it notes each operation with its tensors, and any other argument stays fixed for good."""
-
-    def __init__(self):
-        super().__init__()
-        self.operations = []
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        by_number = operation is torch.ops.aten.index.Tensor and all(
-            i is None or i.dtype != torch.bool for i in args[1]
-        )
-        assert by_number or not set(_WAITS) & set(operation.tags), f"{operation} waits for the device"
-        assert operation is not torch.ops.aten.lift_fresh.default, "a value of the host is copied to the device"
-        result = operation(*args, **(kwargs or {}))
-        self.operations.append((operation, (args, kwargs or {}), result))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        fresh = {}
-        for operation, arguments, result in self.operations:
-            args, kwargs = tree_map(lambda value: fresh.get(id(value), value), arguments)
-            for old, new in zip(tree_flatten(result)[0], tree_flatten(operation(*args, **kwargs))[0], strict=True):
-                if isinstance(old, torch.Tensor):
-                    fresh[id(old)] = new
-
-
-def captured(step):
-    """Runs `step` down the branches that a GPU takes."""
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(torch.Tensor, "is_cpu", False))
-        for name in ("tolist", "numpy"):
-            stack.enter_context(patch.object(torch.Tensor, name, side_effect=AssertionError(f"{name} waits")))
-        capture = stack.enter_context(Capture())
-        step()
-    return capture
-
-
-def trainer(world, flags):
-    """The model, the host's part of a step, and the device's; after one step, as a capture needs."""
-    config, grid = parse_config(f"--graph given --kernel torch --hidden 8 {flags}".split()), Grid(world)
-    learner = make_learner(grid, CASE.source(), config)
-    rehearse(learner, grid)
-    updater = Updater(learner.model, world, config.updates, 0)
-
-    def on_host(epoch):
-        learner.begin_epoch(epoch)
-        updater.set_rate(0.02 / epoch)
-
-    def on_device():
-        updater.device_step(learner.loss())
-
-    on_host(1)
-    on_device()
-    return learner.model, on_host, on_device
-
-
-def replayed_and_plain(world, flags):
-    weights = []
-    for replaying in (True, False):
-        model, on_host, on_device = trainer(world, flags)
-        on_host(2)
-        capture = captured(on_device)
-        for epoch in (3, 4):
-            on_host(epoch)
-            capture.replay() if replaying else captured(on_device)
-        weights.append(model.state_dict())
-    return weights
-
-
-@pytest.mark.parametrize("flags", RECIPES)
-def test_a_replayed_step_has_fresh_dropout_and_the_current_rate(ranks, flags):
-    ((replayed, plain),) = ranks.run(1, replayed_and_plain, flags)
-    assert all(torch.equal(replayed[name], plain[name]) for name in plain)
-
-
-def operations_of_a_step(world):
+def operations_of_a_step(world, flags):
     with cut_finely():
-        _, on_host, on_device = trainer(world, f"{RECIPES[0]} --activation-bits 4")
-        on_host(2)
-        return len(captured(on_device).operations)
+        config, grid = parse_config(f"--graph given --kernel torch --hidden 8 {flags}".split()), Grid(world)
+        learner = make_learner(grid, CASE.source(), config)
+        rehearse(learner, grid)
+        updater = Updater(learner.model, world, config.updates, 0)
+        train_step(learner, updater, grid.timer, 1, 0.01)
+        learner.begin_epoch(2)
+        strict = Strict()
+        strict.run(lambda: updater.device_step(learner.loss()))
+        return strict.count
 
 
-def test_a_pipelined_and_quantised_step_on_a_grid_never_waits(ranks):
-    assert min(ranks.run(4, operations_of_a_step)) > 100
+@pytest.mark.parametrize("flags", ["--input-dropout 0.2 --layers 3 --activation-bits 4", "--model sage --residual"])
+def test_a_pipelined_step_on_a_grid_never_waits_and_uses_no_atomics(ranks, flags):
+    assert min(ranks.run(4, operations_of_a_step, flags)) > 100
 
 
-@pytest.mark.parametrize("fault", [float, lambda x: x.tolist(), lambda x: x[x > 0], lambda x: x.new_tensor(1)])
-def test_the_capture_notices_a_wait(fault):
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (float, "waits"),
+        (lambda x: x.tolist(), "waits"),
+        (lambda x: x[x > 0], "waits"),
+        (lambda x: x.new_tensor(1), "host"),
+        (lambda x: x.index_add(0, x.long() - 1, x), "atomics"),
+        (lambda x: x.cumsum(0), "atomics"),
+    ],
+)
+def test_the_stand_in_notices_a_fault(fault, cause):
     x = torch.ones(1)
-    with pytest.raises(AssertionError, match=r"wait|host"):
-        captured(lambda: fault(x))
+    with pytest.raises(AssertionError, match=cause):
+        Strict().run(lambda: fault(x))
+
+
+def test_the_stand_in_records_addresses_and_runs_nothing():
+    graph, tensors = CpuGraph(), [torch.ones(1)]
+    result = graph.capture(lambda: tensors[0].add_(1) * 10)
+    assert tensors[0] == 1 and result.isnan()
+    graph.replay()
+    assert tensors[0] == 2 and result == 20
+    tensors[0] = torch.ones(1)
+    with pytest.raises(AssertionError, match="freed"):
+        graph.replay()
 
 
 def plan_with_another_default_device(world):
