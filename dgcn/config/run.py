@@ -23,6 +23,7 @@ class ProductOptions(Settings):
     dtype: str = flag("float32", "of activations; sums are float32", one_of("float32", "bf16"), _EXCHANGE)
     activation_bits: int = flag(EXACT_BITS, "quantise the rows that training exchanges (32, exact)", _BITS, _EXCHANGE)
     overlap: bool = flag(True, "compute while rows travel", ON_OFF, Tag.FREE | Tag.COST)
+    cuda_graph: bool = flag(True, "on one GPU, record the step and replay it", ON_OFF, Tag.FREE)
 
 
 @dataclass(frozen=True)

@@ -93,8 +93,8 @@ class Aggregator:
         self._overlap = overlap
         self._double_buffer = double_buffer
         plain = isinstance(reducer.compressor, AllReduce) and not (double_buffer or time_every)
-        self._alone = plain and reducer.group.size == 1
-        """The local gradients are the sums, and need not even be copied."""
+        # The local gradients are the sums, and need not even be copied.
+        self.alone = plain and reducer.group.size == 1
         self._report_unused = report_unused
         self._time_every = time_every
         self._around_hooks = around_hooks
@@ -154,7 +154,7 @@ class Aggregator:
             raise UsageError("finish() needs begin() first")
         self._collect_missing(backward)
         self._sharded_is_due = bool(self._sharded)
-        if self._alone:
+        if self.alone:
             return self._finish_alone(backward)
         if self._overlap_is_safe is None:
             # Backward may run collectives of its own, and ours can go between them only if all ranks reach the
@@ -300,7 +300,7 @@ class Aggregator:
                     gradient = torch.zeros_like(parameter)
                 check_gradient(name, gradient)
                 backward.gradients[name] = gradient
-        if self._counts_users and not self._alone:
+        if self._counts_users and not self.alone:
             used = encode_flags([name not in unused for name in self._parameters], self._like)
             backward.encoded = used if backward.encoded is None else torch.cat([backward.encoded, used])
         if self._report_unused:

@@ -52,7 +52,7 @@ class Synchroniser(Aggregator):
         return True
 
     def _watch(self, overlapping: bool) -> None:
-        if self._hooks or self._alone:
+        if self._hooks or self.alone:
             return
         for name, parameter in self._parameters.items():
             self._hooks.append(parameter.register_hook(partial(self._arriving, name)))

@@ -65,8 +65,9 @@ class Console:
             self.say(metric + " ", "  ".join(splits))
         if summary["epoch_seconds"] is not None:
             over = f" of {len(summary['runs'])} runs" if len(summary["runs"]) > 1 else ""
-            each = readable_seconds(summary["epoch_seconds"])
-            self.say("time", f"{each} per epoch (median{over}), {readable_seconds(summary['setup_seconds'])} to set up")
+            each, setup = (readable_seconds(summary[key]) for key in ("epoch_seconds", "setup_seconds"))
+            how = " as a CUDA graph" if summary["replayed_epochs"] else ""
+            self.say("time", f"{each} per epoch{how} (median{over}), {setup} to set up")
         if summary["world_size"] > 1 and summary["epoch_bytes"]:
             kinds = ", ".join(f"{kind} {readable_bytes(size)}" for kind, size in summary["epoch_bytes"].items())
             self.say("traffic", f"per epoch: {kinds}; {readable_bytes(sum(summary['setup_bytes'].values()))} to set up")

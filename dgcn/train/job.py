@@ -27,11 +27,13 @@ from dgcn.runs.tensor_file import Tensors
 from dgcn.runs.weights import Weights, load_weights, model_sha256, weights_file
 from dgcn.train import schedules
 from dgcn.train.config import TrainConfig
+from dgcn.train.cuda_graph import StepGraph
 from dgcn.train.grid_choice import choose_grid
-from dgcn.train.loop import diverged, has_diverged, rehearse, run_epochs, validate
+from dgcn.train.loop import Observer, diverged, has_diverged, rehearse, run_epochs, validate
 from dgcn.train.phases import PhaseTotals
 from dgcn.train.preparation import Preparation
 from dgcn.train.recorder import Recorder, Tally
+from dgcn.train.replay import Replay
 from dgcn.train.starting_point import Earlier
 from dgcn.train.state import TrainingState, copy_weights
 from dgcn.train.summary import describe_job
@@ -45,8 +47,8 @@ class Outcome:
     signal: int = 0
 
 
-def train(world: Communicator, config: TrainConfig) -> Outcome:
-    """Collective."""
+def train(world: Communicator, config: TrainConfig, graph: StepGraph | None = None) -> Outcome:
+    """Collective. `graph` records the step in place of a CUDA graph."""
     started, sent_before = time.perf_counter(), world.traffic.sent.copy()
     console = Console(speaks=world.rank == 0, quiet=config.output.quiet)
     with ExitStack() as stack:
@@ -54,13 +56,13 @@ def train(world: Communicator, config: TrainConfig) -> Outcome:
         if summary := gather_json(world, start.earlier.summary)[0]:
             console.say("finished", f"already, after {summary['epochs']} epochs; nothing is left to do")
             return Outcome(summary)
-        job = _Job(world, start, console)
+        job = _Job(world, start, console, graph)
         with StopSignals() as signals:
             return job.run(signals, started, sent_before)
 
 
 class _Job:
-    def __init__(self, world: Communicator, start: Preparation, console: Console) -> None:
+    def __init__(self, world: Communicator, start: Preparation, console: Console, step_graph: StepGraph | None) -> None:
         """Lays the graph out on the grid."""
         self.world, self.start, self.console = world, start, console
         self.config, self.folder = start.config, start.folder
@@ -92,6 +94,7 @@ class _Job:
             why = "" if self.config.model.positive_class else ", as the rarer one; --positive-class names the other"
             console.say("note", f"the positive class is {positive!r}{why}")
         self.console.say("kernel", self.learner.kernel.description)
+        self.replay = Replay(self.learner, self.grid, self.config, console.warn, step_graph)
 
     def run(self, signals: StopSignals, started: float, sent_before: Counter[str]) -> Outcome:
         config, grid, learner = self.config, self.grid, self.learner
@@ -105,7 +108,7 @@ class _Job:
             for number, tally in enumerate(repeats, 1):
                 self.console.say("run", f"{number} of {config.loop.runs}")
                 initial = copy_weights(learner.model)
-                if signal := run_epochs(learner, state, grid, config, tally, signals):
+                if signal := self._run_epochs(state, tally, signals):
                     self.console.warn(f"{Signals(signal).name} stopped run {number}; only the last run is ever saved")
                     return Outcome({}, signal)
                 state.updater.close()
@@ -113,7 +116,7 @@ class _Job:
                 state = self._new_state()
 
             self.console.start_epochs(state.epoch, config.loop.epochs)
-            signal = run_epochs(learner, state, grid, config, recorder, signals)
+            signal = self._run_epochs(state, recorder, signals)
         if state.updater.drain() and config.loop.eval_every and not signal:
             validate(learner, state, grid)  # A held update has made weights that no epoch has scored.
         if signal:
@@ -139,6 +142,8 @@ class _Job:
             "epoch_bytes": recorder.bytes,
             "setup_seconds": setup_seconds,
             **({"timing": phases.across_ranks()} if config.loop.timing else {}),
+            "replayed_epochs": self.replay.epochs,
+            "replay_obstacle": self.replay.obstacle,
             "reducer": state.updater.statistics(),
             "graph": self.record.facts,
             "config": config.flags() | settled_flags(self.start.store) | {"rescale": bool(self.record.scaling)},
@@ -146,6 +151,11 @@ class _Job:
         }
         self._finish(summary, scores)
         return Outcome(summary)
+
+    def _run_epochs(self, state: TrainingState, observer: Observer, signals: StopSignals) -> int:
+        signal = run_epochs(self.learner, state, self.grid, self.config, observer, signals, self.replay)
+        self.replay.release()  # The final scores need its memory, and a further run has another optimiser.
+        return signal
 
     def _first_state(self) -> TrainingState:
         world, config, start = self.world, self.config, self.start

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +20,7 @@ from dgcn.launch import StopSignals
 from dgcn.nn.objective import with_total
 from dgcn.train.config import TrainConfig
 from dgcn.train.learner import Learner
+from dgcn.train.replay import Replay
 from dgcn.train.state import Best, TrainingState, copy_weights
 from dgcn.train.updates import Updater
 
@@ -64,13 +67,27 @@ def has_diverged(learner: Learner, grid: Grid, untrained_loss: float) -> bool:
 
 
 def run_epochs(
-    learner: Learner, state: TrainingState, grid: Grid, config: TrainConfig, observer: Observer, signals: StopSignals
+    learner: Learner,
+    state: TrainingState,
+    grid: Grid,
+    config: TrainConfig,
+    observer: Observer,
+    signals: StopSignals,
+    replay: Replay,
 ) -> int:
     """Train until the last epoch, until patience runs out or until a signal, whose number is then returned."""
-    options = config.loop
+    options, first = config.loop, state.epoch + 1
     while not finished(state.epoch, state.best_epoch, options):
         state.epoch = epoch = state.epoch + 1
-        step = _reported_step(learner, state, grid, config, observer, signals)
+        rate = config.updates.lr * rate_factor(options, epoch)
+        if epoch == first + 1:
+            replay.prepare(state.updater, epoch, rate)
+        take_step = (
+            partial(replay.step, state.updater, epoch, rate)
+            if replay.ready
+            else partial(train_step, learner, state.updater, grid.timer, epoch, rate)
+        )
+        step = _reported_step(take_step, epoch, grid, options, observer, signals)
         if not math.isfinite(step.loss):
             raise diverged(f"the loss is {step.loss} at epoch {epoch}", observer.saved_epoch)
 
@@ -136,20 +153,19 @@ def train_step(learner: Learner, updater: Updater, timer: PhaseTimer, epoch: int
 
 
 def _reported_step(
-    learner: Learner, state: TrainingState, grid: Grid, config: TrainConfig, observer: Observer, signals: StopSignals
+    step: Callable[[], Tensor], epoch: int, grid: Grid, options: LoopOptions, observer: Observer, signals: StopSignals
 ) -> _Report:
     world, timer = grid.world, grid.timer
     sent_before = world.traffic.sent.copy()
-    timer.enabled = config.loop.timing
+    timer.enabled = options.timing
     start = Stopwatch(grid.device)
     with timer.phase("other"):
-        rate = config.updates.lr * rate_factor(config.loop, state.epoch)
-        loss = train_step(learner, state.updater, timer, state.epoch, rate)
+        loss = step()
     seconds = start.seconds_until(Stopwatch(grid.device))
     timer.enabled = False
 
     sent = [world.traffic.sent[kind] - sent_before[kind] for kind in BYTE_KINDS]
-    own = [seconds, signals.received, observer.wants_checkpoint(state.epoch), *sent]
+    own = [seconds, signals.received, observer.wants_checkpoint(epoch), *sent]
     reports = torch.empty(world.size, len(own), dtype=torch.float64, device=grid.device)
     with timer.phase("the end of an epoch"):
         world.all_gather(reports, torch.tensor(own, dtype=torch.float64, device=grid.device), kind="control").wait()

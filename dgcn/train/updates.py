@@ -157,13 +157,10 @@ class Updater:
         same arguments, and none of them waits for the device.
         """
         options, timer, share = self._options, self._timer, loss.detach()
-        for parameter in self._parameters.values():
-            parameter.grad = None
         # Double buffering delays the header with the gradients, so there the loss travels alone.
         in_header = not options.double_buffer and self._world.size > 1
         self._aggregator.begin(Header(loss=share) if in_header else None, flush=flush, aggregate=aggregate)
-        with timer.direction("backward"):
-            loss.backward()
+        self._backward(loss)
         with timer.phase("gradient reduction"):
             if not in_header:
                 total = share.to(self._world.device, copy=True)
@@ -174,6 +171,23 @@ class Updater:
                 total = sums.header.loss
         self._update(sums)
         return total
+
+    @property
+    def is_lone(self) -> bool:
+        """Whether this rank's gradients are the sums, and the last step gave every parameter one."""
+        return self._aggregator.alone and not self._aggregator.unused
+
+    def lone_step(self, loss: Tensor) -> Tensor:
+        """`step` where `is_lone`, but uncounted: it changes tensors and nothing else, as a CUDA graph does."""
+        self._backward(loss)
+        self.optimizer.step()
+        return loss.detach()
+
+    def count_lone_step(self) -> None:
+        """The rest of `step`, which launches nothing."""
+        self._steps += 1
+        self._aggregator.begin()
+        self._aggregator.finish()
 
     def drain(self) -> bool:
         """End the run: apply what is double-buffered or deferred, and check the replicas. True if the weights moved."""
@@ -190,6 +204,12 @@ class Updater:
         self._aggregator.drain()
         self._aggregator.close()
 
+    def _backward(self, loss: Tensor) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = None
+        with self._timer.direction("backward"):
+            loss.backward()
+
     def _update(self, sums: Aggregate | None) -> bool:
         with self._timer.phase("optimiser"):
             if due := self._aggregator.apply(sums):
@@ -202,6 +222,10 @@ class Updater:
 
     def statistics(self) -> dict[str, Any]:
         return self._aggregator.statistics()
+
+    def optimizer_tensors(self) -> list[Tensor]:
+        """Those that a step changes in place."""
+        return [tensor for state in self.optimizer.state.values() for tensor in state.values()]
 
     def optimizer_state(self) -> dict[str, Tensor]:
         """Not a copy. It is the same on all ranks, but for the rows of sharded parameters."""

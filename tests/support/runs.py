@@ -73,7 +73,7 @@ def attempt_by_rank(ranks, size, out, *flags, after=None):
     return ranks.run(size, attempt_here, [*map(str, flags), "--out", str(out)], after or {})
 
 
-def attempt_here(world, argv, after):
+def attempt_here(world, argv, after, step_graph=None):
     epoch_done = Recorder.epoch_done
 
     def disturbed(recorder, line, state, *, checkpoint):
@@ -82,7 +82,7 @@ def attempt_here(world, argv, after):
             after[state.epoch](world, state)
 
     with mock.patch.object(Recorder, "epoch_done", disturbed):
-        return ending_of(train, world, parse_config(argv))
+        return ending_of(train, world, parse_config(argv), step_graph)
 
 
 def predict_on(ranks, size, run, out, *flags, piece_bytes=stream.PIECE_BYTES, disk_bytes=None):

@@ -189,7 +189,7 @@ CHANGES = """
 """One other value for each flag that bears on what is learned."""
 ELSEWHERE = {
     "where and how fast": "root order memory nproc device backend threads timeout gpus_per_node grid schedule kernel "
-    "overlap recompute bucket_mib buckets_in_flight backward_overlap",
+    "overlap cuda_graph recompute bucket_mib buckets_in_flight backward_overlap",
     "what is written or checked": "out overwrite resume checkpoint_every tensorboard quiet timing runs help "
     "list_reducers check_replicas_every time_reduction_every",
     "only for faulty files": "text_ids unknown_vertices missing_label",
