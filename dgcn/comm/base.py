@@ -110,6 +110,10 @@ class Communicator(ABC):
         self.all_reduce(token, kind="control").wait()
         token.item()  # on a GPU, waiting only orders the stream
 
+    def follow(self, device: torch.device) -> None:
+        """Learn where the caller's tensors lie. It matters only to a borrowed group, which has no device of its own."""
+        return None
+
     @abstractmethod
     def split(self, groups: Sequence[Sequence[int]]) -> Communicator:
         """Return this rank's part. Every rank passes the same sorted, disjoint groups, which cover all ranks."""

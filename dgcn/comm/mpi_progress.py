@@ -41,9 +41,9 @@ class Operation:
 
 
 class Progress:
-    """The operations in flight on one rank. A thread keeps them moving while the rank computes."""
+    """The operations in flight on one rank. In the `background`, a thread keeps them moving while it computes."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, background: bool) -> None:
         self._timeout = timeout
         self._pending: list[Operation] = []
         self._failure: str | None = None
@@ -51,7 +51,7 @@ class Progress:
         self._lock = threading.Lock()
         self._busy = threading.Event()
         self._thread = threading.Thread(target=self._poll_in_background, name="dgcn mpi", daemon=True)
-        if MPI.Query_thread() == MPI.THREAD_MULTIPLE:  # the program may make MPI calls of its own
+        if background and MPI.Query_thread() == MPI.THREAD_MULTIPLE:  # the program may make MPI calls of its own
             self._thread.start()
 
     def start(self, stages: Stages, phase: str) -> Operation:

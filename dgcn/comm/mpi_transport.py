@@ -1,16 +1,14 @@
 """Collectives over mpi4py. Importing this module initialises MPI.
 
-Sums and exchanges are built from point-to-point messages. MPI's own count in 32 bits, have no 16-bit floats, and do
-not promise every rank the same bits.
+All are built from point-to-point messages. MPI's own count in 32 bits, have no 16-bit floats, do not promise every
+rank the same bits, and in Open MPI take no GPU memory unless they block.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from mpi4py import MPI
 from torch import Tensor
@@ -28,8 +26,10 @@ _COMBINE: dict[Reduction, Any] = {"sum": torch.add, "max": torch.maximum, "min":
 class MpiCommunicator(Communicator):
     transport = "mpi"
 
-    def __init__(self, comm: Any, progress: Progress, traffic: Traffic, *, outermost: bool = False) -> None:
-        super().__init__(comm.Get_rank(), comm.Get_size(), torch.device("cpu"), traffic)
+    def __init__(
+        self, comm: Any, progress: Progress, device: torch.device, traffic: Traffic, *, outermost: bool = False
+    ) -> None:
+        super().__init__(comm.Get_rank(), comm.Get_size(), device, traffic)
         self._comm = comm
         self._progress = progress
         self._outermost = outermost
@@ -37,13 +37,14 @@ class MpiCommunicator(Communicator):
         self._tag = 0
 
     @classmethod
-    def over(cls, comm: Any, timeout: float) -> MpiCommunicator:
-        """Work on a private copy of the mpi4py communicator `comm`. Collective."""
-        progress, traffic = Progress(timeout), Traffic()
+    def over(cls, comm: Any, timeout: float, gpu: torch.device | None = None) -> MpiCommunicator:
+        """Work on a private copy of the mpi4py communicator `comm`. Collective. A `gpu` needs a CUDA-aware library."""
+        # While a GPU computes, the host is free to wait for messages, which moves them.
+        progress, traffic = Progress(timeout, background=gpu is None), Traffic()
         copy, request = comm.Idup()
         progress.start(iter([[request]]), traffic.phase).wait()
         copy.Set_errhandler(MPI.ERRORS_RETURN)
-        return cls(copy, progress, traffic, outermost=True)
+        return cls(copy, progress, gpu or torch.device("cpu"), traffic, outermost=True)
 
     def split(self, groups: Sequence[Sequence[int]]) -> Communicator:
         if len(groups) == 1:
@@ -53,7 +54,7 @@ class MpiCommunicator(Communicator):
             self._start(iter([[self._comm.Ibarrier()]])).wait()  # Split has no deadline, so first see that all came
             part = self._comm.Split(members[0] if len(members) > 1 else MPI.UNDEFINED, self.rank)
             if len(members) > 1:
-                self._parts.append(MpiCommunicator(part, self._progress, self.traffic))
+                self._parts.append(MpiCommunicator(part, self._progress, self.device, self.traffic))
                 return self._parts[-1]
         return LocalCommunicator(self.device, self.traffic)
 
@@ -67,46 +68,60 @@ class MpiCommunicator(Communicator):
 
     def _all_reduce(self, tensor: Tensor, reduction: Reduction) -> Work:
         """Each rank combines one shard, in rank order, and hands it back."""
-        count, width, dtype = tensor.numel(), tensor.element_size(), tensor.dtype
-        sizes = [(count + self.size - 1 - peer) // self.size * width for peer in range(self.size)]
-        shards = _cut(bytes_of(tensor).numpy(), sizes)
+        shards = self._shards(_memory(tensor), tensor.element_size())
         mine = shards[self.rank]
         # Drawn now: second stages start in any order.
         first_tag, second_tag = self._next_tag(), self._next_tag()
 
         def stages() -> Stages:
-            terms = np.empty((self.size, len(mine)), np.uint8)
+            terms = mine.new_empty(self.size, len(mine))
             terms[self.rank] = mine
-            yield self._exchange(list(terms), shards, first_tag)
+            yield self._exchange(terms.unbind(), shards, first_tag)
             if len(mine):
-                total, *others = torch.from_numpy(terms).view(dtype)
-                for other in others:
-                    _COMBINE[reduction](total, other, out=total)
-                mine[:] = terms[0]
+                with torch.inference_mode():  # this may run in another thread than the one that made the tensors
+                    total, *others = terms.view(tensor.dtype)
+                    for other in others:
+                        _COMBINE[reduction](total, other, out=total)
+                    mine.copy_(terms[0])
             yield self._exchange(shards, [mine] * self.size, second_tag)
 
         return self._start(stages())
 
     def _all_to_all(self, output: Tensor, source: Tensor, output_rows: list[int], source_rows: list[int]) -> Work:
-        width, tag = source.shape[1], self._next_tag()
-        incoming = _cut(bytes_of(output).numpy(), [rows * width for rows in output_rows])
-        outgoing = _cut(bytes_of(source).numpy(), [rows * width for rows in source_rows])
+        incoming, outgoing = output.data.split(output_rows), source.split(source_rows)
+        tag = self._next_tag()
 
         def stages() -> Stages:
-            requests = self._exchange(incoming, outgoing, tag)
-            incoming[self.rank][:] = outgoing[self.rank]
-            yield requests
+            incoming[self.rank].copy_(outgoing[self.rank])
+            yield self._exchange(incoming, outgoing, tag)
 
         return self._start(stages())
 
     def _broadcast(self, tensor: Tensor, root: int) -> Work:
+        """The root deals out one shard to each rank, which passes it on to the others."""
+        shards, nothing = self._shards(tensor, 1), [tensor[:0]] * self.size
+        from_root, to_others = list(nothing), [shards[self.rank]] * self.size
+        from_root[root], to_others[root] = shards[self.rank], nothing[root]
+        first_tag, second_tag = self._next_tag(), self._next_tag()
+
         def stages() -> Stages:
-            yield [self._comm.Ibcast(piece, root) for piece in _pieces(bytes_of(tensor).numpy())]
+            if self.rank == root:
+                yield self._exchange(nothing, shards, first_tag) + self._exchange(nothing, to_others, second_tag)
+            else:
+                yield self._exchange(from_root, nothing, first_tag)
+                yield self._exchange(shards, to_others, second_tag)
 
         return self._start(stages())
 
-    def _exchange(self, incoming: Sequence[np.ndarray], outgoing: Sequence[np.ndarray], tag: int) -> list[Any]:
+    def _shards(self, data: Tensor, width: int) -> Sequence[Tensor]:
+        """Bytes cut evenly among the ranks, between elements of this `width`."""
+        return data.split(
+            [(len(data) // width + self.size - 1 - peer) // self.size * width for peer in range(self.size)]
+        )
+
+    def _exchange(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor], tag: int) -> list[Any]:
         """Post one message from and to each other rank; an empty one costs nothing."""
+        _finish_kernels(self.device)
         peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         receipts = [self._comm.Irecv(piece, peer, tag) for peer in peers for piece in _pieces(incoming[peer])]
         return receipts + [self._comm.Isend(piece, peer, tag) for peer in peers for piece in _pieces(outgoing[peer])]
@@ -119,9 +134,19 @@ class MpiCommunicator(Communicator):
         return self._progress.start(stages, self.traffic.phase)
 
 
-def _cut(data: np.ndarray, sizes: Sequence[int]) -> list[np.ndarray]:
-    return [data[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+def _memory(tensor: Tensor) -> Tensor:
+    """Its bytes, out of autograd's sight, as they are for the other transports."""
+    return bytes_of(tensor).data
 
 
-def _pieces(data: np.ndarray) -> list[np.ndarray]:
-    return [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
+def _finish_kernels(device: torch.device) -> None:
+    """MPI knows nothing of streams, and earlier kernels may still write what it sends, or use what it overwrites."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+def _pieces(data: Tensor) -> list[Any]:
+    """Bare addresses, which serve for host and GPU memory alike. The caller keeps the tensor alive."""
+    address, size = data.data_ptr(), data.nbytes
+    starts = range(0, size, _PIECE_BYTES)
+    return [[MPI.buffer.fromaddress(address + start, min(_PIECE_BYTES, size - start)), MPI.BYTE] for start in starts]

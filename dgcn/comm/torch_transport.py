@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +17,8 @@ from torch import Tensor
 
 from dgcn.comm.base import Communicator, Reduction, Traffic, Work
 from dgcn.comm.local import LocalCommunicator
+from dgcn.comm.nccl import NcclBackends, nccl_cause
 from dgcn.errors import CommunicationError, UsageError, is_out_of_memory
-
-_NCCL_GRACE_SECONDS = 5.0
-"""NCCL's watchdog aborts the process, so it fires only after the heartbeat has had time to name a silent rank."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +30,18 @@ class _Fabric:
     timeout: float | None
     connect: Callable[[str, int, int], Any] | None = None
     """Builds the back end for a (unique name, rank, size). A borrowed group has none."""
-    queue: Any = None
-    """The CUDA stream that puts the collectives of all groups in one order, without which NCCL can deadlock."""
+    nccl: NcclBackends | None = None
 
-    def explain(self, error: RuntimeError, phase: str) -> Exception:
+    def explain(self, error: Exception, phase: str) -> Exception:
+        if self.nccl is not None:
+            self.nccl.failed = True
+        cause = nccl_cause(error)
         if is_out_of_memory(error):  # of the transport's own buffers, so this rank is the cause
-            return MemoryError(str(error))
+            return MemoryError(f"NCCL: {cause}" if cause else str(error))
+        if cause:
+            return CommunicationError(f"NCCL failed during {phase} ({cause})")
+        if isinstance(error, TimeoutError):
+            return CommunicationError(f"{error} during {phase}")
         if self.timeout and re.search(r"timed? ?out", str(error), re.IGNORECASE):
             return CommunicationError(f"timed out after {self.timeout:g} s during {phase}")
         # Without gloo's source position and its advice.
@@ -71,9 +76,10 @@ class TorchCommunicator(Communicator):
     @classmethod
     def from_group(cls, group: dist.ProcessGroup, timeout: float | None = None) -> TorchCommunicator:
         """Borrow a group made by `init_process_group` or `new_group`. Without `timeout`, the group's own holds."""
-        if "nccl" in str(dist.get_backend_config(group)) and torch.cuda.is_available():
-            return cls(group, _Fabric("nccl", torch.device("cuda", torch.cuda.current_device()), timeout))
-        return cls(group, _Fabric("gloo", torch.device("cpu"), timeout))
+        borrowed = cls(group, _Fabric("gloo", torch.device("cpu"), timeout))
+        if "cuda:nccl" in str(dist.get_backend_config(group)) and torch.cuda.is_available():
+            borrowed.follow(group.bound_device_id or torch.device("cuda", torch.cuda.current_device()))
+        return borrowed
 
     @classmethod
     def over_gloo(cls, store: dist.Store, rank: int, size: int, address: str, timeout: float) -> TorchCommunicator:
@@ -90,22 +96,12 @@ class TorchCommunicator(Communicator):
         return cls._join(_Fabric("gloo", torch.device("cpu"), timeout, connect), "world", rank, size, Traffic())
 
     @classmethod
-    def over_nccl(cls, store: dist.Store, rank: int, size: int, timeout: float) -> TorchCommunicator:
-        """Connect `size` ranks through `store`, each on its current CUDA device."""
-        if not dist.is_nccl_available():
-            raise UsageError(f"torch {torch.__version__} was built without NCCL; pass --backend gloo")
-        nccl: Any = dist.ProcessGroupNCCL
-        device = torch.device("cuda", torch.cuda.current_device())
-
-        def connect(name: str, rank: int, size: int) -> Any:
-            options = nccl.Options()
-            options._timeout = timedelta(seconds=timeout + _NCCL_GRACE_SECONDS)
-            backend = nccl(dist.PrefixStore(name, store), rank, size, options)
-            backend.eager_connect_single_device(device)  # or the first step would block on it, in no fixed order
-            return backend
-
-        fabric = _Fabric("nccl", device, timeout, connect, torch.cuda.Stream(device))
-        return cls._join(fabric, "world", rank, size, Traffic())
+    def over_nccl(
+        cls, store: dist.Store, rank: int, size: int, device: torch.device, timeout: float, startup_timeout: float
+    ) -> TorchCommunicator:
+        """Connect `size` ranks through `store`. This and every split may take `startup_timeout` seconds."""
+        nccl = NcclBackends(store, device, timeout, startup_timeout)
+        return cls._join(_Fabric("nccl", device, timeout, nccl.connect, nccl), "world", rank, size, Traffic())
 
     @classmethod
     def _join(cls, fabric: _Fabric, name: str, rank: int, size: int, traffic: Traffic) -> TorchCommunicator:
@@ -113,8 +109,16 @@ class TorchCommunicator(Communicator):
             raise UsageError("a borrowed process group cannot be split; start the grid with dgcn.start")
         try:
             return cls(fabric.connect(name, rank, size), fabric, name, traffic)
-        except RuntimeError as error:
+        except (RuntimeError, TimeoutError) as error:
             raise fabric.explain(error, traffic.phase) from error
+
+    def follow(self, device: torch.device) -> None:
+        """A script need not call `set_device`, and then GPU 0 is current on every rank, which NCCL refuses."""
+        group, fabric = self._opened()
+        if fabric.connect is None:
+            transport = "nccl" if device.type == "cuda" else "gloo"
+            if f"{device.type}:{transport}" in str(dist.get_backend_config(group)):
+                self.device, self.transport = device, transport
 
     def split(self, groups: Sequence[Sequence[int]]) -> Communicator:
         self._splits += 1
@@ -128,12 +132,12 @@ class TorchCommunicator(Communicator):
         return self._parts[-1]
 
     def close(self) -> None:
+        if self._open is not None and self._open[1].connect is not None:
+            nccl, self._open = self._open[1].nccl, None
+            if nccl is not None:
+                nccl.release(self._name)
         while self._parts:
             self._parts.pop().close()
-        if self._open is not None and self._open[1].connect is not None:
-            if self.transport == "nccl":
-                self._open[0].shutdown()
-            self._open = None
 
     def _all_reduce(self, tensor: Tensor, reduction: Reduction) -> Work:
         options = dist.AllreduceOptions()
@@ -153,15 +157,12 @@ class TorchCommunicator(Communicator):
         backend, fabric = self._opened()
         if fabric.connect is None and fabric.timeout:
             options.timeout = timedelta(seconds=fabric.timeout)
+        start = partial(getattr(backend, collective), *arguments, options)
         try:
-            if fabric.queue is None:
-                work = getattr(backend, collective)(*arguments, options)
-            else:
-                fabric.queue.wait_stream(torch.cuda.current_stream())
-                with torch.cuda.stream(fabric.queue):
-                    work = getattr(backend, collective)(*arguments, options)
-                    work.wait()  # holds back the queue, but neither the host nor the stream that computes
-        except dist.DistError as error:
+            work = start() if fabric.nccl is None else fabric.nccl.in_order(start)
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and not nccl_cause(error):
+                raise  # a mistake in the arguments
             raise fabric.explain(error, self.traffic.phase) from error
         return _TorchWork(work, tensors, fabric, self.traffic.phase)
 

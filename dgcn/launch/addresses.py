@@ -13,6 +13,8 @@ from dgcn.errors import UsageError
 LOOPBACK = "127.0.0.1"
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 INTERFACE_ADVICE = f"set {INTERFACE_VARIABLE} to an interface that all hosts share"
+NCCL_INTERFACE_VARIABLE = "NCCL_SOCKET_IFNAME"
+NCCL_INTERFACE_ADVICE = f"set {NCCL_INTERFACE_VARIABLE} to an interface that all hosts share"
 
 
 def is_loopback(address: str) -> bool:
@@ -54,6 +56,12 @@ def chosen_address() -> str | None:
         host = socket.gethostname()
         raise UsageError(f"{INTERFACE_VARIABLE} names {name!r}, but the interfaces of {host} are {', '.join(usable)}")
     return usable[name][0]
+
+
+def point_nccl_at(address: str) -> None:
+    """Left to itself, NCCL takes the first interface that it finds, which may lead nowhere. The user's choice stays."""
+    if name := next((name for name, addresses in interfaces().items() if address in addresses), None):
+        os.environ.setdefault(NCCL_INTERFACE_VARIABLE, f"={name}")  # without "=", eth1 would match eth10 too
 
 
 def own_addresses() -> list[str]:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from dgcn.errors import UsageError
 from dgcn.launch.options import LaunchOptions
 
 Gpus = dict[str, int]
 """The GPUs that a rank may use, best first: its own index for each UUID. Indices differ between ranks."""
+
+CONFINEMENT_ADVICE = (
+    "ranks on one host cannot see each other's GPUs, as under Slurm's --gpus-per-task, and NCCL often fails then; "
+    "ask for --gpus-per-node instead, or give srun --gpu-bind=none"
+)
 
 
 def usable_gpus(options: LaunchOptions) -> Gpus:
@@ -30,8 +35,13 @@ def usable_gpus(options: LaunchOptions) -> Gpus:
     return {str(torch.cuda.get_device_properties(index).uuid): index for index in indices}
 
 
-def assign_gpus(gpus: Sequence[Gpus], hosts: Sequence[str], backend: str) -> list[int | None]:
-    """Each rank's device index: the least used of the GPUs that it sees."""
+def assign_gpus(
+    gpus: Sequence[Gpus], hosts: Sequence[str], backend: str, nccl_hosts: Sequence[str] = ()
+) -> list[int | None]:
+    """Each rank's device index: the least used of the GPUs that it sees.
+
+    `nccl_hosts` are the ranks' NCCL_HOSTID. Ranks that differ in it may share a GPU, since NCCL takes it for two.
+    """
     if not any(gpus):
         return [None] * len(gpus)
     if not all(gpus):
@@ -40,18 +50,26 @@ def assign_gpus(gpus: Sequence[Gpus], hosts: Sequence[str], backend: str) -> lis
             f"rank {bare} on {hosts[bare]} has no GPU while others do; give each rank one, or pass --device cpu"
         )
     users: Counter[tuple[str, str]] = Counter()
+    taken: set[tuple[tuple[str, str], str]] = set()
     indices: list[int | None] = []
-    for host, seen in zip(hosts, gpus, strict=True):
+    for host, nccl_host, seen in zip(hosts, nccl_hosts or hosts, gpus, strict=True):
         gpu = min(((host, uuid) for uuid in seen), key=users.__getitem__)
-        if users[gpu] and backend in ("auto", "nccl"):
+        if (gpu, nccl_host) in taken and backend in ("auto", "nccl"):
             count = len({uuid for other, theirs in zip(hosts, gpus, strict=True) if other == host for uuid in theirs})
             raise UsageError(
                 f"{hosts.count(host)} ranks on {host} would share {count} GPU{'s' * (count > 1)}, which NCCL refuses; "
                 "start one rank per GPU, or pass --backend gloo to share through host memory, or --device cpu"
             )
         users[gpu] += 1
+        taken.add((gpu, nccl_host))
         indices.append(seen[gpu[1]])
     return indices
+
+
+def are_confined(gpus: Sequence[Iterable[str]], hosts: Sequence[str]) -> bool:
+    """Whether two ranks of a host see different GPUs. Direct copies between GPUs need each to see the other."""
+    views = {(host, frozenset(seen)) for host, seen in zip(hosts, gpus, strict=True)}
+    return len(views) > len(set(hosts))
 
 
 def _reason_to_expect_gpus(options: LaunchOptions, environment: Mapping[str, str]) -> str | None:

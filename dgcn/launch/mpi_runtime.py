@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import faulthandler
 import os
 import sys
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from dgcn.errors import UsageError
@@ -21,7 +23,8 @@ _STANDARD_ERROR = 2
 def start_mpi(one_host: bool, timeout: float = LaunchOptions.timeout) -> Any:
     """MPI's world communicator."""
     if one_host and "mpi4py.MPI" not in sys.modules:
-        os.environ.setdefault("OMPI_MCA_btl", "self,vader")  # Open MPI's TCP transport listens on every interface
+        # Open MPI's network transports listen on every interface. Shared memory stays, with its variant for GPUs.
+        os.environ.setdefault("OMPI_MCA_btl", "^tcp,ofi,openib,uct,usnic")
     if not hasattr(sys.excepthook, "aborts_mpi"):
         sys.excepthook = _aborting(sys.excepthook)
     mpi = _load_mpi()
@@ -45,6 +48,19 @@ def start_matching_mpi(rank: int, size: int, one_host: bool, timeout: float) -> 
     if (world.Get_rank(), world.Get_size()) != (rank, size):
         raise _mismatch(f"it started {size} ranks, but each sees a world of {world.Get_size()}")
     return world
+
+
+def mpi_is_cuda_aware() -> bool | None:
+    """Whether the library says that it takes buffers in GPU memory. None before MPI has started, when it cannot say."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
+        return None
+    library = ctypes.CDLL(mpi.__file__)  # whose symbols include those of the libraries that it links
+    if not hasattr(library, "MPIX_Query_cuda_support") or not library.MPIX_Query_cuda_support():
+        return False
+    with suppress(ValueError):  # Open MPI 4 answers for its build, even if this switch has turned the support off
+        return ctypes.c_bool.in_dll(library, "opal_cuda_support").value
+    return True
 
 
 def _load_mpi() -> Any:

@@ -14,17 +14,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from dgcn.errors import CommunicationError, UsageError
 from dgcn.launch import addresses
-from dgcn.launch.devices import assign_gpus, usable_gpus
+from dgcn.launch.devices import CONFINEMENT_ADVICE, are_confined, assign_gpus, usable_gpus
 from dgcn.launch.discovery import MPI_RANK_VARIABLES, Placement, discover_in_script
 from dgcn.launch.failure import describe
 from dgcn.launch.handshake import handshake
 from dgcn.launch.heartbeat import Heartbeat
-from dgcn.launch.mpi_runtime import start_matching_mpi
+from dgcn.launch.mpi_runtime import mpi_is_cuda_aware, start_matching_mpi
 from dgcn.launch.options import LaunchOptions
 from dgcn.launch.rendezvous import Rendezvous, RootAddress, listen_on_free_port, open_rendezvous, tcp_store
 from dgcn.launch.threads import CpuBudget, cpu_budget, share_threads
 
 if TYPE_CHECKING:
+    import torch
+
     from dgcn.comm import Communicator
 
 _SOCKETS_PER_PEER = 4
@@ -38,6 +40,8 @@ class _Assignment(NamedTuple):
     gpu: int | None
     transport: str
     one_host: bool
+    confined: bool
+    """Whether some rank cannot see the GPU of another on its host."""
 
 
 def connect(options: LaunchOptions | None = None) -> Communicator:
@@ -99,6 +103,7 @@ def build_world(placement: Placement, options: LaunchOptions, heartbeat: Heartbe
         "remote": outward is not None,
         "cpus": asdict(budget),
         "gpus": usable_gpus(options),
+        "nccl_host": os.environ.get("NCCL_HOSTID", ""),
         "backend": options.backend,
     }
     # Ranks on one host share its cores and GPUs, so rank 0 divides them for all.
@@ -110,7 +115,7 @@ def build_world(placement: Placement, options: LaunchOptions, heartbeat: Heartbe
         torch.cuda.set_device(device)
     if placement.size == 1:
         return LocalCommunicator(device)
-    world = _start_transport(placement, options, heartbeat, assignment, outward)
+    world = _start_transport(placement, options, heartbeat, assignment, outward, device)
     return world if world.device == device else StagedCommunicator(world, device)
 
 
@@ -125,10 +130,12 @@ def _assign(reports: list[dict[str, Any]]) -> list[_Assignment]:
     for host in set(hosts):
         ranks = [rank for rank, theirs in enumerate(hosts) if theirs == host]
         threads.update(zip(ranks, share_threads([CpuBudget(**reports[rank]["cpus"]) for rank in ranks]), strict=True))
-    gpus = assign_gpus([report["gpus"] for report in reports], hosts, backend)
+    visible = [report["gpus"] for report in reports]
+    gpus = assign_gpus(visible, hosts, backend, [report["nccl_host"] for report in reports])
     transport = backend if backend != "auto" else "gloo" if gpus[0] is None else "nccl"
     one_host = not any(report["remote"] for report in reports)
-    return [_Assignment(threads[rank], gpu, transport, one_host) for rank, gpu in enumerate(gpus)]
+    confined = are_confined(visible, hosts)
+    return [_Assignment(threads[rank], gpu, transport, one_host, confined) for rank, gpu in enumerate(gpus)]
 
 
 def _require_mpi_launcher(placement: Placement) -> None:
@@ -138,7 +145,12 @@ def _require_mpi_launcher(placement: Placement) -> None:
 
 
 def _start_transport(
-    placement: Placement, options: LaunchOptions, heartbeat: Heartbeat, assignment: _Assignment, outward: str | None
+    placement: Placement,
+    options: LaunchOptions,
+    heartbeat: Heartbeat,
+    assignment: _Assignment,
+    outward: str | None,
+    device: torch.device,
 ) -> Communicator:
     """`outward` is this rank's address on its way to or from another host."""
     rank, size = placement.rank, placement.size
@@ -147,8 +159,11 @@ def _start_transport(
 
         from dgcn.comm.mpi_transport import MpiCommunicator
 
+        # A library that cannot copy between two GPUs crashes on the attempt, so one doubt makes all ranks stage.
+        able = heartbeat.gather(assignment.gpu is not None and not assignment.confined and mpi_is_cuda_aware())
+        direct = heartbeat.scatter([all(able)] * size)
         with _advising(assignment, "tell MPI which interface to use, as with --mca btl_tcp_if_include NAME"):
-            return MpiCommunicator.over(everyone, options.timeout)
+            return MpiCommunicator.over(everyone, options.timeout, device if direct else None)
 
     from dgcn.comm.torch_transport import TorchCommunicator
 
@@ -157,30 +172,32 @@ def _start_transport(
     listener, text = listen_on_free_port(address or addresses.LOOPBACK) if rank == 0 else (None, None)
     root = RootAddress.decode(heartbeat.scatter([text] * size))
     first_host, port = cast(tuple[str, int], root.endpoints[0])
+    address = address or first_host  # a rank with no outward address is on rank 0's host
     if assignment.transport == "nccl":
-        if assignment.one_host:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        addresses.point_nccl_at(address)
         # NCCL uses its store from threads of its own, so this one cannot be written in Python.
         store = tcp_store(first_host, port, options.startup_timeout, "rank 0", addresses.INTERFACE_ADVICE, listener)
-        return TorchCommunicator.over_nccl(store, rank, size, options.timeout)
+        with _advising(assignment, addresses.NCCL_INTERFACE_ADVICE):
+            return TorchCommunicator.over_nccl(store, rank, size, device, options.timeout, options.startup_timeout)
 
     from dgcn.launch.key_value_store import KeyValueStore
 
     links = handshake(placement, Rendezvous(lambda: root, listener), options.startup_timeout)
     store = KeyValueStore(rank, [link.socket for link in links], options.timeout)
     with _advising(assignment, addresses.INTERFACE_ADVICE):
-        # A rank with no outward address is on rank 0's host.
-        return TorchCommunicator.over_gloo(store, rank, size, address or first_host, options.timeout)
+        return TorchCommunicator.over_gloo(store, rank, size, address, options.timeout)
 
 
 @contextmanager
-def _advising(assignment: _Assignment, advice: str) -> Iterator[None]:
+def _advising(assignment: _Assignment, between_hosts: str) -> Iterator[None]:
     try:
         yield
     except CommunicationError as error:
-        if assignment.one_host:
+        cures = [CONFINEMENT_ADVICE] if assignment.confined and assignment.transport == "nccl" else []
+        cures += [] if assignment.one_host else [between_hosts]
+        if not cures:
             raise
-        raise CommunicationError(f"{error}; {advice}") from error
+        raise CommunicationError(f"{error}; {'; or '.join(cures)}") from error
 
 
 def _close_if_alive(reference: weakref.ref[Communicator]) -> None:

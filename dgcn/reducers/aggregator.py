@@ -107,6 +107,7 @@ class Aggregator:
         self._overlap_is_safe: bool | None = None
         everything = [*model.named_parameters(), *model.named_buffers()]
         layout = [(name, whole_shape(tensor), tensor.dtype) for name, tensor in everything]
+        reducer.group.follow(self._like.device)
         reducer.agree_on(layout, overlap=overlap, double_buffer=double_buffer, parameters=list(self._parameters))
         broadcast_from_first(reducer.group, [*replicas.values(), *model.buffers()])
         self._plan()

@@ -94,6 +94,7 @@ def register_ddp_hook(
     built = Reducer(reducer, model.process_group, **{"average": True, **settings})
     require(built.step_mode(None, None)[1], "with aggregate=false the replicas would drift apart; use DDP's no_sync()")
     built.serial = False  # DDP's own buckets overlap with backward in the same way
+    built.group.follow(next(model.module.parameters()).device)
     built.agree_on([])
     if optimizer is not None:
         built.take_over(optimizer, model.module.named_parameters())

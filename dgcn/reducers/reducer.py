@@ -128,6 +128,8 @@ class Reducer(ReducerCore):
             check_gradient(name, tensor)
         flush, aggregate = self.step_mode(flush, aggregate)
         self.require_idle("start a step")
+        if gpu := next((tensor.device for tensor in tensors.values() if tensor.is_cuda), None):
+            self.group.follow(gpu)
         known = self._layout
         same_names = known is not None and known.keys() == gradients.keys()
         if known is None or not same_names or any(known[n] != (t.shape, t.dtype) for n, t in tensors.items()):

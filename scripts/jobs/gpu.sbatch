@@ -2,6 +2,7 @@
 # Trains with one rank per GPU. Activate dgcn's environment, then pass the training flags after the script's name:
 #   sbatch scripts/jobs/gpu.sbatch --graph stores/Reddit --out runs/reddit
 # Options before its name override those below; keep --ntasks-per-node equal to --gpus-per-node.
+# Avoid --gpus-per-task: it hides the ranks' GPUs from each other, and NCCL then often fails.
 #SBATCH --job-name=dgcn
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4

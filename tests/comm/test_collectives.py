@@ -1,6 +1,7 @@
 """One body for every transport. Each rank can compute what all the others hold, so it checks its own results."""
 
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -27,8 +28,8 @@ def run(request, ranks):
     return ranks.over(request.param).run
 
 
-def small_numbers(seed, *shape, dtype=torch.float32):
-    return torch.randint(0, 20, shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+def small_numbers(seed, *shape, dtype=torch.float32, device="cpu"):
+    return torch.randint(0, 20, shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
 
 
 def reductions(world):
@@ -36,10 +37,10 @@ def reductions(world):
         for shape in [(), (0,), (1,), (2, 1), (7, 3), (30_001,)]:
             terms = torch.stack([small_numbers(rank, *shape) for rank in range(world.size)])
             for reduction, expected in (("sum", terms.sum(0)), ("max", terms.amax(0)), ("min", terms.amin(0))):
-                mine = terms[world.rank].to(dtype, copy=True)
+                mine = terms[world.rank].to(world.device, dtype, copy=True)
                 world.all_reduce(mine, reduction, kind="control").wait()
-                assert torch.equal(mine, expected.to(dtype)), (dtype, shape, reduction)
-    flags = torch.tensor([world.rank == 0, False])
+                assert torch.equal(mine.cpu(), expected.to(dtype)), (dtype, shape, reduction)
+    flags = torch.tensor([world.rank == 0, False], device=world.device)
     world.all_reduce(flags, "max", kind="control").wait()
     assert flags.tolist() == [True, False]
 
@@ -73,6 +74,7 @@ def uneven_exchanges(world):
             return small_numbers(100 * seed + 10 * sender + receiver, rows[sender][receiver], *row_shape, dtype=dtype)
 
         source, expected = torch.cat([message(me, p) for p in peers]), torch.cat([message(p, me) for p in peers])
+        source, expected = source.to(world.device), expected.to(world.device)
         output, before = torch.zeros_like(expected), world.traffic.sent["activations"]
         world.all_to_all(output, source, [rows[p][me] for p in peers], rows[me], kind="activations").wait()
         assert torch.equal(output, expected), seed
@@ -85,13 +87,16 @@ def test_uneven_and_empty_exchanges(run, size):
 
 
 def gathers_and_broadcasts(world):
-    everyone = torch.empty(world.size, 2, 3, dtype=torch.int16)
-    world.all_gather(everyone, small_numbers(world.rank, 2, 3, dtype=torch.int16), kind="control").wait()
-    assert torch.equal(everyone.float(), torch.stack([small_numbers(rank, 2, 3) for rank in range(world.size)]))
+    own = small_numbers(world.rank, 2, 3, dtype=torch.int16, device=world.device)
+    everyone = own.new_empty(world.size, 2, 3)
+    world.all_gather(everyone, own, kind="control").wait()
+    assert torch.equal(everyone.float().cpu(), torch.stack([small_numbers(rank, 2, 3) for rank in range(world.size)]))
     for root in range(world.size):
-        values = small_numbers(world.rank, 500, 100)
-        world.broadcast(values, root, kind="adjacency").wait()
-        assert torch.equal(values, small_numbers(root, 500, 100))
+        values = small_numbers(world.rank, 500, 100, device=world.device)
+        flag = torch.tensor(world.rank == root, device=world.device)  # fewer bytes than ranks
+        for work in [world.broadcast(values, root, kind="adjacency"), world.broadcast(flag, root, kind="control")]:
+            work.wait()
+        assert torch.equal(values.cpu(), small_numbers(root, 500, 100)) and flag
     return world.traffic.sent["adjacency"], gather_json(world, {"é": "x" * world.rank})
 
 
@@ -118,7 +123,7 @@ def test_groups(run):
 def many_in_flight(world):
     grid = Grid(world, "2x2")
     groups = [world, grid.row_group, grid.column_group] * 4
-    values = [torch.full((10 ** (index % 6),), float(index)) for index in range(len(groups))]
+    values = [torch.full((10 ** (index % 6),), float(index), device=world.device) for index in range(len(groups))]
     work = [group.all_reduce(value, kind="gradients") for group, value in zip(groups, values, strict=True)]
     for pending in work[:: 1 if world.rank % 2 else -1] * 2:
         pending.wait()
@@ -143,6 +148,30 @@ def arrives_unattended(world):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_messages_travel_while_no_rank_waits(ranks, transport):
     assert ranks.over(transport).run(2, arrives_unattended, deadline=60) == [[1, 2]] * 2
+
+
+def written_late(world):
+    """As on a GPU, the tensors are written only when the host waits for the device."""
+    rows = [1] * world.size
+    source, output, copy = torch.zeros(3, world.size)
+    starts = [
+        (source, lambda: world.all_to_all(output, source, rows, rows, kind="control")),
+        (copy, lambda: world.broadcast(copy, 1, kind="control")),
+    ]
+    for tensor, start in starts:
+        queued = [tensor]
+
+        def finish_kernels(device, queued=queued):
+            while queued:
+                queued.pop().fill_(world.rank + 1)
+
+        with mock.patch("dgcn.comm.mpi_transport._finish_kernels", finish_kernels):
+            start().wait()
+    return output[1 - world.rank].item(), copy.tolist()
+
+
+def test_mpi_reads_nothing_before_the_device_has_written_it(ranks):
+    assert ranks.over("mpi").run(2, written_late) == [(2, [2, 2]), (1, [2, 2])]
 
 
 def past_two_gigabytes(world):

@@ -1,6 +1,8 @@
 """What is decided from the environment: rank, threads, GPU and addresses."""
 
+import os
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +11,9 @@ from hypothesis import strategies as st
 
 from dgcn.errors import UsageError
 from dgcn.launch import LaunchOptions, addresses
-from dgcn.launch.devices import assign_gpus, usable_gpus
+from dgcn.launch.devices import are_confined, assign_gpus, usable_gpus
 from dgcn.launch.discovery import Placement, discover
+from dgcn.launch.mpi_runtime import mpi_is_cuda_aware
 from dgcn.launch.threads import CpuBudget, cgroup_quotas, cpu_budget, requested_threads, share_threads
 
 SBATCH = {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
@@ -126,6 +129,27 @@ def test_too_few_gpus(gpus, complaint):
         assign_gpus(gpus, ["a", "a"], "auto")
 
 
+def test_ranks_are_confined_only_if_they_differ_from_others_on_their_host():
+    assert are_confined([["x"], ["x"], ["u"], ["v"]], "aabb")
+    assert not are_confined([["x", "y"], ["y", "x"], ["u"]], "aab")
+
+
+@pytest.mark.parametrize(
+    ("answer", "switch", "aware"),
+    [(None, None, False), (0, True, False), (1, False, False), (1, True, True), (1, None, True)],
+)
+def test_mpi_is_asked_whether_it_is_cuda_aware(answer, switch, aware):
+    """Open MPI 4.1.6 of conda-forge answers 1 with its switch off. MPICH has no such switch, and old ones no answer."""
+    library = SimpleNamespace() if answer is None else SimpleNamespace(MPIX_Query_cuda_support=lambda: answer)
+    ctypes = mock.Mock(**{"CDLL.return_value": library})
+    ctypes.c_bool.in_dll.side_effect = [ValueError() if switch is None else SimpleNamespace(value=switch)]
+    mpi = SimpleNamespace(__file__="", Is_initialized=lambda: True, Is_finalized=lambda: False)
+    with mock.patch.dict("sys.modules", {"mpi4py.MPI": mpi}), mock.patch("dgcn.launch.mpi_runtime.ctypes", ctypes):
+        assert mpi_is_cuda_aware() is aware
+        mpi.Is_initialized = lambda: False
+        assert mpi_is_cuda_aware() is None
+
+
 @pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -171,6 +195,10 @@ def test_the_interface_can_be_chosen(monkeypatch):
     monkeypatch.setattr(addresses, "interfaces", lambda: {"lo": ["127.0.0.1"], "ib0": ["192.0.2.7"], "down": []})
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib0")
     assert addresses.own_addresses() == ["192.0.2.7"]
+    with mock.patch.dict(os.environ):
+        os.environ.pop("NCCL_SOCKET_IFNAME", None)
+        addresses.point_nccl_at(addresses.chosen_address())
+        assert os.environ["NCCL_SOCKET_IFNAME"] == "=ib0"
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth9")
     with pytest.raises(UsageError, match=r"'eth9'.* are lo, ib0$"):
         addresses.own_addresses()

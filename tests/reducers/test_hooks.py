@@ -1,6 +1,7 @@
 """Reducers under an ordinary training loop: `synchronise` and the DDP hook."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -178,3 +179,19 @@ def test_the_ddp_hook_copes_with_buckets_that_ddp_skips(world):
                     loss_share(model, world.rank).backward()
                     with case(order, spec):
                         assert_close(grads_of(model.module["used"]), grads_of(alone))
+
+
+@on_ranks(1)
+def test_a_borrowed_group_uses_the_device_of_the_parameters_and_not_the_current_one(world):
+    """The group is made to look like one for CPUs and GPUs, and GPU 0 is current, as without `set_device`."""
+    with default_group(world):
+        model = DistributedDataParallel(small_model())
+        with (
+            mock.patch("torch.distributed.get_backend_config", return_value="cpu:gloo,cuda:nccl"),
+            mock.patch.multiple(torch.cuda, is_available=lambda: True, current_device=lambda: 0),
+        ):
+            assert str(make_reducer("dense").group.device) == "cuda:0"
+            assert str(synchronise(small_model()).reducer.group.device) == "cpu"
+            with mock.patch.object(torch.nn.Parameter, "device", torch.device("cuda", 3)):
+                group = register_ddp_hook(model).group
+            assert (str(group.device), group.transport) == ("cuda:3", "nccl")
