@@ -60,7 +60,7 @@ def reading(name: object) -> Iterator[None]:
 
 
 def kind_of(path: Path) -> str:
-    """npy, npz, torch, parquet, mtx, metis, json or text: by content where that tells, and otherwise by name."""
+    """npy, npz, torch, mat, parquet, mtx, metis, json or text: by content where that tells, and otherwise by name."""
     suffixes = [suffix for suffix in map(str.lower, path.suffixes) if suffix not in (".gz", ".bz2", ".xz", ".zst")]
     suffix = suffixes[-1] if suffixes else ""
     if suffix in _FOREIGN:
@@ -77,6 +77,8 @@ def kind_of(path: Path) -> str:
             return "npz"
     if start.startswith(b"\x93NUMPY"):
         return "npy"
+    if start in (b"MATLAB 5", b"MATLAB 7") or (suffix == ".mat" and b"\0\0" in start[:4]):  # Version 4 has no mark.
+        return "mat"
     if start.startswith(b"PAR1"):
         return "parquet"
     if start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):

@@ -23,6 +23,11 @@ def refuse_idle_flags(asked: GraphRequest, graph: RawGraph, context: Context) ->
     directed = stored["directed"] if stored else graph.edges.meaning == "pyg"
     if asked.reverse and not (directed if context.request.directed is None else context.request.directed):
         raise _idle("reverse", "the edges are undirected unless you say --directed")
+    for role in (item.partition("=")[0] for item in asked.array or ()):
+        if f"array {role}" not in context.used:
+            raise _idle("array", f"the {role} come from no .npz, .pt or .mat file of named arrays")
+    if asked.features_from_edges and ("features_from_edges" not in context.used or asked.random_features):
+        raise _idle("features_from_edges", "it needs edge_attr or OGB's edge-feat, and no --random-features")
     if stored is None:
         unseeded = "data_seed" not in context.used and asked.order in ("natural", "community")
         if asked.data_seed and unseeded and context.schema is None:  # A trained run may have brought its seed along.

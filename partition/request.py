@@ -158,6 +158,17 @@ class GraphRequest(Settings):
         Value("MARK").many(action="extend"),
         needs="labels that are read from files",
     )
+    array: Sequence[str] | None = flag(
+        None,
+        "which array of an .npz, .pt or .mat file holds the edges, features, labels or splits (by its name)",
+        Value(
+            "ROLE=NAME",
+            f"ROLE=NAME, where ROLE is one of {', '.join(TABLES)}",
+            accepts=lambda text: re.fullmatch(f"({'|'.join(TABLES)})=.+", text) is not None,
+        ).many(action="extend"),
+        group="reading other layouts",
+    )
+    features_from_edges: bool = flag(False, "give each vertex the mean of its edges' features", excludes="features")
     legacy: bool = flag(False, argparse.SUPPRESS)
     """For a stored run of format 1: draw by row, as it did, and let pass the flags that it ignored."""
 
@@ -196,6 +207,10 @@ class GraphRequest(Settings):
         if self.graph and self.is_path(self.graph):
             moved["graph"] = paths[self.graph]
         return replace(self, **moved, edges=[paths[text] for text in self.edge_lists])
+
+    def array_for(self, role: str) -> str | None:
+        """What `--array` says about one of `TABLES`."""
+        return dict(item.split("=", 1) for item in self.array or ()).get(role)
 
     @property
     def memory_bytes(self) -> int:

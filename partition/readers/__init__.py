@@ -14,10 +14,11 @@ from dgcn.partition.generated import synthetic_graph
 from dgcn.partition.raw import Context, RawGraph
 from dgcn.partition.readers.arrays import Archive, Array
 from dgcn.partition.readers.assembly import join_edge_list, join_graph
-from dgcn.partition.readers.bundles import EDGE_KEYS, find_array, read_bundle
+from dgcn.partition.readers.bundles import one_array, read_bundle
 from dgcn.partition.readers.edge_lists import EdgeList, array_edge_list, joined_edge_list, table_edge_list
 from dgcn.partition.readers.folders import read_folder
 from dgcn.partition.readers.loose import open_arrays, open_loose_files
+from dgcn.partition.readers.matlab import MatlabReader, load_matlab
 from dgcn.partition.readers.matrices import read_matrix_market, read_metis
 from dgcn.partition.readers.stored import read_store
 from dgcn.partition.readers.tensors import load_tensors
@@ -114,21 +115,19 @@ def _open_edges(text: str, context: Context) -> RawGraph | EdgeList:
 
 
 def _benchmark_edges(path: Path, context: Context) -> EdgeList:
-    content = load_tensors(path)[0]
-    array = content if isinstance(content, Array) else find_array(content, EDGE_KEYS)
-    if array is None:
-        raise DataError(f"{path} must hold one tensor of edges, 2×E or E×2")
-    return array_edge_list([array], str(path), context)
+    return array_edge_list([one_array(load_tensors(path)[0], "edges", str(path), context)], str(path), context)
 
 
 def _open_parts(name: str, parts: list[Path], context: Context) -> RawGraph | EdgeList:
     kind = kind_of(parts[0])
     if len(parts) == 1 and kind in ("mtx", "metis"):
         return (read_matrix_market if kind == "mtx" else read_metis)(parts[0], context)
+    if len(parts) == 1 and kind == "mat":
+        return MatlabReader(load_matlab(parts[0]), name, context).graph()
     if len(parts) == 1 and kind in ("npz", "torch"):
         content, pyg = load_tensors(parts[0]) if kind == "torch" else (Archive(parts[0], context.workspace), False)
-        if isinstance(content, Array) or (len(keys := list(content)) == 1 and not pyg):
-            return array_edge_list([content if isinstance(content, Array) else content[keys[0]]], name, context)
+        if isinstance(content, Array) or (len(list(content)) == 1 and not pyg):
+            return array_edge_list([one_array(content, "edges", name, context)], name, context)
         return read_bundle(content, name, context, pyg=pyg)
     if kind in ("npy", "torch"):
         arrays = [array for part in parts if isinstance(array := open_arrays(part, context), Array)]

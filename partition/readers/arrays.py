@@ -100,6 +100,12 @@ def open_npy(path: Path, workspace: Workspace) -> Array:
         return _StoredArray(str(path), lambda: open(path, "rb"), path.stat().st_size, workspace)
 
 
+class NamedArrays(dict[str, Array]):
+    def __init__(self) -> None:
+        self.others: list[str] = []
+        """The names of what else the file holds."""
+
+
 class Archive:
     """The arrays of an .npz file, by name."""
 
@@ -107,6 +113,7 @@ class Archive:
         self.name, self._workspace = str(path), workspace
         with reading(path), zipfile.ZipFile(path) as archive:
             members = [info for info in archive.infolist() if info.filename.endswith(".npy")]
+            self.others = [name for name in archive.namelist() if not name.endswith((".npy", "/"))]
         self._sizes = {info.filename.removesuffix(".npy"): info.file_size for info in members}
 
     def __iter__(self) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,8 @@ from dgcn.partition.files import text_blocks
 from dgcn.partition.ids import VertexIds
 from dgcn.partition.raw import Context, Edges, Features, RawGraph
 from dgcn.partition.readers.arrays import Archive, Array, open_npy
-from dgcn.partition.readers.bundles import read_bundle
+from dgcn.partition.readers.bundles import bundle_splits, note_unread, read_bundle
+from dgcn.partition.readers.edge_features import features_from_edges
 from dgcn.partition.readers.pieces import (
     array_features,
     array_labels,
@@ -27,16 +29,32 @@ from dgcn.partition.readers.pieces import (
 )
 from dgcn.partition.readers.planetoid import read_planetoid
 from dgcn.partition.readers.sparse import SparseMatrix, adjacency_ids, matrix_edges
+from dgcn.partition.readers.tensors import load_tensors
 from dgcn.partition.source import TEST, TRAIN, VALIDATION
 from dgcn.partition.tables.cells import read_numbers
 from dgcn.partition.tables.delimited import TextTable
 from dgcn.partition.tables.dialect import Dialect
 from dgcn.partition.tables.typed import load_json
+from dgcn.partition.tables.words import role_of
 
 
 def read_folder(folder: Path, context: Context) -> RawGraph | None:
     """None if the layout is not one of the known ones. The files may lie in the folder or in its raw/."""
     raw = folder / "raw" if context.stamps.path(folder / "raw").is_dir() else folder
+    if (graph := _read_layout(raw, context)) is not None:
+        _note_unread_files(raw, context)
+    return graph
+
+
+def _note_unread_files(raw: Path, context: Context) -> None:
+    """They are not stamped, since they make no other graph."""
+    read = {*map(str, context.stamps.files), *(os.path.abspath(path) for path in context.request.paths)}
+    files = (file for file in sorted(raw.glob("[!.]*")) if os.path.isfile(file))
+    if unread := [file.name for file in files if str(file.absolute()) not in read]:
+        context.note(f"not read from {raw}: {', '.join(unread[:20])}{', …' * (len(unread) > 20)}")
+
+
+def _read_layout(raw: Path, context: Context) -> RawGraph | None:
     if _has(raw, "reddit_graph.npz", context) or _has(raw, "reddit_data.npz", context):
         return _read_reddit(raw, context)
     if _has(raw, "adj_full.npz", context):
@@ -55,6 +73,7 @@ def _read_reddit(raw: Path, context: Context) -> RawGraph:
     data = _archive(raw, "reddit_data.npz", context)
     matrix = SparseMatrix.from_archive(_archive(raw, "reddit_graph.npz", context))
     ids = adjacency_ids(matrix)
+    note_unread(data, ("feature", "label", "node_types"), data.name, context, "in Reddit's layout")
     return RawGraph(
         ids,
         matrix_edges(matrix, context, pattern=True),
@@ -95,18 +114,27 @@ def _read_ogb(raw: Path, context: Context) -> RawGraph:
         labels = Array(str(file), _all_numbers(file, context))
     columns: list[np.ndarray] = []
     for split in filter(Path.is_dir, context.stamps.matches(raw.parent / "split", "*")):
-        files = {TRAIN: "train", VALIDATION: "valid", TEST: "test"}
-        sets = {
-            role: _all_numbers(_ogb_file(split, name, context), context).reshape(-1) for role, name in files.items()
-        }
         context.note(f"split {len(columns)} is {split}")
-        columns.append(splits_from_sets(sets, graph.ids, str(split)))
+        columns.append(_read_ogb_split(split, graph.ids, context))
     splits = np.hstack(columns) if columns else None
     return replace(graph, labels=array_labels(labels, len(graph.ids), context, standard=True), splits=splits)
 
 
+def _read_ogb_split(folder: Path, ids: VertexIds, context: Context) -> np.ndarray:
+    """As in OGB, the file that its saver writes comes before the lists."""
+    if (saved := context.stamps.path(folder / "split_dict.pt")).exists():
+        content = load_tensors(saved)[0]
+        if isinstance(content, Array) or (splits := bundle_splits(content, ids, str(saved))) is None:
+            raise DataError(f"{saved} must list vertices under train, valid and test")
+        note_unread(content, [key for key in content if role_of(key)], str(saved), context, "for the splits")
+        return splits
+    files = {TRAIN: "train", VALIDATION: "valid", TEST: "test"}
+    sets = {role: _all_numbers(_ogb_file(folder, name, context), context).reshape(-1) for role, name in files.items()}
+    return splits_from_sets(sets, ids, str(folder))
+
+
 def _read_ogb_text(raw: Path, context: Context) -> RawGraph:
-    sizes, edge_file, feature_file = (_ogb_file(raw, name, context) for name in ("num-node-list", "edge", "node-feat"))
+    sizes, edge_file = (_ogb_file(raw, name, context) for name in ("num-node-list", "edge"))
     counts = whole_numbers(_all_numbers(sizes, context), str(sizes))
     if counts.size != 1:
         raise DataError(f"{sizes} lists {counts.size:,} graphs, but a node-property dataset has one")
@@ -125,7 +153,13 @@ def _read_ogb_text(raw: Path, context: Context) -> RawGraph:
             raise DataError(f"{edge_file} has {seen:,} edges, but {totals} says {declared:,}; is it truncated?")
 
     edges = Edges(str(edge_file), chunks, edge_table.estimated_rows)
-    if not feature_file.exists():
+    if (edge_features := _ogb_file(raw, "edge-feat", context)).exists():
+        if context.request.features_from_edges:
+            table = _numeric_table(edge_features, context)
+            means = features_from_edges(table.name, _number_blocks(table), len(table.names), edges, len(ids), context)
+            return RawGraph(ids, edges, means)
+        context.note(f"{edge_features} was not read; --features-from-edges gives each vertex the mean of its edges'")
+    if not (feature_file := _ogb_file(raw, "node-feat", context)).exists():
         return RawGraph(ids, edges)
     table = _numeric_table(feature_file, context)
 

@@ -14,12 +14,14 @@ from dgcn.partition.files import kind_of
 from dgcn.partition.ids import Ids, VertexIds, joined
 from dgcn.partition.raw import Context, Labels
 from dgcn.partition.readers.arrays import Archive, Array, open_npy
-from dgcn.partition.readers.bundles import FEATURE_KEYS, LABEL_KEYS, Bundle, bundle_splits, find_array
+from dgcn.partition.readers.bundles import Bundle, bundle_splits, note_unread, one_array, role_keys
 from dgcn.partition.readers.edge_lists import read_text_ids
+from dgcn.partition.readers.matlab import load_matlab
 from dgcn.partition.readers.matrices import load_matrix_market
 from dgcn.partition.readers.pieces import (
     array_features,
     array_labels,
+    is_mask,
     require_plain_codes,
     splits_from_codes,
     splits_from_sets,
@@ -60,6 +62,8 @@ def open_arrays(path: Path, context: Context) -> Array | Bundle | None:
         return open_npy(path, context.workspace)
     if kind == "npz":
         return Archive(path, context.workspace)
+    if kind == "mat":
+        return load_matlab(path)
     return load_tensors(path)[0] if kind == "torch" else None
 
 
@@ -84,7 +88,7 @@ def open_loose_files(context: Context) -> LooseFiles:
         columns = _split_columns(splits, context, required=True, alone=splits not in (features, labels))
         split_file, taken = table_splits(splits, columns, context), columns if splits is features else []
     elif splits is not None:
-        split_file = splits if isinstance(splits, VertexFile) else _array_splits(splits, str(request.splits))
+        split_file = splits if isinstance(splits, VertexFile) else _array_splits(splits, str(request.splits), context)
     if isinstance(labels, KeyedTable):
         columns = label_columns(labels, context, alone=labels is not features, required=bool(request.labels))
         columns = [
@@ -143,47 +147,37 @@ def _open(text: str | None, role: str, context: Context) -> KeyedTable | Array |
     return KeyedTable.of(open_table(text, parts, role, context), role, context)
 
 
-def _one_array(source: Array | Bundle, keys: tuple[str, ...], name: str) -> Array:
-    if not isinstance(source, Array):
-        array = source[next(iter(source))] if len(list(source)) == 1 else find_array(source, keys)
-        if array is None:
-            raise DataError(f"{name} holds {', '.join(source) or 'no arrays'}; call the one to use {keys[0]}")
-        source = array
-    if not source.shape:
-        raise DataError(f"{name} holds a single number, not a row for each vertex")
-    return source
-
-
 def _array_features(source: Array | Bundle | SparseMatrix, name: str, context: Context) -> VertexFile[Any]:
     if isinstance(source, Archive) and ("format" in source or "attr_indptr" in source):
         source = SparseMatrix.from_archive(source, "" if "format" in source else "attr_")
     if isinstance(source, SparseMatrix):
         matrix = source
         return VertexFile(name, matrix.shape[0], None, lambda ids, _: sparse_features(matrix, len(ids), context))
-    array = _one_array(source, FEATURE_KEYS, name)
+    array = one_array(source, "features", name, context)
     return VertexFile(name, array.shape[0], None, lambda ids, _: array_features(array, len(ids), context))
 
 
 def _array_labels(source: Any, name: str, context: Context) -> VertexFile[Labels]:
-    array = _one_array(source, LABEL_KEYS, name)
+    array = one_array(source, "labels", name, context)
     return VertexFile(name, array.shape[0], None, lambda ids, _: array_labels(array, len(ids), context))
 
 
-def _array_splits(source: Any, name: str) -> VertexFile[np.ndarray]:
-    if not isinstance(source, Array) and any(map(words.role_of, source)):
-        sets = {role: source[key].read() for key in source if (role := words.role_of(key))}
-        masks = [values for values in sets.values() if _is_mask(values)]
+def _array_splits(source: Any, name: str, context: Context) -> VertexFile[np.ndarray]:
+    if not isinstance(source, Array) and not context.request.array_for("splits") and (keys := role_keys(source, name)):
+        note_unread(source, [key for key in source if words.role_of(key)], name, context, "for the splits")
+        sets = {role: source[key].read() for role, key in keys.items()}
+        masks = [values for values in sets.values() if is_mask(values)]
         if not masks:
             return _sets_of_ids({role: _array_ids(values, name) for role, values in sets.items()}, name)
         return VertexFile(name, max(masks[0].shape), None, lambda ids, _: np.asarray(bundle_splits(source, ids, name)))
-    array = _one_array(source, ("splits", "node_types", "role", "split"), name)
+    array = one_array(source, "splits", name, context)
 
     def place(ids: VertexIds, _: np.ndarray) -> np.ndarray:
         values = array.read()
         if values.dtype.kind in "US" and values.ndim == 1:
             cells = Cells(pa.array(values.astype(str).tolist()), "0", lambda row: f"{name}, row {row + 1}")
             return role_codes(cells)[:, None]
-        if values.shape == (len(ids), 3) and _is_mask(values):
+        if values.shape == (len(ids), 3) and is_mask(values):
             return splits_from_sets(dict(zip((TRAIN, VALIDATION, TEST), values.T != 0, strict=True)), ids, name)
         codes = splits_from_codes(array, len(ids))
         if values.dtype != bool:
@@ -191,10 +185,6 @@ def _array_splits(source: Any, name: str) -> VertexFile[np.ndarray]:
         return codes
 
     return VertexFile(name, array.shape[0], None, place)
-
-
-def _is_mask(values: np.ndarray) -> bool:
-    return values.ndim > 0 and (values.dtype == bool or (values.size > 2 and bool(np.isin(values, (0, 1)).all())))
 
 
 def _array_ids(values: np.ndarray, name: str) -> Ids:
@@ -214,7 +204,7 @@ def _listed_splits(text: str, context: Context) -> VertexFile[np.ndarray] | None
             raise DataError(f"{text} holds several files for one split; name a folder with only one of each")
         arrays = {part.name.partition(".")[0]: open_arrays(part, context) for part in parts}
         if all(isinstance(array, Array) for array in arrays.values()):
-            return _array_splits(arrays, text)
+            return _array_splits(arrays, text, context)
         for role, part in zip(filter(None, roles), parts, strict=True):
             table = open_table(str(part), [part], "splits", context) if part.stat().st_size else None
             chunks = table.chunks((table.named(words.ID) or [0])[:1]) if table else ()

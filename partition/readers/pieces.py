@@ -73,6 +73,8 @@ def require_rows(name: str, rows: int, count: int) -> None:
 def array_features(array: Array, count: int, context: Context) -> Features:
     if len(array.require_numbers().shape) > 2:
         raise DataError(f"{array.name} has the shape {array.shape}, but features are vertices × width")
+    if array.shape[0] != count and array.shape[1:] == (count,):
+        raise DataError(f"{array.name} has the shape {array.shape}, with a column for each vertex; transpose it")
     require_rows(array.name, array.shape[0], count)
     width = array.shape[1] if len(array.shape) == 2 else 1
     return Features(array.name, width, lambda: numbered_blocks(array.blocks(context.workspace.block_rows(width))))
@@ -90,7 +92,8 @@ def numbered_blocks(blocks: Iterable[np.ndarray]) -> FeatureBlocks:
 def array_labels(array: Array, count: int, context: Context, standard: bool = False) -> Labels:
     """In a `standard` layout whole numbers are classes, however many; in a loose file that is a guess."""
     values = array.read()
-    if values.dtype.kind in "US" and values.shape in ((count,), (count, 1)):
+    if values.dtype.kind in "US" and values.shape[1:] in ((), (1,)) and values.ndim:
+        require_rows(array.name, len(values), count)
         words, codes = np.unique(values.reshape(-1).astype(str), return_inverse=True)
         return coded_labels(array.name, words.tolist(), codes, context)
     if len(array.require_numbers().shape) > 2:
@@ -133,9 +136,13 @@ def splits_from_sets(sets: dict[int, np.ndarray], ids: VertexIds, name: str) -> 
     return roles
 
 
+def is_mask(values: np.ndarray) -> bool:
+    """A list of more than two vertices has more in it than 0 and 1."""
+    return values.ndim > 0 and (values.dtype == bool or (values.size > 2 and bool(np.isin(values, (0, 1)).all())))
+
+
 def _as_masks(values: np.ndarray, count: int, name: str) -> np.ndarray:
-    zero_or_one = values.dtype.kind in "iuf" and count > 2 and count in values.shape and np.isin(values, (0, 1)).all()
-    if values.dtype == bool or zero_or_one:
+    if is_mask(values):
         if values.ndim not in (1, 2) or count not in values.shape:
             raise DataError(f"{name} has the shape {values.shape}, but the graph has {count:,} vertices")
         return (values if len(values) == count else values.T).reshape(count, -1) != 0
@@ -143,6 +150,8 @@ def _as_masks(values: np.ndarray, count: int, name: str) -> np.ndarray:
         raise DataError(f"{name} has the shape {values.shape}: neither a list of vertices nor masks of {count:,}")
     mask = np.zeros((count, 1), bool)
     mask[vertex_numbers(values.reshape(-1), count, name)] = True
+    if values.size == count > 2 * mask.sum():
+        raise DataError(f"{name} has a value for each vertex, as a mask does, but not only 0 and 1")
     return mask
 
 

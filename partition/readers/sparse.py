@@ -68,6 +68,25 @@ class SparseMatrix:
             yield np.repeat(np.arange(first, last + 1), np.diff(np.clip(offsets[first : last + 2], start, stop)))
 
 
+class SparseArray(Array):
+    """A SciPy matrix among dense arrays, made dense a block at a time."""
+
+    def __init__(self, name: str, values: scipy.sparse.spmatrix) -> None:
+        if values.format in ("csr", "csc"):
+            values.check_format(full_check=True)
+        self.name, self.shape, self.dtype, self._rows = name, values.shape, values.dtype, values.tocsr()
+
+    @property
+    def matrix(self) -> SparseMatrix:
+        return SparseMatrix.from_scipy(self.name, self._rows)
+
+    def read(self) -> np.ndarray:
+        return self._rows.toarray()
+
+    def blocks(self, rows: int) -> Iterator[np.ndarray]:
+        return (self._rows[start:stop].toarray() for start, stop in spans(self.shape[0], rows))
+
+
 def adjacency_ids(matrix: SparseMatrix, base: int = 0) -> VertexIds:
     if matrix.shape[0] != matrix.shape[1]:
         raise DataError(
