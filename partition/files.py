@@ -9,11 +9,12 @@ import lzma
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import charset_normalizer
 import pyarrow as pa
 
 from dgcn.errors import DataError, DgcnError
@@ -30,12 +31,7 @@ _COMPRESSED: dict[bytes, Any] = {
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
 }
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODING_SAMPLE = 1 << 16
 _FOREIGN = {
     ".xlsx": "a spreadsheet",
     ".xls": "a spreadsheet",
@@ -87,7 +83,7 @@ def kind_of(path: Path) -> str:
         raise DataError(f"{path} is a pickle, which could run code; save it as .npy, .npz, CSV or Parquet")
     if suffix in (".npy", ".npz", ".pt", ".pth", ".parquet") and not start.startswith(b"version "):
         raise DataError(f"{path} is truncated or damaged: it does not start as a {suffix} file does")
-    opening = next(text_blocks(path, 1 << 12), b"").lstrip().lower()
+    opening = _first_bytes(path).lstrip().lower()
     if opening.startswith(b"version https://git-lfs"):
         raise DataError(f"{path} is a Git LFS pointer, not the data; run git lfs pull")
     if opening.startswith((b"<!doctype html", b"<html", b"<?xml")):
@@ -107,6 +103,12 @@ def _decompressed(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
         yield (raw if opener is None else stack.enter_context(opener(raw))), raw
 
 
+def _first_bytes(path: Path) -> bytes:
+    """Enough to recognise ASCII in any encoding."""
+    with reading(path), _decompressed(path) as (file, _):
+        return file.read(1 << 12).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff")
+
+
 def estimate_lines(path: Path) -> int:
     with reading(path), _decompressed(path) as (file, raw):
         start = file.read(1 << 22)
@@ -114,11 +116,21 @@ def estimate_lines(path: Path) -> int:
         return lines if len(start) < 1 << 22 else lines * path.stat().st_size // raw.tell()
 
 
-def text_blocks(path: Path, size: int, *, quotes: bool = False) -> Iterator[bytes]:
-    """Whole lines in UTF-8, each ending in a line feed. With `quotes`, a block does not end inside a quoted cell."""
+def text_blocks(
+    path: Path,
+    size: int,
+    *,
+    quotes: bool = False,
+    encoding: str | None = None,
+    infer: Callable[[Path], str] | None = None,
+) -> Iterator[bytes]:
+    """Whole lines in UTF-8, each ending in a line feed. With `quotes`, a block does not end inside a quoted cell.
+
+    Without `encoding`, a file that is not ASCII is decoded as `infer`, or else `encoding_of`, says.
+    """
     rest = b""
     with reading(path):
-        for piece in _utf8_pieces(path, size):
+        for piece in _utf8_pieces(path, size, encoding, infer or encoding_of):
             text = rest + piece
             end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
             if quotes and len(rest) < _LONGEST_QUOTATION and text.count(b'"', 0, end) % 2:
@@ -140,18 +152,43 @@ def _last_unquoted_end(text: bytes, end: int) -> int:
     return end
 
 
-def _utf8_pieces(path: Path, size: int) -> Iterator[bytes]:
+def _utf8_pieces(path: Path, size: int, encoding: str | None, infer: Callable[[Path], str]) -> Iterator[bytes]:
     with _decompressed(path) as (file, _):
         piece = file.read(size)
-        encoding = next((name for mark, name in _MARKS if piece.startswith(mark)), None)
-        if encoding is None and b"\0" in piece[:2] and b"\0" in piece[2:4]:
-            encoding = "utf-16-le" if piece[0] else "utf-16-be"
-        decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
-        while piece:
-            yield decoder.decode(piece).encode() if decoder else piece
+        while piece and not encoding and piece.isascii() and b"\0" not in piece:
+            yield piece
             piece = file.read(size)
-        if decoder:
+        if piece and not encoding:
+            encoding = infer(path)
+        decoder = codecs.getincrementaldecoder(encoding or "ascii")()
+        try:
+            while piece:
+                yield decoder.decode(piece).encode()
+                piece = file.read(size)
             decoder.decode(b"", final=True)
+        except UnicodeDecodeError as error:
+            near = error.object[max(error.start - 20, 0) : error.end + 20]
+            raise DataError(f"{path} is not all {encoding}, as in {near!r}; correct it, or say --encoding") from None
+        except UnicodeError as error:
+            raise DataError(f"{path} is not {encoding} ({error}); say another --encoding") from None
+
+
+def encoding_of(path: Path, otherwise: str | None = None) -> str:
+    """Judged by the first bytes that are not ASCII."""
+    with _decompressed(path) as (file, _):
+        while (sample := file.read(_ENCODING_SAMPLE)) and sample.isascii() and b"\0" not in sample:
+            pass
+    wide = b"\0" in sample or sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # The library judges by how much the text looks like prose, and so takes some tables in UTF-8 for cp1252.
+    with suppress(UnicodeDecodeError):
+        if not wide and codecs.utf_8_decode(sample, "strict", len(sample) < _ENCODING_SAMPLE):
+            return "utf-8"
+    among, most_mess = (["utf_16", "utf_16_le", "utf_16_be", "utf_32"], 2.0) if wide else (["cp1252"], 0.2)
+    if best := charset_normalizer.from_bytes(sample, cp_isolation=among, threshold=most_mess).best():
+        return best.encoding
+    if otherwise:
+        return otherwise
+    raise DataError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or cp1252; say its --encoding, such as gbk")
 
 
 def _tidied(block: bytes, path: Path) -> bytes:
@@ -161,9 +198,4 @@ def _tidied(block: bytes, path: Path) -> bytes:
         block = block.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if not block.isascii():
         block = block.replace(codecs.BOM_UTF8, b"")
-        try:
-            text = block.decode()
-        except UnicodeDecodeError:
-            text = block.decode("cp1252")  # What Excel on Windows saves as CSV.
-        block = text.replace("\xa0", " ").replace("\u202f", " ").encode()
     return block.replace(b"\x1a", b"")  # DOS's end-of-file mark.

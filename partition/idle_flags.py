@@ -5,7 +5,7 @@ from __future__ import annotations
 from dgcn._util.flags import declared, spelled
 from dgcn.errors import UsageError
 from dgcn.partition.raw import Context, RawGraph
-from dgcn.partition.request import GraphRequest
+from dgcn.partition.request import GraphRequest, per_file_flags
 
 
 def refuse_idle_flags(asked: GraphRequest, graph: RawGraph, context: Context) -> None:
@@ -14,11 +14,14 @@ def refuse_idle_flags(asked: GraphRequest, graph: RawGraph, context: Context) ->
         return
     for name, each in declared(GraphRequest).items():
         if each.needs and getattr(asked, name) is not None and name not in context.used:
-            raise _idle(name, f"it needs {each.needs}")
+            items = asked.items(name) if name in per_file_flags() else [""]
+            if idle := [item for item in items if f"{name} {item}" not in context.used]:
+                which = repr(idle[0]) if len(items) > 1 or "=" in idle[0] else "it"
+                raise _idle(name, f"{which} needs {each.needs}")
     for name in ("header", "no_header"):
         for table in filter(None, (getattr(asked, name) or "").split(",")):
             if f"{name} {table}" not in context.used:
-                raise _idle(name, "no table is read that way" if table == "all" else f"the {table} are no such table")
+                raise _idle(name, "no table is read that way" if table == "all" else f"{table} names no such table")
     stored = graph.settled
     directed = stored["directed"] if stored else graph.edges.meaning == "pyg"
     if asked.reverse and not (directed if context.request.directed is None else context.request.directed):

@@ -38,6 +38,9 @@ class Context:
     used: set[str] = field(default_factory=set)
     """The flags that found something to act on, of those that `idle_flags` watches."""
 
+    glance: bool = False
+    """For a dry run: a table ends after its first chunk."""
+
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import codecs
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dgcn._util.arguments import COUNT, ON_OFF, POSITIVE, Value, at_least, one_of
-from dgcn._util.flags import Settings, Tag, flag, rival_pairs, spelled
+from dgcn._util.flags import Settings, Tag, declared, flag, rival_pairs, spelled
 from dgcn.errors import UsageError
 from dgcn.partition.catalogue import DATASETS, find_dataset
 
@@ -42,16 +43,39 @@ def _are_shares(text: str) -> bool:
     return train > 0 and validation >= 0 and test >= 0 and train + validation + test <= 1 + 1e-9
 
 
+def split_scope(item: str) -> tuple[str, str]:
+    """features=tab is a value for one file."""
+    match = re.fullmatch(r"(.+)=(.+)", item, re.DOTALL)
+    return (match[1], match[2]) if match else ("", item)
+
+
+def parse_delimiter(text: str) -> str | None:
+    names = {"tab": "\t", "\\t": "\t", "space": " ", "whitespace": " ", "comma": ",", "semicolon": ";"}
+    delimiter = names.get(text, text)
+    return delimiter if len(delimiter) == 1 and delimiter.isascii() and delimiter not in '"\r\n' else None
+
+
+def _is_encoding(name: str) -> bool:
+    try:
+        return codecs.lookup(name) is not None and isinstance("a".encode(name), bytes)
+    except LookupError:
+        return False
+
+
+def _per_file(metavar: str, wanted: str = "", accepts: Callable[[str], object] = lambda text: True) -> Value:
+    return Value(metavar, wanted, accepts=lambda item: bool(accepts(split_scope(item)[1])), syntax=_REPEATED)
+
+
+def _word_per_file(*choices: str) -> Value:
+    return _per_file("|".join(choices), f"one of {', '.join(choices)}", choices.__contains__)
+
+
+_REPEATED = {"action": "append"}
 SIZE = Value("SIZE", "a size of at least 64K, such as 512M or 4G", accepts=lambda text: _bytes(text) >= 64 << 10)
 _SHARES = Value("T,V,E", "three shares that sum to at most 1, such as 0.8,0.1,0.1", accepts=_are_shares)
 _FILE, _FILES = Value("F", syntax={"action": _Once}), Value("F").many(action="extend")
-_COLUMN, _COLUMNS = Value("C"), Value("C,...")
-_SOME_TABLES = Value(
-    "edges,...",
-    f"some of {', '.join(TABLES)} and all",
-    accepts=lambda text: set(text.split(",")) <= {*TABLES, "all"},
-    syntax={"nargs": "?", "const": "all"},
-)
+_COLUMN, _COLUMNS = _per_file("C"), Value("C,...")
+_SOME_TABLES = Value("FILE,...", "some files or roles", accepts=bool, syntax={"nargs": "?", "const": "all"})
 _ORDER = one_of("balanced", "natural", "random", "metis", "community")
 _MERGE, _UNKNOWN = one_of("merge", "sum", "mean", "min", "max"), one_of("error", "drop", "keep")
 _EDGE_TABLE, _TEXT_TABLE = "a table of edges", "a table in a text file"
@@ -103,30 +127,64 @@ class GraphRequest(Settings):
         "error", "for ids without features: drop their edges and labels, or keep them and --impute", _UNKNOWN
     )
 
-    source_column: str | None = flag(
+    source_column: str | Sequence[str] | None = flag(
         None,
         "in the edges (inferred)",
         _COLUMN,
         needs=_EDGE_TABLE,
-        group="reading tables\nA column C is a name, or a position from 0.",
+        group="reading tables\nA column C is a name, or a position from 0. For one file, repeat a flag with FILE=VALUE;"
+        " FILE is its name, or edges, features, labels or splits.",
     )
-    target_column: str | None = flag(None, "in the edges (inferred)", _COLUMN, needs=_EDGE_TABLE)
-    weight_column: str | None = flag(None, "in the edges (none)", _COLUMN, needs=_EDGE_TABLE, excludes="ignore_weights")
-    id_column: str | None = flag(
+    target_column: str | Sequence[str] | None = flag(None, "in the edges (inferred)", _COLUMN, needs=_EDGE_TABLE)
+    weight_column: str | Sequence[str] | None = flag(
+        None, "in the edges (none)", _COLUMN, needs=_EDGE_TABLE, excludes="ignore_weights"
+    )
+    id_column: str | Sequence[str] | None = flag(
         None,
         "in features, labels and splits; none if rows are in id order (inferred)",
         _COLUMN,
         needs="a table of features, labels or splits that has this column",
     )
-    label_column: str | None = flag(None, "in the labels, or else the features (inferred)", _COLUMNS)
+    label_column: str | None = flag(None, "in the labels, or else the features; or none (inferred)", _COLUMNS)
     feature_columns: str | None = flag(None, "also ranges, such as 2-9 (all the others)", _COLUMNS)
     split_column: str | None = flag(
         None, "in the splits, or else the labels or features (inferred)", _COLUMNS, excludes="split_fractions"
     )
     header: str | None = flag(None, "these tables start with column names (inferred)", _SOME_TABLES)
     no_header: str | None = flag(None, "these tables have no column names (inferred)", _SOME_TABLES)
-    delimiter: str | None = flag(None, "a character, tab or space (inferred)", Value("CHAR"), needs=_TEXT_TABLE)
-    decimal: str | None = flag(None, "the decimal mark (inferred)", one_of("point", "comma"), needs=_TEXT_TABLE)
+    delimiter: str | Sequence[str] | None = flag(
+        None,
+        "a character, tab or space (inferred)",
+        _per_file("CHAR", "one character, tab or space", parse_delimiter),
+        needs=_TEXT_TABLE,
+    )
+    decimal: str | Sequence[str] | None = flag(
+        None, "the decimal mark (inferred)", _word_per_file("point", "comma"), needs=_TEXT_TABLE
+    )
+    comment: str | Sequence[str] | None = flag(
+        None,
+        "lines that start so are no rows; or none (#, %% and //, unless the line may be a row)",
+        _per_file("MARK,...", "marks such as # or none", lambda marks: marks.strip(", ")),
+        needs=_TEXT_TABLE,
+    )
+    skip_lines: str | Sequence[str] | None = flag(
+        None,
+        "the lines above the header or first row (a title, inferred)",
+        _per_file("N", "a whole number below 100,000", lambda text: re.fullmatch("[0-9]{1,5}", text)),
+        needs=_TEXT_TABLE,
+    )
+    encoding: str | Sequence[str] | None = flag(
+        None,
+        "such as gbk or shift_jis (UTF-8, UTF-16, UTF-32 or cp1252, inferred)",
+        _per_file("NAME", "the name of an encoding, such as utf-8, cp1252 or gbk", _is_encoding),
+        needs="a table in a text or JSON file",
+    )
+    edge_layout: str | Sequence[str] | None = flag(
+        None,
+        "a row for each edge, two rows of ends, or an adjacency matrix (list, unless it may be another)",
+        _word_per_file("list", "rows", "matrix"),
+        needs="a table or an array of edges",
+    )
 
     normalize_features: bool | None = flag(
         None,
@@ -173,10 +231,15 @@ class GraphRequest(Settings):
     """For a stored run of format 1: draw by row, as it did, and let pass the flags that it ignored."""
 
     def __post_init__(self) -> None:
-        """One list is kept as text and several as a list, so that equal requests are equal in JSON too."""
+        """One value is kept as text and several as a list, so that equal requests are equal in JSON too."""
         super().__post_init__()
-        lists = self.edge_lists
-        object.__setattr__(self, "edges", lists[0] if len(lists) == 1 else lists or None)
+        for name in ("edges", *per_file_flags()):
+            items = self.items(name)
+            object.__setattr__(self, name, items[0] if len(items) == 1 else items or None)
+
+    def items(self, name: str) -> list[str]:
+        value = getattr(self, name)
+        return [value] if isinstance(value, str) else list(value or ())
 
     @staticmethod
     def is_path(text: str) -> bool:
@@ -185,7 +248,7 @@ class GraphRequest(Settings):
 
     @property
     def edge_lists(self) -> list[str]:
-        return [self.edges] if isinstance(self.edges, str) else list(self.edges or ())
+        return self.items("edges")
 
     @property
     def name(self) -> str:
@@ -220,14 +283,6 @@ class GraphRequest(Settings):
     def fractions(self) -> tuple[float, float, float]:
         return _shares(self.split_fractions)
 
-    def has_header(self, table: str) -> bool | None:
-        """What the user said about one of `TABLES`. Naming a table outranks saying all."""
-        for word in (table, "all"):
-            for listed, answer in ((self.header, True), (self.no_header, False)):
-                if word in (listed or "").split(","):
-                    return answer
-        return None
-
     def check(self) -> None:
         if not self.graph and not self.edges:
             raise UsageError("name a graph with --graph NAME|PATH (try --graph synthetic) or --edges FILE")
@@ -236,3 +291,7 @@ class GraphRequest(Settings):
                 raise UsageError(f"{spelled(first)} and {spelled(second)} exclude each other; choose one")
         if both := {*(self.header or "").split(",")} & {*(self.no_header or "").split(",")} - {""}:
             raise UsageError(f"--header and --no-header both name {min(both)}; choose one")
+
+
+def per_file_flags() -> list[str]:
+    return [name for name, each in declared(GraphRequest).items() if each.takes.syntax is _REPEATED]

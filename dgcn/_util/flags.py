@@ -79,7 +79,7 @@ class Flag:
                 raise UsageError(f"{name} is true or false, not {value!r}")
             return value
         try:
-            if self.takes.syntax.get("nargs") == "+":
+            if self.takes.syntax.get("nargs") == "+" or self.takes.syntax.get("action") == "append":
                 return [self.takes(item) for item in (value if isinstance(value, list | tuple) else [value])]
             return self.takes(value)
         except ArgumentTypeError as error:

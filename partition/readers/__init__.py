@@ -15,7 +15,9 @@ from dgcn.partition.raw import Context, RawGraph
 from dgcn.partition.readers.arrays import Archive, Array
 from dgcn.partition.readers.assembly import join_edge_list, join_graph
 from dgcn.partition.readers.bundles import one_array, read_bundle
-from dgcn.partition.readers.edge_lists import EdgeList, array_edge_list, joined_edge_list, table_edge_list
+from dgcn.partition.readers.edge_lists import EdgeList, array_edge_list, joined_edge_list
+from dgcn.partition.readers.edge_tables import read_edge_table
+from dgcn.partition.readers.first_rows import settle_first_rows
 from dgcn.partition.readers.folders import read_folder
 from dgcn.partition.readers.loose import open_arrays, open_loose_files
 from dgcn.partition.readers.matlab import MatlabReader, load_matlab
@@ -42,13 +44,15 @@ def read_graph(context: Context) -> RawGraph:
             random_features=request.random_features or (None if request.features else width),
             random_labels=request.random_labels or (None if request.labels else classes),
         )
-    source = (
-        _open_several(context) if len(context.request.edge_lists) > 1 else _open_edges(context.request.name, context)
-    )
-    files = open_loose_files(context)
+    source, files = open_edges(context), open_loose_files(context)
+    settle_first_rows(source, files, context)
     if isinstance(source, EdgeList):
         return join_edge_list(source, files, context, assumed_vertices)
     return join_graph(source, files, context)
+
+
+def open_edges(context: Context) -> RawGraph | EdgeList:
+    return _open_several(context) if len(context.request.edge_lists) > 1 else _open_edges(context.request.name, context)
 
 
 def _follow_direction(context: Context, schema: dict) -> None:
@@ -141,4 +145,4 @@ def _open_parts(name: str, parts: list[Path], context: Context) -> RawGraph | Ed
             del trained["weight_column"]
         kept = {flag: text for flag, text in trained.items() if text and not getattr(context.request, flag)}
         context.request = replace(context.request, **kept)
-    return table_edge_list(table, context)
+    return read_edge_table(table, context)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +15,9 @@ from dgcn.partition.ids import Ids, VertexIds, joined
 from dgcn.partition.raw import Context, Edges
 from dgcn.partition.readers.arrays import Array
 from dgcn.partition.readers.pieces import edge_axis, edge_blocks, whole_numbers
-from dgcn.partition.tables import words
-from dgcn.partition.tables.cells import has_fractions, read_ids, read_numbers
-from dgcn.partition.tables.table import Cells, Table
+from dgcn.partition.tables.cells import missing_ids, read_ids, read_numbers
+from dgcn.partition.tables.flags import FileFlags
+from dgcn.partition.tables.table import Cells, Doubt, Table
 
 
 class ListedEdges(NamedTuple):
@@ -25,8 +25,6 @@ class ListedEdges(NamedTuple):
     """The sources, then the targets."""
     weights: np.ndarray | None
     where: Callable[[int], str]
-    in_doubt: str | None = None
-    """The name of the file, if the first of these edges is its first line and may be a header."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,7 @@ class EdgeList:
     weighted: bool = False
     numbered: bool = False
     """The ids are meant as row numbers from 0, so one that never appears is an isolated vertex."""
+    doubts: tuple[Doubt, ...] = ()
 
     def ends(self) -> Iterator[Ids]:
         return (chunk.ends for chunk in self.chunks())
@@ -55,7 +54,7 @@ def array_edge_list(arrays: list[Array], name: str, context: Context) -> EdgeLis
                 yield ListedEdges(ends, None, _edge_numbers(array.name, start))
                 start += len(sources)
 
-    if context.request.weight_column:
+    if FileFlags(context, "edges", name).get("weight_column"):
         raise DataError(f"{name} is an array of ends, with no --weight-column; use a table or a SciPy matrix")
     return EdgeList(name, chunks, sum(array.shape[1 - edge_axis(array)] for array in arrays), numbered=True)
 
@@ -65,8 +64,11 @@ def joined_edge_list(lists: list[EdgeList], name: str) -> EdgeList:
         for listed in lists:
             yield from listed.chunks()
 
+    if len(kinds := {listed.weighted: listed.name for listed in lists}) > 1:
+        raise DataError(f"{kinds[True]} has a --weight-column and {kinds[False]} has none; give both one, or neither")
+    doubts = tuple(doubt for listed in lists for doubt in listed.doubts)
     numbered = all(listed.numbered for listed in lists)
-    return EdgeList(name, chunks, sum(listed.count for listed in lists), lists[0].weighted, numbered)
+    return EdgeList(name, chunks, sum(listed.count for listed in lists), lists[0].weighted, numbered, doubts)
 
 
 def read_text_ids(values: np.ndarray, name: str) -> Ids:
@@ -77,95 +79,57 @@ def _edge_numbers(name: str, start: int) -> Callable[[int], str]:
     return lambda row: f"{name}, edge {start + row}"
 
 
-def table_edge_list(table: Table, context: Context) -> EdgeList:
-    columns = _choose_columns(table, context)
-    context.used |= {"source_column", "target_column", "weight_column"}
+def table_edge_list(table: Table, columns: list[int], context: Context) -> EdgeList:
+    """`columns` hold the sources, the targets and perhaps the weights."""
 
     def chunks() -> Iterator[ListedEdges]:
-        in_doubt = table.name if table.first_row_in_doubt else None
-        for sources, targets, *values in table.chunks(columns):
-            weights = read_numbers(values[0]) if values else None
+        dropped = 0
+        for chunk in table.chunks(columns):
+            try:
+                ends = [read_ids(cells, "; --unknown-vertices drop leaves out such edges") for cells in chunk[:2]]
+            except DataError:
+                if context.request.unknown_vertices != "drop":
+                    raise
+                kept = np.flatnonzero(~(missing_ids(chunk[0].values) | missing_ids(chunk[1].values)))
+                chunk, dropped = [_some_rows(cells, kept) for cells in chunk], dropped + len(chunk[0]) - len(kept)
+                if not len(kept):
+                    continue
+                ends = [read_ids(cells) for cells in chunk[:2]]
+            weights = read_numbers(chunk[2]) if len(chunk) > 2 else None
             if weights is not None and not (good := (weights >= 0) & (weights <= np.finfo(np.float32).max)).all():
                 problem = "is negative, missing or infinite, so it cannot be a weight; or leave out --weight-column"
-                raise values[0].error(int(np.argmin(good)), problem)
-            yield ListedEdges(joined([read_ids(sources), read_ids(targets)]), weights, sources.where, in_doubt)
-            in_doubt = None
+                raise chunk[2].error(int(np.argmin(good)), problem)
+            yield ListedEdges(joined(ends), weights, chunk[0].where)
+        if dropped:
+            context.note(f"{dropped:,} edges of {table.name} lack an end, and were dropped")
 
-    return EdgeList(table.name, chunks, table.estimated_rows, len(columns) == 3)
+    is_words = table.doubts and table.doubts[0][0] != "0"
+    doubts = (Doubt(table, [table.doubts[0][column] for column in columns[:2]]),) if is_words else ()
+    return EdgeList(table.name, chunks, table.estimated_rows, len(columns) == 3, doubts=doubts)
 
 
-def _choose_columns(table: Table, context: Context) -> list[int]:
-    request = context.request
-    weight = [table.column(request.weight_column, "--weight-column")] if request.weight_column else []
-    ends: list[int | None] = []
-    for text, flag, names in (
-        (request.source_column, "--source-column", words.SOURCE),
-        (request.target_column, "--target-column", words.TARGET),
-    ):
-        named = [column for column in table.named(names) if column not in weight]
-        ends.append(table.column(text, flag) if text else named[0] if len(named) == 1 else None)
-    if ends[0] == ends[1] and not (request.source_column and request.target_column):
-        ends = [ends[0], None] if request.source_column else [None, ends[1]]
-    row_numbers = table.named(words.ROW_NUMBER) if len(table.names) > 2 else []
-    free = [column for column in range(len(table.names)) if column not in (*ends, *weight, *row_numbers)]
-    guessed = ends.count(None)
-    if len(free) < guessed:
-        raise DataError(f"{table.name} has too few columns for edges; does it need --delimiter?")
-    if len(free) > guessed > 0 and free[0] in table.named({"id", "edgeid", "index", "idx", "edge", "row", "no"}):
-        raise DataError(
-            f"{table.name}: column {table.title(free[0])} may number the edges or be their source; choose with"
-            " --source-column and --target-column"
-        )
-    source, target = (free.pop(0) if end is None else end for end in ends)
-    if len({source, target, *weight}) < 2 + len(weight):
-        raise DataError(f"{table.name}: --source-column, --target-column and --weight-column must differ")
-    for column, chosen in ((source, request.source_column), (target, request.target_column)):
-        if not chosen and has_fractions(table.sample[column]):
-            raise DataError(
-                f"{table.name}: column {table.title(column)} holds fractions, not ids; choose with --source-column and"
-                " --target-column"
-            )
-    if table.has_header or free:
-        context.note(f"edges run from column {table.title(source)} to column {table.title(target)}")
-    if free:
-        hint = "" if weight else "; --weight-column makes one the weight"
-        context.note(f"the edges' other columns ({', '.join(map(table.title, free[:8]))}) were ignored{hint}")
-    return [source, target, *weight]
+def _some_rows(cells: Cells, rows: np.ndarray) -> Cells:
+    return replace(cells, values=cells.values.take(rows), where=lambda row: cells.where(int(rows[row])))
 
 
 def placed_edges(listed: EdgeList, ids: VertexIds, unknown: str, context: Context) -> Edges:
     """`unknown` ends the message about an id that is not a vertex."""
-    drops = context.request.unknown_vertices == "drop"
-    # Only text is ever taken for a header, and other files would tell which ids are vertices.
-    watched = ids.is_text and not (context.request.features or context.request.labels)
 
     def chunks() -> Iterator[Entries]:
-        dropped, first_lines, mentioned = 0, dict[str, np.ndarray](), np.zeros(len(ids), bool)
+        dropped = 0
         for chunk, positions in _looked_up(listed.chunks(), ids):
             count, known = len(positions) // 2, positions >= 0
             entries = Entries.of(positions[:count], positions[count:], chunk.weights)
             if not known.all():
                 good = known[:count] & known[count:]
-                if not drops:
+                if context.request.unknown_vertices != "drop":
                     row = int(np.argmin(good))
                     cause = ids.explain_missing(chunk.ends, row + count * bool(known[row]), unknown)
-                    header = ", or say --header edges" if chunk.in_doubt else ""
-                    raise DataError(f"{chunk.where(row)}: {cause}{header if row == 0 else ''}")
+                    raise DataError(f"{chunk.where(row)}: {cause}")
                 entries, dropped = entries.select(good), dropped + count - int(good.sum())
-            if chunk.in_doubt:
-                first_lines[chunk.in_doubt] = positions[[0, count]]
-                positions = np.delete(positions, [0, count])
-            if watched:
-                mentioned[positions[positions >= 0]] = True
             yield entries
         if dropped:
             context.note(f"{dropped:,} edges to unknown vertices were dropped")
-        for name, ends in first_lines.items():
-            if watched and ends.min() >= 0 and not mentioned[ends].any():
-                raise DataError(
-                    f"{name}: {ids.spell(ends[0])} and {ids.spell(ends[1])} appear only in the first line, which may"
-                    " be a header; say --header edges or --no-header edges"
-                )
 
     return Edges(listed.name, chunks, listed.count, listed.weighted)
 

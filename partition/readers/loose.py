@@ -41,7 +41,9 @@ from dgcn.partition.readers.vertex_files import KeyedTable, VertexFile, same_fil
 from dgcn.partition.source import TEST, TRAIN, VALIDATION
 from dgcn.partition.tables import open_table, words
 from dgcn.partition.tables.cells import read_ids
-from dgcn.partition.tables.table import Cells
+from dgcn.partition.tables.flags import FileFlags
+from dgcn.partition.tables.hive import inner_folders
+from dgcn.partition.tables.table import Cells, Table
 from dgcn.partition.tables.typed import json_array, load_json
 
 
@@ -91,9 +93,8 @@ def open_loose_files(context: Context) -> LooseFiles:
         split_file = splits if isinstance(splits, VertexFile) else _array_splits(splits, str(request.splits), context)
     if isinstance(labels, KeyedTable):
         columns = label_columns(labels, context, alone=labels is not features, required=bool(request.labels))
-        columns = [
-            column for column in columns if request.label_column or column not in _trained_features(labels, context)
-        ]
+        trained = set() if request.label_column else _trained_features(labels, context)
+        columns = [column for column in columns if column not in trained]
         label_file = table_labels(labels, columns, context) if columns else None
         taken = taken + columns if labels is features else taken
     elif labels is not None and request.labels:
@@ -108,10 +109,10 @@ def open_loose_files(context: Context) -> LooseFiles:
     return LooseFiles(table_features(features, taken, context), label_file, split_file)
 
 
-def _trained_features(keyed: KeyedTable, context: Context) -> list[int]:
+def _trained_features(keyed: KeyedTable, context: Context) -> set[int]:
     encoding = context.schema and context.schema["features"]["encoding"]
     names = {spec["name"] for spec in encoding["columns"]} if encoding and not context.request.labels else set()
-    return [column for column in keyed.others if keyed.table.has_header and keyed.table.names[column] in names]
+    return {column for column in keyed.others if keyed.table.has_header and keyed.table.names[column] in names}
 
 
 def _refuse_idle_flags(features: object, labels: object, splits: object, context: Context) -> None:
@@ -196,26 +197,44 @@ def _array_ids(values: np.ndarray, name: str) -> Ids:
 
 
 def _listed_splits(text: str, context: Context) -> VertexFile[np.ndarray] | None:
-    """Lists of ids by role: files named after the roles, or one JSON object."""
+    """Lists of ids by role: files or folders named after the roles, or one JSON object."""
     parts, sets = context.stamps.parts(text, aliases=True), dict[int, Ids]()
-    roles = [words.role_of(part.name.partition(".")[0]) for part in parts]
+    groups: dict[Path, list[Path]] = {}
+    for part in parts:
+        holders = [part, *part.parents[: len(inner_folders(text, part))]]
+        groups.setdefault(next((path for path in holders if words.role_of(_stem(path))), part), []).append(part)
+    roles = [words.role_of(_stem(path)) for path in groups]
     if all(roles):
         if len(set(roles)) < len(roles):
             raise DataError(f"{text} holds several files for one split; name a folder with only one of each")
-        arrays = {part.name.partition(".")[0]: open_arrays(part, context) for part in parts}
-        if all(isinstance(array, Array) for array in arrays.values()):
+        arrays = {_stem(path): open_arrays(group[0], context) for path, group in groups.items()}
+        if len(parts) == len(groups) and all(isinstance(array, Array) for array in arrays.values()):
             return _array_splits(arrays, text, context)
-        for role, part in zip(filter(None, roles), parts, strict=True):
-            table = open_table(str(part), [part], "splits", context) if part.stat().st_size else None
-            chunks = table.chunks((table.named(words.ID) or [0])[:1]) if table else ()
-            sets[role] = joined([read_ids(cells) for (cells,) in chunks])
+        for role, (path, group) in zip(filter(None, roles), groups.items(), strict=True):
+            is_filled = any(part.stat().st_size for part in group)
+            sets[role] = _listed_ids(open_table(str(path), group, "splits", context)) if is_filled else joined([])
     elif len(parts) == 1 and kind_of(parts[0]) == "json":
-        content = load_json(parts[0])
+        content = load_json(parts[0], FileFlags(context, "splits", text).text_blocks)
         for key, values in content.items() if isinstance(content, dict) else ():
             if isinstance(values, list) and (listed_role := words.role_of(key)):
                 cells = Cells(json_array(values, parts[0]), repr(key), lambda row: f"{text}, item {row + 1}")
                 sets[listed_role] = read_ids(cells) if values else joined([])
     return _sets_of_ids(sets, text) if sets else None
+
+
+def _stem(path: Path) -> str:
+    return path.name.partition(".")[0]
+
+
+def _listed_ids(table: Table) -> Ids:
+    if chosen := table.flags.get("id_column", only_scoped=True):
+        column = table.column(chosen, "--id-column")
+    else:
+        beside_row_numbers = table.named(words.ROW_NUMBER) == [0] and len(table.names) > 1
+        column = (table.named(words.ID) or [int(beside_row_numbers)])[0]
+    if len(table.names) > 1:
+        table.flags.context.note(f"the ids in {table.name} are column {table.title(column)}")
+    return joined([read_ids(cells) for (cells,) in table.chunks([column])])
 
 
 def _sets_of_ids(sets: dict[int, Ids], name: str) -> VertexFile[np.ndarray]:

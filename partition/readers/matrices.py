@@ -22,6 +22,7 @@ from dgcn.partition.readers.sparse import SparseMatrix, adjacency_ids, matrix_ed
 from dgcn.partition.tables.cells import read_numbers
 from dgcn.partition.tables.delimited import TextTable
 from dgcn.partition.tables.dialect import Dialect
+from dgcn.partition.tables.flags import FileFlags
 from dgcn.partition.tables.table import Cells
 
 _BLOCK_BYTES = 1 << 20
@@ -53,7 +54,8 @@ def read_matrix_market(path: Path, context: Context) -> RawGraph:
     if rows != columns:
         raise DataError(f"{path} is {rows:,} × {columns:,}, but an adjacency matrix is square")
     ids, width = VertexIds.numbered(rows, path, 1), {"pattern": 2, "complex": 4}.get(field, 3)
-    table = TextTable(str(path), [(path, Dialect(" ", width, line))], context, context.request.decimal)
+    decimal = FileFlags(context, "edges", str(path)).get("decimal")
+    table = TextTable(str(path), [(path, Dialect(" ", width, line))], context, decimal)
     valued, general = width == 3, symmetry == "general"
 
     def chunks() -> Iterator[Entries]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,17 +27,18 @@ Spec = dict[str, Any]
 def table_features(keyed: KeyedTable, taken: list[int], context: Context) -> VertexFile[UnfittedFeatures | None]:
     """`taken` are the columns that hold labels or splits."""
     table, trained = keyed.table, context.schema and context.schema["features"]["encoding"]
-    columns = [column for column in keyed.others if column not in taken]
+    others, targets = set(keyed.others), set(taken)
+    columns = sorted(others - targets)
     if context.request.feature_columns:
         columns = table.columns(context.request.feature_columns, "--feature-columns")
-        if leaked := [column for column in columns if column in taken]:
+        if leaked := [column for column in columns if column in targets]:
             raise DataError(
                 f"{table.name}: column {table.title(leaked[0])} holds labels or splits, so it is no feature"
             )
     if trained:
         chosen, columns = columns, _trained_columns(table, columns, keyed.others, trained)
         _refuse_other_encoding(table, chosen, dict(zip(columns, trained["columns"], strict=True)), context)
-    id_column = next((table.names[column] for column in range(len(table.names)) if column not in keyed.others), None)
+    id_column = next((table.names[column] for column in range(len(table.names)) if column not in others), None)
 
     def place(ids: VertexIds, positions: np.ndarray) -> UnfittedFeatures | None:
         absent = _absent_vertices(table, ids, positions, context)
@@ -69,7 +71,8 @@ def table_features(keyed: KeyedTable, taken: list[int], context: Context) -> Ver
 def _trained_columns(table: Table, chosen: list[int], others: list[int], trained: dict[str, Any]) -> list[int]:
     specs = trained["columns"]
     if table.has_header and trained["named"]:
-        if missing := [spec["name"] for spec in specs if spec["name"] not in table.names]:
+        names = set(table.names)
+        if missing := [spec["name"] for spec in specs if spec["name"] not in names]:
             raise DataError(f"{table.name} lacks the feature column {missing[0]!r}, which the run was trained on")
         return [table.column(spec["name"], "the run's features") for spec in specs]
     if len(chosen) == len(specs):
@@ -125,15 +128,15 @@ def _names(specs: list[Spec]) -> list[str]:
 def _fit(table: Table, columns: list[int], trains: np.ndarray, context: Context) -> list[Spec]:
     """`trains` marks the rows of training vertices."""
     asked = context.request.categorical
-    categorical = table.columns(asked, "--categorical") if asked not in (None, "auto") and asked else []
-    if stray := [column for column in categorical if column not in columns]:
+    categorical = set(table.columns(asked, "--categorical") if asked not in (None, "auto") and asked else ())
+    if stray := sorted(categorical.difference(columns)):
         raise DataError(f"{table.name}: column {table.title(stray[0])} is in --categorical but is not a feature")
     if table.has_header and len({table.names[column] for column in columns}) < len(columns):
         raise DataError(f"{table.name} has feature columns of the same name; rename them, or say --feature-columns")
-    specs = []
+    specs, lists = [], _list_columns(table, [column for column in columns if column not in categorical], context)
     for column in columns:
         sample, spec = table.sample[column], {"kind": "number", "width": 1}
-        if column not in categorical and _holds_lists(sample, context):
+        if column in lists:
             spec = _fit_lists(table, column, context)
         elif column in categorical or (asked == "auto" and parse.share_of_numbers(sample) < 0.5):
             spec = _fit_categories(table, column, trains, context)
@@ -141,12 +144,24 @@ def _fit(table: Table, columns: list[int], trains: np.ndarray, context: Context)
     return specs
 
 
-def _holds_lists(sample: pa.Array, context: Context) -> bool:
-    if not parse.is_text(sample):
-        return parse.is_list(sample)
-    several = parse.matches(sample, parse.LIST)
-    plain = parse.matches(sample, parse.NUMBER) & ~parse.matches(sample, ",.*,.*,|,.*\\..*,")
-    return bool((several & (~plain | bool(context.request.feature_lists))).mean() > 0.25) if len(sample) else False
+def _list_columns(table: Table, columns: list[int], context: Context) -> set[int]:
+    """2,9 is a list in a column of lists, or where --feature-lists finds no other."""
+    proved, possible = set(), set()
+    for column in columns:
+        if parse.is_list(sample := table.sample[column]):
+            proved.add(column)
+        elif parse.is_text(sample) and len(sample):
+            lists, either = parse.list_cells(sample)
+            if lists.any() and (lists | either).mean() > 0.25:
+                proved.add(column)
+            elif lists.any() or either.any():
+                possible.add(column)
+    return proved or (possible if context.request.feature_lists else set())
+
+
+def _as_said(cells: Cells, kind: str | None) -> Cells:
+    """An index has no decimal mark."""
+    return replace(cells, decimal=None) if kind == "indices" else cells
 
 
 def _fit_categories(table: Table, column: int, trains: np.ndarray, context: Context) -> Spec:
@@ -175,7 +190,7 @@ def _category_text(cells: Cells) -> pa.Array:
 def _fit_lists(table: Table, column: int, context: Context) -> Spec:
     sizes, whole, largest, rows, with_repeats = set[int](), True, -1.0, 0, 0
     for (cells,) in table.chunks([column]):
-        lengths, items = parse.read_lists(cells)
+        lengths, items = parse.read_lists(_as_said(cells, context.request.feature_lists))
         values = parse.read_numbers(items)
         sizes.update(np.unique(lengths[lengths >= 0]).tolist())
         spelt_whole = parse.matches(items.values, r"^\d+$").all() if parse.is_text(items.values) else None
@@ -237,7 +252,7 @@ def _parsed(cells: Cells, spec: Spec) -> np.ndarray | tuple[np.ndarray, np.ndarr
         advice = "; correct it, encode the column with --categorical, or leave it out with --feature-columns"
         with np.errstate(over="ignore"):
             return parse.read_numbers(cells, advice).astype(np.float32)[:, None]
-    lengths, items = parse.read_lists(cells)
+    lengths, items = parse.read_lists(_as_said(cells, spec["kind"]))
     values, width = parse.read_numbers(items), spec["width"]
     if spec["kind"] == "indices":
         if not (good := (values >= 0) & (values < width) & (values == np.floor(values))).all():

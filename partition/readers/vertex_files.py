@@ -15,7 +15,7 @@ from dgcn.partition.ids import Ids, VertexIds, joined
 from dgcn.partition.raw import Context
 from dgcn.partition.tables import words
 from dgcn.partition.tables.cells import has_fractions, is_list, read_ids
-from dgcn.partition.tables.table import Cells, Table
+from dgcn.partition.tables.table import Cells, Doubt, Table
 
 Part = TypeVar("Part")
 
@@ -28,6 +28,7 @@ class VertexFile(Generic[Part]):
     """Each row's id. Without them, row k belongs to the k-th vertex."""
     place: Callable[[VertexIds, np.ndarray], Part]
     """Takes the vertices and each row's position among them, which is −1 for a row to drop."""
+    doubt: Doubt | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,7 @@ class KeyedTable:
     rows: int
     others: list[int]
     """The columns that are neither the id nor a row number."""
+    id_column: int | None
 
     @classmethod
     def of(cls, table: Table, role: str, context: Context) -> KeyedTable:
@@ -50,15 +52,19 @@ class KeyedTable:
             context.note(f"the ids in {table.name} are column {table.title(column)}")
             keys = joined([read_ids(cells) for (cells,) in table.chunks([column])])
             rows = len(keys)
+        for ignored in (other for other in row_numbers if other != column):
+            context.note(f"column {ignored} of {table.name} has no name, so it was taken for row numbers and ignored")
         if not rows:
             raise DataError(f"{table.name} has no rows")
-        return cls(table, keys, rows, others)
+        return cls(table, keys, rows, others, column)
 
     def file(self, place: Callable[[VertexIds, np.ndarray], Part]) -> VertexFile[Part]:
-        return VertexFile(self.table.name, self.rows, self.keys, place)
+        table, column = self.table, self.id_column
+        ids = [] if column is None or not table.doubts else list(table.doubts[0][column : column + 1])
+        return VertexFile(table.name, self.rows, self.keys, place, Doubt(table, ids) if table.doubts else None)
 
     def named(self, names: frozenset[str]) -> list[int]:
-        return [column for column in self.table.named(names) if column in self.others]
+        return sorted(set(self.table.named(names)).intersection(self.others))
 
     def whole_column(self, column: int) -> Cells:
         """For the few columns that may stay in memory."""
@@ -79,15 +85,15 @@ class KeyedTable:
 
 
 def _id_column(table: Table, role: str, context: Context) -> int | None:
-    if (chosen := context.request.id_column) is not None:
-        if chosen.lower() == "none":
-            context.used.add("id_column")
-            return None
-        # One flag serves three files, so it binds only those that can have the column.
-        fits = table.lookup(chosen) is not None
-        if len(table.names) > 1 and (fits or role == "features" or (table.has_header and not context.request.features)):
-            context.used.add("id_column")
-            return table.column(chosen, "--id-column")
+    if (chosen := table.flags.get("id_column", only_scoped=True)) is None:
+        # A flag for all files binds only those that can have the column.
+        chosen = table.flags.peek("id_column")
+        fits = chosen is not None and (chosen in table.names if table.has_own_ids else table.lookup(chosen) is not None)
+        must = not table.has_own_ids and (role == "features" or (table.has_header and not context.request.features))
+        binds = chosen is not None and (chosen.lower() == "none" or (len(table.names) > 1 and (fits or must)))
+        chosen = table.flags.get("id_column") if binds else None
+    if chosen is not None:
+        return None if chosen.lower() == "none" else table.column(chosen, "--id-column")
     if len(table.names) == 1:
         return None
     trained = _trained_id(context)

@@ -8,20 +8,23 @@ from dgcn.errors import DataError
 from dgcn.partition.files import kind_of
 from dgcn.partition.raw import Context
 from dgcn.partition.tables.delimited import TextTable
+from dgcn.partition.tables.flags import FileFlags
+from dgcn.partition.tables.hive import with_folder_columns
 from dgcn.partition.tables.table import Table
-from dgcn.partition.tables.typed import ParquetTable, json_table
+from dgcn.partition.tables.typed import JsonTable, ParquetTable
+
+_GLANCED_PARTS = 8
 
 
 def open_table(name: str, parts: list[Path], role: str, context: Context) -> Table:
     """`role` is edges, features, labels or splits."""
-    kinds = {kind_of(part): part for part in parts if part.stat().st_size}
+    flags = FileFlags(context, role, name)
+    parts = [part for part in parts if part.stat().st_size][: _GLANCED_PARTS if context.glance else None]
+    kinds = {kind_of(part): part for part in parts}
+    if len(kinds) > 1 or not set(kinds) <= {"text", "parquet", "json"}:
+        kind, part = next((kind, part) for kind, part in reversed(kinds.items()) if kind != "text")
+        raise DataError(f"the parts of {name} must be all text, all Parquet or all JSON, and {part} is {kind}")
     if set(kinds) <= {"text"}:
-        context.used |= {"delimiter", "decimal", "no_header all", f"no_header {role}"}
-    context.used |= {"header all", f"header {role}"}
-    if set(kinds) == {"parquet"}:
-        return ParquetTable(name, parts, context)
-    if set(kinds) == {"json"} and len(parts) == 1:
-        return json_table(parts[0], context)
-    if odd := [part for kind, part in kinds.items() if kind != "text"]:
-        raise DataError(f"the parts of {name} must be all text or all Parquet, and {odd[0]} is {kind_of(odd[0])}")
-    return TextTable.sniffed(name, parts, role, context)
+        return with_folder_columns(TextTable.sniffed(parts, flags), parts)
+    flags.header(typed=True)
+    return with_folder_columns((ParquetTable if "parquet" in kinds else JsonTable)(parts, flags), parts)

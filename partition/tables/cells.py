@@ -12,13 +12,15 @@ import pyarrow.compute as pc
 
 from dgcn.partition.ids import Ids, as_text
 from dgcn.partition.tables.table import Cells
-from dgcn.partition.tables.words import MISSING
+from dgcn.partition.tables.words import MISSING, NUMBER
 
-NUMBER = r"^[-+−]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?$|^[-+]?[iI]nf(inity)?$|^[-+−]?\d{1,3}([ ']\d{3})+[.,]\d+$"
-"""With any decimal mark and grouping."""
 LIST = r"^[\[(]|^[-+\d.eE]*\d([\s;|,]+[-+\d.eE]*\d)+$"
 
 _FLOAT = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"
+_SPACED_GROUP = "[ '\xa0\u202f](\\d{3})"
+_TWO_COMMAS = r"^\d+(,\d+)*,(\d{1,2}|\d{4,}),\d+(,\d+)*$|^\d+(,\d+){1,},(\d{1,2}|\d{4,})$"
+"""Where neither can be a decimal mark, nor both group thousands."""
+_NUMERIC_ID = r"^-?\d+(\.\d*)?([eE]\+\d+)?$"
 _ROUNDED = r"^\d(\.\d+)?[eE]\+\d+$"
 
 
@@ -74,11 +76,11 @@ def _refuse(cells: Cells, bad: np.ndarray, problem: str) -> None:
         raise cells.error(int(np.argmax(bad)), problem)
 
 
-def read_ids(cells: Cells) -> Ids:
-    """Integers where that loses nothing, so 007 and a 20-digit id stay text."""
+def read_ids(cells: Cells, advice: str = "") -> Ids:
+    """Integers where that loses nothing, so 007 and a 20-digit id stay text. `advice` is for a missing id."""
     values = cells.values
-    if values.null_count:
-        _refuse(cells, mask(values.is_null()), "is an empty id")
+    if values.null_count or pa.types.is_floating(values.type):
+        _refuse(cells, mask(values.is_null(nan_is_null=True)), f"is an empty id{advice}")
     if pa.types.is_floating(values.type):
         numbers = values.to_numpy()
         exact = (numbers == np.floor(numbers)) & (np.abs(numbers) <= 2.0 ** (np.finfo(numbers.dtype).nmant + 1))
@@ -93,10 +95,10 @@ def read_ids(cells: Cells) -> Ids:
         raise cells.error(0, "cannot be an id") from None
     if (integers := _canonical_integers(text)) is not None:
         return integers
-    if not matches(text, r"^-?\d|^$").any():
+    if not matches(text, r"^-?\d|^(\\N)?$").any():
         return text
-    missing, numeric = is_missing(text), matches(text, r"^-?\d+(\.\d*)?([eE]\+\d+)?$")
-    _refuse(cells, missing & (np.all(missing | numeric) | matches(text, "^$")), "is a missing id")
+    numeric = matches(text, _NUMERIC_ID)
+    _refuse(cells, missing_ids(text), f"is a missing id{advice}")
     if (scientific := matches(text, _ROUNDED)).any():
         numbers = text.filter(pa.array(scientific)).cast(pa.float64()).to_numpy()
         digits = pc.find_substring(pc.utf8_lower(text.filter(pa.array(scientific))), "e").to_numpy() - 1
@@ -133,7 +135,7 @@ def read_numbers(cells: Cells, advice: str = "") -> np.ndarray:
         with suppress(pa.ArrowInvalid):
             return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     text = pc.if_else(pa.array(is_missing(values)), None, pc.utf8_lower(values))
-    for pattern, replacement in (("−", "-"), ("^(true|yes)$", "1"), ("^(false|no)$", "0"), (r"[ '](\d{3})", r"\1")):
+    for pattern, replacement in (("−", "-"), ("^(true|yes)$", "1"), ("^(false|no)$", "0"), (_SPACED_GROUP, r"\1")):
         if matches(text, pattern).any():
             text = pc.replace_substring_regex(text, pattern, replacement)
     text = _with_decimal_points(text, cells)
@@ -150,16 +152,36 @@ def _with_decimal_points(text: pa.Array, cells: Cells) -> pa.Array:
     for groups, mark in ((comma_groups, ","), (point_groups, ".")):
         if groups.any():
             text = pc.if_else(pa.array(groups), pc.replace_substring(text, mark, ""), text)
+    if cells.decimal == "point":
+        problem = "has a comma, where the decimal mark is a point; say --decimal comma, or --feature-lists for lists"
+        _refuse(cells, matches(text, r"^[-+]?\d*,\d+(e[-+]?\d+)?$"), problem)
     return pc.replace_substring(text, ",", ".")
 
 
-def infer_decimal(sample: list[pa.Array]) -> str | None:
-    """The mark that some cell proves, unless another cell proves the other."""
+def infer_decimal(sample: list[pa.Array], either: bool = False) -> str | None:
+    """The mark that some cell proves. A point outranks a comma, which may part a list, unless `either` will do."""
     text = pa.concat_arrays(sample)
     text = text.filter(pa.array(~matches(text, r"^[-+−]?[1-9]\d{0,2}[.,]\d{3}$")))
-    comma = matches(text, r"^[-+−]?(\d*|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?$").any()
+    comma = matches(text, r"^[-+−]?(\d*|\d{1,3}([. \x{a0}\x{202f}]\d{3})+),\d+([eE][-+]?\d+)?$").any()
     point = matches(text, r"^[-+−]?(\d*|\d{1,3}(,\d{3})+)\.\d+([eE][-+]?\d+)?$").any()
-    return None if comma == point else "comma" if comma else "point"
+    return None if comma and point and either else "point" if point else "comma" if comma else None
+
+
+def list_cells(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The cells that can only be lists, and those such as 2,9 that may be numbers as well."""
+    several = matches(values, LIST)
+    if not several.any():
+        return several, several
+    numbers = matches(values, NUMBER) & ~matches(values, rf"{_TWO_COMMAS}|,.*\..*,")
+    return several & ~numbers, several & numbers
+
+
+def missing_ids(values: pa.Array) -> np.ndarray:
+    """Among words, NA is an id."""
+    missing = is_missing(values)
+    if not is_text(values) or np.all(missing | matches(values, _NUMERIC_ID)):
+        return missing
+    return mask(values.is_null()) | matches(values, r"^(\\N)?$")
 
 
 def read_lists(cells: Cells, separators: str = r"[\s;|,]+") -> tuple[np.ndarray, Cells]:
@@ -168,7 +190,8 @@ def read_lists(cells: Cells, separators: str = r"[\s;|,]+") -> tuple[np.ndarray,
     if not is_list(values):
         text = pc.if_else(pa.array(is_missing(values)), None, as_text(values))
         text = pc.utf8_trim(text, "[]() \t\n,")
-        if cells.decimal == "comma" and not matches(values, r"^[\[(]").any():
+        is_bracketed = matches(values, r"^[\[(]").any()
+        if cells.decimal == "comma" and not is_bracketed and matches(values, r"\d(\s|\s*[;|])\s*[-+\d]").any():
             separators = separators.replace(",", "")
         else:
             cells = replace(cells, decimal="point")

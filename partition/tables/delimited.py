@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,43 +14,38 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dgcn.errors import DataError
-from dgcn.partition.files import estimate_lines, text_blocks
-from dgcn.partition.raw import Context
+from dgcn.partition.files import estimate_lines
+from dgcn.partition.raw import MAX_WIDTH, Context
+from dgcn.partition.tables import words
 from dgcn.partition.tables.cells import infer_decimal
-from dgcn.partition.tables.dialect import (
-    COMMENT,
-    COMMENT_MARKS,
-    DELIMITER_NAMES,
-    SAMPLE_ROWS,
-    Dialect,
-    is_full_row,
-    parse_delimiter,
-    regularised,
-    sniff,
-    split_rows,
-)
-from dgcn.partition.tables.table import Cells, Table
+from dgcn.partition.tables.dialect import COMMENT, DELIMITER_NAMES, Dialect, sniff
+from dgcn.partition.tables.flags import FileFlags
+from dgcn.partition.tables.lines import QUOTED, regularised, split_rows
+from dgcn.partition.tables.table import Cells, Table, refuse_width
 
 _SAMPLE_BYTES = 1 << 18
-_LEAST_SAMPLE_LINES = 24
-_COMMENT = re.compile(f"^{COMMENT}.*", re.MULTILINE)
-_ANY_COMMENT = re.compile(f'(^{COMMENT}.*)|"[^"]*"', re.MULTILINE)
-_COLUMN_FLAGS = ("source_column", "target_column", "weight_column", "id_column", "label_column", "split_column")
+_SAMPLE_ROWS = 1000
+_PADDING = " \t\xa0\u202f"
+_LEAST_SNIFFED_ROWS, _MOST_SNIFFED_ROWS = 24, 200
 
 
 class TextTable(Table):
-    def __init__(self, name: str, parts: list[tuple[Path, Dialect]], context: Context, decimal: str | None) -> None:
-        self.name, self._parts, self._context, self._decimal = name, parts, context, decimal
-        dialect = parts[0][1]
-        self.has_header, self.first_row_in_doubt = dialect.header is not None, dialect.first_row_in_doubt
+    typed = False
+
+    def __init__(
+        self, name: str, parts: list[tuple[Path, Dialect]], context: Context, decimal: str | None, role: str = "edges"
+    ) -> None:
+        self.flags, self._parts, self._decimal = FileFlags(context, role, name), parts, decimal
+        first_path, dialect = parts[0]
+        self.has_header = dialect.header is not None
+        self.doubts = [part.doubt for _, part in parts if part.doubt and part.doubt == dialect.doubt]
         self.names = list(dialect.header or map(str, range(dialect.width)))
-        first_path = parts[0][0]
         scale = sum(path.stat().st_size for path, _ in parts) / first_path.stat().st_size
         self.estimated_rows = int(estimate_lines(first_path) * scale)
         first = next(self._read(range(dialect.width), _SAMPLE_BYTES), None)
         empty = pa.array([], pa.string())
-        self.sample = [cells.values[: 5 * SAMPLE_ROWS] for cells in first] if first else [empty] * dialect.width
-        self._decimal = decimal or infer_decimal(self.sample)
+        self.sample = [cells.values[:_SAMPLE_ROWS] for cells in first] if first else [empty] * dialect.width
+        self._decimal = decimal or infer_decimal(self.sample, context.request.legacy)
         # A delimiter at the end of every line makes a column of nothing.
         while len(self.names) > 1 and self.sample[-1].null_count == len(self.sample[-1]):
             if self.has_header and self.names[-1]:
@@ -57,96 +53,120 @@ class TextTable(Table):
             del self.names[-1], self.sample[-1]
 
     @classmethod
-    def sniffed(cls, name: str, paths: list[Path], role: str, context: Context) -> TextTable:
-        request = context.request
-        given = [getattr(request, flag) for flag in (*_COLUMN_FLAGS, "feature_columns", "categorical")]
-        named = {word.lower() for text in given if text for word in text.split(",")}
-        delimiter, parts = parse_delimiter(request.delimiter), list[tuple[Path, Dialect]]()
+    def sniffed(cls, paths: list[Path], flags: FileFlags) -> TextTable:
+        parts: list[tuple[Path, Dialect]] = []
+        skipped = int(flags.get("skip_lines") or 0)
         for path in paths:
-            if parts:
-                dialect = _later_part(path, *parts[0])
-            else:
-                dialect = sniff(_opening(path), str(path), delimiter, request.has_header(role), named)
-            if dialect is not None:
-                parts.append((path, dialect))
+            if dialect := sniff(_opening(path, flags, skipped), flags, parts[0][1] if parts else None):
+                parts.append((path, replace(dialect, skipped_lines=max(dialect.skipped_lines, skipped))))
+                _require_same_columns(*parts[-1], *parts[0])
         if not parts:
-            raise DataError(f"{name} is empty")
-        table, dialect = cls(name, parts, context, request.decimal), parts[0][1]
-        read = [f"separated by {DELIMITER_NAMES.get(dialect.delimiter, repr(dialect.delimiter))}"] * (dialect.width > 1)
-        read.append("with a header" if dialect.header else f"with no header (or say --header {role})")
-        read += ["with decimal commas"] * (table._decimal == "comma")
-        read += [f"below the title {dialect.title!r}"] * bool(dialect.title)
-        context.note(f"{name} was read as {len(table.names):,} column{'s' * (len(table.names) > 1)}, {', '.join(read)}")
+            raise DataError(f"{flags.name} is empty")
+        table = cls(flags.name, parts, flags.context, flags.get("decimal"), flags.role)
+        flags.context.note(table._description())
         return table
 
-    def chunks(self, columns: Sequence[int]) -> Iterator[list[Cells]]:
-        return self._read(columns, max(self._context.workspace.block_bytes // 4, 1 << 12))
+    def _description(self) -> str:
+        (path, dialect), width = self._parts[0], len(self.names)
+        read = [f"separated by {DELIMITER_NAMES.get(dialect.delimiter, repr(dialect.delimiter))}"] * (dialect.width > 1)
+        read.append("with a header" if dialect.header else f"with no header (or say --header {self.flags.scope})")
+        read += ["with decimal commas"] * (self._decimal == "comma")
+        read += [f"without {dialect.width - width:,} empty ones at the end"] * (width < dialect.width)
+        above = [line.strip() for line in _opening(path, self.flags, 0)[: dialect.skipped_lines] if line.strip()]
+        if skipped := len(above) - self.has_header:
+            read.append(f"below {skipped:,} line{'s' * (skipped > 1)} of title or comments, from {above[0][:60]!r}")
+        return f"{self.name} was read as {width:,} column{'s' * (width > 1)}, {', '.join(read)}"
+
+    def _chunks(self, columns: Sequence[int]) -> Iterator[list[Cells]]:
+        return self._read(columns, max(self.flags.context.workspace.block_bytes // 4, 1 << 12))
 
     def _read(self, columns: Sequence[int], size: int) -> Iterator[list[Cells]]:
-        first_header = self._parts[0][1].header
+        first_header, dropped = self._parts[0][1].header, Counter[str]()
         for path, dialect in self._parts:
             places = list(columns)
             if dialect.header and first_header and dialect.header != first_header:
-                places = [dialect.header.index(first_header[column]) for column in columns]
+                moved = {name: place for place, name in enumerate(dialect.header)}
+                places = [moved[first_header[column]] for column in columns]
             line = 0
-            for block in text_blocks(path, size, quotes=True):
+            for block in self.flags.text_blocks(path, size, quotes=True):
                 text, first_line = block.decode(), line
                 line += text.count("\n")
                 if first_line < dialect.skipped_lines:
                     skipped = min(dialect.skipped_lines, line) - first_line
                     text = "\n" * skipped + text.split("\n", skipped)[-1]
-                text = _only_rows(text, dialect)
+                text = self._without_comments(text, dialect, path, first_line, dropped)
+                text = _without_filler(regularised(text, dialect.delimiter), dialect, dropped, self.flags.legacy)
                 if not text.strip("\n"):
                     continue
                 where = functools.partial(_where, path, text, dialect.delimiter, first_line)
-                arrays = _parse(text, dialect, places, path, first_line)
-                yield [Cells(a, self.title(c), where, self._decimal) for c, a in zip(columns, arrays, strict=True)]
+                arrays = zip(columns, _parse(text, dialect, places, path, first_line), strict=True)
+                yield [Cells(array, self.title(column), where, self._decimal, path) for column, array in arrays]
+        if counts := [f"{count:,} {kind}" for kind, count in dropped.items() if count]:
+            self.flags.context.note(f"among the rows of {self.name}, these were skipped: {', '.join(counts)}")
+
+    def _without_comments(self, text: str, dialect: Dialect, path: Path, first_line: int, dropped: Counter[str]) -> str:
+        """Lines are emptied, so that the others keep their numbers."""
+
+        def emptied(match: re.Match[str]) -> str:
+            if (line := match["comment"]) is None:
+                return match[0]
+            if dialect.may_be_row(line):
+                number, mark = first_line + text.count("\n", 0, match.start()) + 1, line.strip()[0].replace("/", "//")
+                if not self.flags.legacy:
+                    raise DataError(
+                        f"{path}, line {number}: {line[:60]!r} may be a comment or a row; say"
+                        f" {self.flags.spell('comment', repr(mark))} or {self.flags.spell('comment', 'none')}"
+                    )
+                if dialect.text_ids and re.match(r"[#%]\w", line):
+                    return line
+            dropped["comment lines"] += 1
+            return ""
+
+        is_unmarked = dialect.comment.startswith(COMMENT) and not any(mark in text for mark in "#%/")
+        if is_unmarked or not re.search(f"\n{dialect.comment}", f"\n{text}"):
+            return text
+        return re.sub(f"(?P<comment>^{dialect.comment}.*)|{QUOTED}", emptied, text, flags=re.MULTILINE)
 
 
-def _opening(path: Path) -> str:
+def _opening(path: Path, flags: FileFlags, skipped: int) -> list[str]:
+    """The first lines, of which `skipped` are emptied."""
     lines: list[str] = []
     rows = 0
-    for block in text_blocks(path, _SAMPLE_BYTES, quotes=True):
+    for block in flags.text_blocks(path, _SAMPLE_BYTES, quotes=True):
         for line in block.decode().split("\n")[:-1]:
-            lines.append(line)
-            rows += bool(line.strip()) and not line.startswith(COMMENT_MARKS)
-            if rows >= SAMPLE_ROWS or len(lines) > 100_000:
-                return "\n".join([*lines, ""])
-        if rows >= _LEAST_SAMPLE_LINES:
+            if len(line) > MAX_WIDTH:  # Before anything is parsed, which takes kilobytes a column.
+                refuse_width(path, max(len(line.split()), *(line.count(mark) + 1 for mark in "\t;|,")))
+            lines.append(line if len(lines) >= skipped else "")
+            rows += bool(lines[-1].strip()) and not re.match(COMMENT, line)
+            if rows >= _MOST_SNIFFED_ROWS or len(lines) > skipped + 100_000:
+                return lines
+        if rows >= _LEAST_SNIFFED_ROWS:
             break
-    return "\n".join([*lines, ""])
+    return lines or [""]
 
 
-def _later_part(path: Path, first_path: Path, first: Dialect) -> Dialect | None:
-    """It may repeat the first part's header, in any order, or go without."""
-    text, named = _opening(path), {name.lower() for name in first.header or ()}
-    dialect = sniff(text, str(path), first.delimiter, None if first.header else False, named)
-    if dialect is None:
-        return None
-    if dialect.width != first.width or sorted(dialect.header or first.header or ()) != sorted(first.header or ()):
+def _require_same_columns(path: Path, dialect: Dialect, first_path: Path, first: Dialect) -> None:
+    if dialect.width != first.width or (dialect.header and sorted(dialect.header) != sorted(first.header or ())):
         shown = [", ".join(part.header or [f"{part.width} unnamed"])[:80] for part in (dialect, first)]
         raise DataError(f"{path} has the columns {shown[0]}, but {first_path} has {shown[1]}; name only the parts")
-    return replace(dialect, text_first=first.text_first)
 
 
-def _only_rows(text: str, dialect: Dialect) -> str:
-    """Empties the lines that hold no data, so that the others keep their numbers."""
-    delimiter = dialect.delimiter
-
-    def without_comment(match: re.Match[str]) -> str:
-        quoted = match.re is _ANY_COMMENT and match[1] is None
-        return match[0] if quoted or (dialect.text_first and is_full_row(match[0], delimiter, dialect.width)) else ""
-
-    if any(mark[0] in text for mark in COMMENT_MARKS):
-        text = (_ANY_COMMENT if '"' in text else _COMMENT).sub(without_comment, text)
-    text = regularised(text, delimiter)
+def _without_filler(text: str, dialect: Dialect, dropped: Counter[str], legacy: bool) -> str:
+    """Empties the rows of empty cells, and the header where parts that were joined by cat repeat it."""
+    delimiter, header = dialect.delimiter, dialect.header or ()
     starts = {" ", "\t", delimiter} | ({'""'} if dialect.width > 1 else set())
     if any(text.startswith(start) or f"\n{start}" in text for start in starts if start[0] in text):
         quotes = '|""' if dialect.width > 1 else ""
-        text = re.sub(rf"^(?:[ \t{re.escape(delimiter)}]{quotes})+$", "", text, flags=re.MULTILINE)
-    if dialect.header and (probe := max(dialect.header, key=len)) in text and probe:
-        cells = (f'"?{re.escape(name)}"?' for name in dialect.header)  # Parts joined by cat repeat the header.
-        text = re.sub(f"^{f' *{re.escape(delimiter)} *'.join(cells)}$", "", text, flags=re.MULTILINE)
+        text, count = re.subn(rf"^(?:[ \t{re.escape(delimiter)}]{quotes})+$", "", text, flags=re.MULTILINE)
+        dropped["rows of empty cells"] += count
+    # A header of numbers, or of names that only --header vouches for, may as well be a row.
+    is_no_row = header and (legacy or (dialect.proved and any(map(words.is_word, header))))
+    if is_no_row and (probe := max(header, key=len)) in text:
+        lines = text.split("\n")
+        for index, line in enumerate(lines):
+            if probe in line and tuple(cell.strip(' "') for cell in line.split(delimiter)) == header:
+                lines[index], dropped["repeats of the header"] = "", dropped["repeats of the header"] + 1
+        text = "\n".join(lines)
     return text
 
 
@@ -173,15 +193,17 @@ def _parse(text: str, dialect: Dialect, columns: list[int], path: Path, first_li
     except pa.ArrowInvalid as error:
         for line, cells in split_rows(text, dialect.delimiter):
             if len(cells) != dialect.width:
+                is_last = len(cells) < dialect.width and not text.split("\n", line + 1)[-1].strip()
+                cause = "is the file truncated?" if is_last else "every row of a table needs the same number"
                 raise DataError(
                     f"{path}, line {first_line + line + 1}: {len(cells)} columns where the other lines have"
-                    f" {dialect.width}, in {dialect.delimiter.join(cells)[:60]!r}; is the file truncated, or does it"
-                    " need another --delimiter?"
+                    f" {dialect.width}, in {dialect.delimiter.join(cells)[:60]!r}; {cause} (see also --delimiter,"
+                    " --comment and --skip-lines)"
                 ) from None
         raise DataError(f"{path} is damaged after line {first_line}: {str(error).splitlines()[0]}") from None
     arrays = [table.column(str(column)).combine_chunks() for column in columns]
-    padded = any(space in text for space in " \t" if space != dialect.delimiter)
-    return [pc.ascii_trim_whitespace(array) for array in arrays] if padded else arrays
+    padded = any(space in text for space in _PADDING if space != dialect.delimiter)
+    return [pc.utf8_trim(array, _PADDING + "\n") for array in arrays] if padded else arrays
 
 
 def _where(path: Path, text: str, delimiter: str, first_line: int, row: int) -> str:

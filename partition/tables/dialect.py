@@ -1,24 +1,23 @@
-"""How a text table is laid out, worked out from its first lines: delimiter, title, header and comments."""
+"""How a text table is laid out: by its flags, or else by what its first lines prove. docs/tables.md has the rules."""
 
 from __future__ import annotations
 
-import csv
 import re
 from collections import Counter
 from dataclasses import dataclass
 
-from dgcn.errors import DataError, UsageError
 from dgcn.partition.tables import words
-from dgcn.partition.tables.cells import NUMBER
+from dgcn.partition.tables.flags import FileFlags
+from dgcn.partition.tables.lines import regularised, split_rows
 
-SAMPLE_ROWS = 200
-COMMENT_MARKS = ("#", "%", "//")
+DELIMITER_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 COMMENT = r"[ \t]*(?!#N/A|#[A-Z/0]+[!?])(?:#|%|//)"
 """The start of a comment line. A spreadsheet's error cell is not one."""
-DELIMITER_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 
 _MOST_TITLE_ROWS = 12
-_QUOTED = r'"[^"]*"'
+_COMPARED_COLUMNS = 64
+
+Rows = list[tuple[int, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -29,201 +28,141 @@ class Dialect:
     skipped_lines: int = 0
     """Before the first row of data."""
     header: tuple[str, ...] | None = None
-    title: str | None = None
-    text_first: bool = False
-    """The first column is text, so a full row that starts like #tag is data and not a comment."""
-    first_row_in_doubt: bool = False
+    comment: str = COMMENT
+    text_ids: bool | None = None
+    """Whether ids may start with a comment mark; None once the marks are settled."""
+    doubt: tuple[str, ...] | None = None
+    """The first row, if it was taken for data though it may be a header."""
+
+    proved: bool = False
+    """The header cannot be a row of data."""
+
+    def may_be_row(self, comment: str) -> bool:
+        """Among numeric ids, #1,2 is a row that was commented out, and #a,b is prose."""
+        cells = comment.split(None if self.delimiter == " " else self.delimiter)
+        if self.text_ids is None or len(cells) != self.width or re.match(rf"{COMMENT}+\s", comment):
+            return False
+        return self.text_ids or (words.is_word(cells[0].lstrip("#%/")) and any(map(words.is_number, cells[1:])))
 
 
-@dataclass(frozen=True)
-class _Row:
-    line: int
-    cells: list[str]
-
-
-def parse_delimiter(text: str | None) -> str | None:
-    names = {"tab": "\t", "\\t": "\t", "space": " ", "whitespace": " ", "comma": ",", "semicolon": ";"}
-    delimiter = names.get(text or "", text)
-    if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n'):
-        raise UsageError(f"--delimiter takes one character, tab or space, not {text!r}")
-    return delimiter
-
-
-def regularised(text: str, delimiter: str) -> str:
-    """Spellings that Arrow's reader does not know, rewritten without moving any line."""
-    if delimiter == " ":
-        text = text.replace("\t", " ")
-    mark = re.escape(delimiter)
-    has_quotes = '"' in text  # One character is far quicker to search for than two.
-    if has_quotes and '="' in text:
-        text = re.sub(rf'(^|{mark})=(?=")', r"\1", text, flags=re.MULTILINE)  # Excel's ="007".
-    if has_quotes and ' "' in text and delimiter != " ":
-        text = re.sub(rf'({_QUOTED})|(^|{mark}) +(?=")', r"\1\2", text, flags=re.MULTILINE)
-    if "[" in text or "{" in text:
-        bare_list = rf'({_QUOTED})|(?:^|(?<={mark})) *(\[[^]"\n]*]|{{[^}}"\n]*}})'
-        text = re.sub(bare_list, lambda match: match[1] or f'"{match[2]}"', text, flags=re.MULTILINE)
-    if delimiter == " ":
-        if "  " in text:
-            text = re.sub(f"({_QUOTED})|( ) +", r"\1\2", text) if has_quotes else re.sub("  +", " ", text)
-        text = text.replace("\n ", "\n").replace(" \n", "\n").lstrip(" ")
-    return text
-
-
-def split_rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    """Each row's first line, from 0, and its cells. For samples and messages; Arrow reads the data."""
-    csv.field_size_limit(1 << 30)
-    reader, line, rows = csv.reader((f"{line}\n" for line in text.split("\n")[:-1]), delimiter=delimiter), 0, []
-    for cells in reader:
-        if cells:
-            rows.append((line, [cell.strip() for cell in cells]))
-        line = reader.line_num
-    return rows
-
-
-def sniff(text: str, name: str, delimiter: str | None, header: bool | None, named: set[str]) -> Dialect | None:
-    """None if there are no rows. `named` holds column names that the user gave."""
-    lines = text.split("\n")
+def sniff(lines: list[str], flags: FileFlags, first_part: Dialect | None = None) -> Dialect | None:
+    """None if there are no rows. A later part may repeat the first one's header, in any order, or go without."""
+    delimiter, header, said = flags.delimiter(), flags.header(), flags.comment()
+    if first_part:
+        delimiter, header = first_part.delimiter, None if first_part.header else header
     if declared := re.fullmatch(r'"?sep=(.)"?', lines[0]):
-        delimiter, lines[0] = delimiter or declared[1], ""
-    comments = {number: line for number, line in enumerate(lines) if re.match(COMMENT, line)}
-    tags = {number: line for number, line in comments.items() if re.match(r'[#%]\w[^"]*$', line)}
-    body = [("" if number in comments else line) for number, line in enumerate(lines)]
-    if not any(map(str.strip, body)):
-        body = [tags.get(number, "") for number in range(len(lines))]
-    delimiter = delimiter or _choose_delimiter("\n".join(body))
-    if not (rows := _rows("\n".join(body), delimiter)):
+        delimiter, lines = delimiter or declared[1], ["", *lines[1:]]
+    filled = [line for line in lines if line.strip()]
+    if not said and len(filled) > 1 and all(re.match(rf"{COMMENT}[^\s#%]", line) for line in filled[1:]):
+        said = None if words.is_number(filled[0][:1]) else rf"{COMMENT}(?![^\s#%])"  # Or there would be no rows.
+    comment = said or COMMENT
+    body = "".join("\n" if re.match(comment, line) else f"{line}\n" for line in lines)
+    delimiter = delimiter or _choose_delimiter(body)
+    if not (rows := _rows(body, delimiter)):
         return None
     width = _usual_width(rows)
-    text_first = not any(_is_number(row.cells[0]) for row in rows[len(rows) // 2 :])
-    if text_first and (kept := {n: line for n, line in tags.items() if is_full_row(line, delimiter, width)}):
-        rows = _rows("\n".join(kept.get(number, line) for number, line in enumerate(body)), delimiter)
+    later = [cells for _, cells in rows[len(rows) // 2 :]]
+    text_ids = not any(words.is_number(cells[0]) for cells in later)
+    text_ids |= not flags.legacy and any(re.match(COMMENT, cells[-1]) for cells in later)
+    marks = comment, None if said else text_ids
 
-    at = None if header is False else _find_header(rows, width, named)
-    first = next((index for index, row in enumerate(rows) if not _is_title(row, width, text_first)), 0)
-    if at is None and header:
-        at = first
-    if at is None and header is None and first and _lacks_row_name(rows[first - 1], lines, width):
-        at = first - 1
-    if at is not None:
-        names = [""] * (width - len(rows[at].cells)) + rows[at].cells
-        for row in rows[:at]:
-            if not _has_text(row):
-                raise DataError(f"{name}, line {row.line + 1}: numbers above the header in line {rows[at].line + 1}")
-        names[0] = names[0].lstrip("#% ") or names[0]
-        skipped = rows[at + 1].line if at + 1 < len(rows) else len(lines) - 1
-        return Dialect(delimiter, len(names), skipped, tuple(names), _title(rows[:at], lines), text_first)
-    above = [line for number, line in comments.items() if number < rows[first].line]
-    commented = _commented_header(above[-1], delimiter, width, named) if above and header is None else None
-    doubt = header is None and not commented and not re.search(r"\d", lines[rows[first].line])
-    return Dialect(delimiter, width, rows[first].line, commented, _title(rows[:first], lines), text_first, doubt)
-
-
-def is_full_row(line: str, delimiter: str, width: int) -> bool:
-    return bool(re.match(r"[#%]\w", line)) and len(line.split(None if delimiter == " " else delimiter)) == width
-
-
-def _rows(text: str, delimiter: str) -> list[_Row]:
-    rows = split_rows(regularised(text, delimiter), delimiter)
-    return [_Row(line, cells) for line, cells in rows if any(cells) or cells == [""]]
+    first = 0 if flags.get("skip_lines") else _below_title(rows, width, text_ids)
+    line, cells = rows[first]
+    verdicts = {} if header is False else _header_verdicts(rows, first, width, flags, first_part)
+    above = next((text for text in reversed(lines[:line]) if text.strip()), "")
+    names = next((names for _, names in _rows(above.lstrip("#%/ \t") + "\n", delimiter)), [])
+    at = next((index for index, verdict in verdicts.items() if verdict), None)
+    if at is None and header is not False and not (header and any(map(words.is_word, cells))):
+        # SNAP and NumPy write the header as a comment, and R writes no cell above its row names.
+        is_known = any(map(flags.is_column_name, names))
+        if re.match(comment, above) and len(names) == width and is_known:
+            return Dialect(delimiter, width, line, tuple(names), *marks)
+        if first and len(names) == width - 1 and (is_known or above.count('"') == 2 * len(names)):
+            return Dialect(delimiter, width, line, ("", *names), *marks)
+    if at is not None or header:
+        proved, at = at is not None, first if at is None else at
+        names = [""] * (width - len(rows[at][1])) + rows[at][1]
+        end = rows[at][0] + 1 + sum(name.count("\n") for name in names)
+        return Dialect(delimiter, len(names), end, tuple(names), *marks, proved=proved)
+    is_spaced_numbers = delimiter == " " and cells[:2] == ["0", "1"]  # As SNAP and NetworkX write, and not pandas.
+    doubt = tuple(cells) if verdicts.get(first, False) is None and not is_spaced_numbers else None
+    return Dialect(delimiter, width, 0 if text_ids and not first else line, None, *marks, doubt)
 
 
-def _usual_width(rows: list[_Row]) -> int:
-    widths = Counter(len(row.cells) for row in rows)
+def _rows(text: str, delimiter: str) -> Rows:
+    return [row for row in split_rows(regularised(text, delimiter), delimiter) if any(row[1]) or row[1] == [""]]
+
+
+def _usual_width(rows: Rows) -> int:
+    widths = Counter(len(cells) for _, cells in rows)
     return max(widths, key=lambda width: (widths[width], width))
 
 
 def _choose_delimiter(text: str) -> str:
-    """The one that gives the most rows the same number of cells."""
-    best, best_share = ",", 0.0
+    """The first of those that give the most rows the same number of cells."""
+    shares = {",": 0.49}
     for delimiter in DELIMITER_NAMES:
-        rows = _rows(text, delimiter) if delimiter in text or delimiter == " " else []
-        if not rows or (width := _usual_width(rows)) < 2:
-            continue
-        share = sum(len(row.cells) == width for row in rows) / len(rows)
-        # In "1 2 0,5" the comma is a decimal mark.
-        numeric = delimiter == " " and best == "," and all(map(_is_spaced_number, rows[-1].cells))
-        if share >= 0.5 and (share > best_share or (share == best_share and numeric)):
-            best, best_share = delimiter, share
-    return best
+        if (delimiter in text or delimiter == " ") and (rows := _rows(text, delimiter)):
+            width = _usual_width(rows)
+            share = (width > 1) * sum(len(cells) == width for _, cells in rows) / len(rows)
+            # In "1 2 0,5" the comma is a decimal mark.
+            spaced = delimiter == " " and all(re.fullmatch(r"-?\d+(,\d+)?([eE][-+]?\d+)?", c) for c in rows[-1][1])
+            if share > max(shares.values()) or (spaced and share >= max(shares.values())):
+                shares = {delimiter: share}
+    return next(iter(shares))
 
 
-def _is_spaced_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"-?\d+(,\d+)?([eE][-+]?\d+)?", cell))
-
-
-def _is_number(cell: str) -> bool:
-    return bool(re.match(NUMBER, cell, re.ASCII))
-
-
-def _is_word(cell: str) -> bool:
-    return (
-        not re.match(r"[\[({]|[-+\d.,eE\s;|]*\d$", cell) and not _is_number(cell) and cell.lower() not in words.MISSING
-    )
-
-
-def _has_text(row: _Row) -> bool:
-    return any(map(_is_word, row.cells))
-
-
-def _is_title(row: _Row, width: int, text_first: bool) -> bool:
-    padded = width > 1 and not any(row.cells[1:]) and not text_first
-    return (len(row.cells) != width or padded) and _is_word(row.cells[0])
-
-
-def _title(rows: list[_Row], lines: list[str]) -> str | None:
-    return lines[rows[0].line].strip()[:60] if rows else None
-
-
-def _lacks_row_name(row: _Row, lines: list[str], width: int) -> bool:
-    """R writes a quoted header with no cell above the row names."""
-    return len(row.cells) == width - 1 and lines[row.line].count('"') == 2 * len(row.cells)
-
-
-def _find_header(rows: list[_Row], width: int, named: set[str]) -> int | None:
-    full = [index for index, row in enumerate(rows[:SAMPLE_ROWS]) if len(row.cells) == width]
-    for place, index in enumerate(full[:_MOST_TITLE_ROWS]):
-        cells = rows[index].cells
-        below = [rows[other].cells for other in full[place + 1 :] if rows[other].cells != cells]
-        if width > 1 and not any(cells[1:]):
-            continue
-        if _names_columns(cells, below, named, strict=place > 0):
+def _below_title(rows: Rows, width: int, text_ids: bool) -> int:
+    """A title starts with a word, and has another width or, above numeric ids, no other cell."""
+    for index, (_, cells) in enumerate(rows):
+        if not words.is_word(cells[0]) or (len(cells) == width and (width == 1 or text_ids or any(cells[1:]))):
             return index
-        if not _has_text(rows[index]):
+    return 0
+
+
+def _header_verdicts(
+    rows: Rows, first: int, width: int, flags: FileFlags, first_part: Dialect | None
+) -> dict[int, bool | None]:
+    """For the first row and, since a title may be as wide as the table, for the rows of words that follow it."""
+    verdicts: dict[int, bool | None] = {}
+    for index in range(first, min(len(rows), first + (1 if flags.get("skip_lines") else _MOST_TITLE_ROWS))):
+        cells = rows[index][1]
+        if len(cells) == width and (width == 1 or any(cells[1:])):
+            below = [row[:_COMPARED_COLUMNS] for _, row in rows[index + 1 :] if len(row) == width and row != cells]
+            repeats = first_part is not None and sorted(cells) == sorted(first_part.header or ())
+            verdicts[index] = repeats or _is_header(cells, below, flags, alone=index == first)
+        if not any(map(words.is_word, cells)):
             break
-    return None
+    return verdicts
 
 
-def _names_columns(cells: list[str], below: list[list[str]], named: set[str], strict: bool) -> bool:
-    """`strict` is for a row that is not the first, where a mistake would drop the rows above it."""
-    if len(cells) > 2 and cells == ["", *map(str, range(len(cells) - 1))]:
+def _is_header(cells: list[str], below: list[list[str]], flags: FileFlags, alone: bool) -> bool | None:
+    """None if the row may be either. Only with no rows above it, `alone`, does one well-known name prove it."""
+    columns = [[cell for cell in column if cell.lower() not in words.MISSING] for column in zip(*below, strict=True)]
+    counts = [str(number) for number in range(len(cells))]
+    if not cells[0] and columns[1:] and (cells[1:] == counts[:-1] or cells[1 : len(below) + 1] == columns[0]):
+        return True  # pandas' index, beside numbered columns or those of a matrix.
+    if cells == counts and columns and columns[0] and not flags.legacy:  # pandas' default names.
+        proved = not any(cell.lstrip("-").isdigit() for cell in columns[0])
+        return proved or any(column and all(map(words.is_word, column)) for column in columns) or None
+    values = {cell for column in columns for cell in column}
+    known = [cell for cell in cells if flags.is_column_name(cell) and cell not in values]
+    numbers = any(map(words.is_number, cells))
+    is_plain = flags.role == "edges" and not flags.legacy and words.EVERYDAY.issuperset(map(words.plain, known))
+    if len(known) > 1 or (
+        known and alone and len(known[0]) > 1 and not is_plain and known[0] in cells[: numbers or None]
+    ):
         return True
-    known = [
-        cell
-        for column, cell in enumerate(cells)
-        if (words.plain(cell) in words.HEADER or (cell.lower() in named and _is_word(cell)))
-        and not any(cell in row[:2] or cell == row[column] for row in below)
-    ]
-    numbers = any(map(_is_number, cells))
-    if len(known) > 1 or (known and not strict and len(known[0]) > 1 and (not numbers or known[0] == cells[0])):
-        return True
-    # Beside a word, only a count such as 2019, 2020 makes numbers the names of columns.
-    start = int(cells[1]) if len(cells) > 2 and re.fullmatch(r"[0-9]{1,4}", cells[1]) else None
-    if numbers and (start is None or cells[1:] != list(map(str, range(start, start + len(cells) - 1)))):
-        return False
-    for column, cell in enumerate(cells[:64]):
-        values = [row[column] for row in below if row[column].lower() not in words.MISSING]
-        if not values or not _is_word(cell) or (numbers and column):
-            continue
-        if not any(map(_is_word, values)):
+    if numbers:  # Beside a word, only a count such as 2019, 2020 makes numbers the names of columns.
+        start = int(cells[1]) if len(cells) > 2 and re.fullmatch(r"[0-9]{1,4}", cells[1]) else None
+        if start is None or cells[1:] != [str(start + step) for step in range(len(cells) - 1)]:
+            return False
+    for cell, column in zip(cells[: 1 if numbers else None], columns, strict=False):
+        coded = len(column) > 2 and not numbers and not re.search(r"\d", cell)  # As user above u1, u2 and u3.
+        if column and words.is_word(cell) and not any(map(words.is_word, column)):
             return True
-        if len(values) > 2 and not numbers and not re.search(r"\d", cell) and all(re.search(r"\d", v) for v in values):
+        if coded and words.is_word(cell) and all(re.search(r"\d", value) for value in column):
             return True
-    return False
-
-
-def _commented_header(line: str, delimiter: str, width: int, named: set[str]) -> tuple[str, ...] | None:
-    """SNAP and NumPy write the header as a comment."""
-    rows = split_rows(regularised(line.strip().lstrip("#%/ \t") + "\n", delimiter), delimiter)
-    cells = rows[0][1] if rows else []
-    known = any(words.plain(cell) in words.HEADER or cell.lower() in named for cell in cells)
-    return tuple(cells) if len(cells) == width and known else None
+    shapes = {re.sub(r"\d+", "0", value) for value in values}
+    is_data = numbers or not below or any(re.sub(r"\d+", "0", cell) in shapes for cell in cells)
+    return False if is_data else None

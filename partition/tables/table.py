@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import difflib
+import functools
+import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from dgcn.errors import DataError
+from dgcn.partition.raw import MAX_WIDTH
+from dgcn.partition.tables.flags import FileFlags
 from dgcn.partition.tables.words import plain
 
 
@@ -23,6 +29,7 @@ class Cells:
     where: Callable[[int], str]
     """A row's file and line, for a message."""
     decimal: str | None = None
+    part: Path | None = None
 
     def __len__(self) -> int:
         return len(self.values)
@@ -33,41 +40,71 @@ class Cells:
         return DataError(f"{self.where(int(row))}: {shown} in column {self.column} {problem}")
 
 
+def refuse_width(name: object, columns: int) -> None:
+    if columns > MAX_WIDTH:
+        raise DataError(f"{name} has {columns:,} columns; the limit is {MAX_WIDTH:,}")
+
+
 class Table(ABC):
-    name: str
+    flags: FileFlags
     names: list[str]
     """Without a header, the positions as text."""
     has_header: bool
     estimated_rows: int
     sample: list[pa.Array]
     """The first rows."""
-    first_row_in_doubt: bool = False
-    """It was taken for data, though it may be a header."""
+    typed: bool = True
+    """The format has types and nulls, so that text is never a number or a missing value."""
+    has_own_ids: bool = False
+    """The first column is the keys of a JSON object."""
+    doubts: Sequence[tuple[str, ...]] = ()
+    """The first row, for each part that starts with it, if it was taken for data though it may be a header."""
+    added: int = 0
+    """How many of the last columns are the names of folders."""
 
-    @abstractmethod
+    @property
+    def name(self) -> str:
+        return self.flags.name
+
     def chunks(self, columns: Sequence[int]) -> Iterator[list[Cells]]:
         """These columns of all the rows; no chunk is empty."""
+        return itertools.islice(self._chunks(columns), 1 if self.flags.context.glance else None)
+
+    @abstractmethod
+    def _chunks(self, columns: Sequence[int]) -> Iterator[list[Cells]]: ...
+
+    def ask_about_header(self, evidence: str) -> None:
+        row, scope = ", ".join(self.doubts[0]), self.flags.scope
+        self.flags.ask(
+            f"{self.name}: the first row ({row[:60]}) may be column names or data: {evidence}; say --header {scope} or"
+            f" --no-header {scope}"
+        )
 
     def title(self, column: int) -> str:
-        return repr(self.names[column]) if self.has_header else str(column)
+        return repr(self.names[column]) if self.has_header or column >= len(self.names) - self.added else str(column)
 
     def named(self, words: Collection[str]) -> list[int]:
         """The columns with one of these names, whatever their case and punctuation."""
-        return [column for column, name in enumerate(self.names) if self.has_header and plain(name) in words]
+        first = 0 if self.has_header else len(self.names) - self.added
+        return [column for column in range(first, len(self.names)) if plain(self.names[column]) in words]
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[int]]:
+        """By the name in lower case."""
+        columns: dict[str, list[int]] = {}
+        for column, name in enumerate(self.names):
+            columns.setdefault(name.lower(), []).append(column)
+        return columns
 
     def lookup(self, text: str) -> int | None:
         """A name outranks a position."""
-        for matches in (
-            [column for column, name in enumerate(self.names) if name == text],
-            [column for column, name in enumerate(self.names) if name.lower() == text.strip().lower()],
-        ):
-            if len(matches) > 1:
-                raise DataError(f"{self.name} has several columns named {text!r}; choose by position, from 0")
-            if matches:
-                return matches[0]
-        if re.fullmatch(r"-?\d{1,9}", text) and -len(self.names) <= int(text) < len(self.names):
-            return int(text) % len(self.names)
-        return None
+        exact = [column for column in self._by_name.get(text.lower(), ()) if self.names[column] == text]
+        if len(matches := exact or self._by_name.get(text.strip().lower(), [])) > 1:
+            raise DataError(f"{self.name} has several columns named {text!r}; choose by position, from 0")
+        width = len(self.names) - self.added
+        if not matches and re.fullmatch(r"-?\d{1,9}", text) and -width <= int(text) < width:
+            return int(text) % width
+        return matches[0] if matches else None
 
     def column(self, text: str, flag: str) -> int:
         if (column := self.lookup(text)) is not None:
@@ -86,8 +123,16 @@ class Table(ABC):
                 chosen.append(self.column(item, flag))
                 continue
             first = self.column(ends[1], flag) if ends[1] else 0
-            last = self.column(ends[2], flag) if ends[2] else len(self.names) - 1
+            last = self.column(ends[2], flag) if ends[2] else len(self.names) - self.added - 1
             if last < first:
                 raise DataError(f"{flag} {item} runs backwards in {self.name}")
             chosen += range(first, last + 1)
         return list(dict.fromkeys(chosen))
+
+
+class Doubt(NamedTuple):
+    """A table whose first row may be a header."""
+
+    table: Table
+    ids: list[str]
+    """Those in that row; none if the rows have no ids."""

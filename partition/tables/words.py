@@ -24,7 +24,14 @@ WEAK_LABEL = frozenset({"y", "category"})
 """A label only in a file of labels: among features, y may be a coordinate."""
 SPLIT = frozenset({"split", "splits", "role", "set", "subset"})
 HEADER = SOURCE | TARGET | WEIGHT | ID | WEAK_ID | LABEL | SPLIT | {"features", "feature", "embedding"}
+EVERYDAY = WEAK_ID | LABEL | SPLIT | {"from", "to", "start", "end", "head", "tail", "sender", "receiver", "weight"}
+"""These may as well be vertices of a graph of words."""
 
+NUMBER = (
+    r"^[-+−]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?$|^[-+]?[iI]nf(inity)?$"
+    "|^[-+−]?\\d{1,3}([ '\xa0\u202f]\\d{3})+[.,]\\d+$"
+)
+"""With any decimal mark and grouping."""
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "<na>", "?", "-", "\\n")
 """In lower case."""
 ROLES = {
@@ -37,6 +44,19 @@ _BESIDE_ROLES = {"mask", "masks", "idx", "index", "indices", "ids", "nodes", "is
 
 def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.lower())
+
+
+def is_column_name(cell: str) -> bool:
+    return plain(cell) in HEADER or cell.lower().endswith("_id")
+
+
+def is_number(cell: str) -> bool:
+    return bool(re.match(NUMBER, cell, re.ASCII))
+
+
+def is_word(cell: str) -> bool:
+    """Neither a number, a list nor a missing value."""
+    return not re.match(r"[\[({]|[-+\d.,eE\s;|]*\d$", cell) and not is_number(cell) and cell.lower() not in MISSING
 
 
 def role_of(name: str) -> int | None:

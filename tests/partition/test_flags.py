@@ -41,7 +41,7 @@ def test_the_command_takes_them_either_way(folder, monkeypatch, capsys, spelling
 
 def test_a_header_that_several_lists_share_is_no_edge(folder):
     lists = "left,right\nann,bob\nbob,cy\n", "left,right\ncy,ann\n"
-    with pytest.raises(DgcnError, match="'left' and 'right' appear only in the first line"):
+    with pytest.raises(DgcnError, match="'left' and 'right' occur nowhere else"):
         joined(folder, *lists)
     assert sorted(joined(folder, *lists, header="edges").ids) == ["ann", "bob", "cy"]
 

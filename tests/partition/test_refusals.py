@@ -24,12 +24,12 @@ def npy_bytes(values):
 
 CASES = {
     "edge to a vertex without features": (
-        {"edges": "# c\n0,1\n\n1,9\n", "features": FEATURES},
+        {"edges": "# c\n0,2\n\n1,9\n", "features": FEATURES},
         r"line 4: vertex 9 has no features in .*--unknown-vertices",
         {"unknown_vertices": "drop"},
     ),
     "edge past the rows of an array": (
-        {"edges": "0,1\n1,1000000000000\n", "features": np.ones((4, 2))},
+        {"edges": "0,2\n1,1000000000000\n", "features": np.ones((4, 2))},
         r"line 2: vertex 1000000000000 is not among the 4 rows",
         {"unknown_vertices": "drop"},
     ),
@@ -68,9 +68,9 @@ CASES = {
     ),
     "huge feature index": ({"edges": "0,1\n", "features": 'id,x\n0,"[1,2]"\n1,[1000000000000]\n'}, "limit", None),
     "negative weight": (
-        {"edges": "0,1,2\n1,2,-3\n", "weight_column": "2"},
+        {"edges": "0,1,2\n1,2,-3\n2,3,1\n", "weight_column": "2"},
         r"line 2: '-3' in column 2 is negative",
-        {"weight_column": None},
+        {"weight_column": None, "edge_layout": "list"},
     ),
     "weights that disagree": (
         {"edges": "a1,b1,2\nb1,a1,3\n", "weight_column": "2"},
@@ -138,7 +138,7 @@ CASES = {
         None,
     ),
     "labels in another Unicode form": (
-        {"edges": "Zoe\u0308,a1\n", "features": "id,x\nZoe\u0308,1\na1,2\n", "labels": "Zo\xeb,a\na1,b\n"},
+        {"edges": "Zoe\u0308,a1\n", "features": "id,x\nZoe\u0308,1\na1,2\n", "labels": "a1,b\nZo\xeb,a\n"},
         "two Unicode forms",
         None,
     ),
@@ -159,13 +159,13 @@ CASES = {
     "cut parquet": ({"edges": b"PAR1" + bytes(40)}, "truncated", None),
     "empty file": ({"edges": ""}, "is empty", None),
     "only a header": ({"edges": "source,target\n"}, "has no edges", None),
-    "empty id": ({"edges": "0,1\n1,\n"}, "line 2: .* id", None),
+    "empty id": ({"edges": "0,2\n1,\n"}, "line 2: .* id", None),
     "word among ids": ({"edges": "about 7,1\n" + PATH}, "'about 7' .* word among numbers", {"text_ids": True}),
     "spreadsheet error": ({"edges": PATH + "#REF!,1\n"}, "'#REF!' .* word among numbers", None),
     "row of totals": ({"edges": "a1,b1\n", "labels": "a1,1\nb1,2\nTotal,3\n"}, "row of totals", {"text_ids": True}),
     "id in two Unicode forms": ({"edges": "Zoe\u0308,a1\na1,Zo\xeb\n"}, "two Unicode forms", {"text_ids": True}),
     "infinite label": ({"edges": PATH, "labels": "0,1\n1,inf\n2,0\n"}, "vertex 1 has an infinite label", None),
-    "nan id": ({"edges": "0,1\n1,NaN\n"}, "line 2: 'NaN' .* missing id", None),
+    "nan id": ({"edges": "0,2\n1,NaN\n"}, "line 2: 'NaN' .* missing id", None),
     "id rounded by a spreadsheet": ({"edges": "1,2\n2,1.23457E+17\n"}, "line 2: .* rounded", None),
     "inexact id": ({"edges": np.array([[0, 1, 2], [1, 2, 2**30]], np.float32)}, "not an exact integer", None),
     "wrong shape": ({"edges": np.ones((3, 3), np.int64)}, "2×E or E×2", None),

@@ -193,7 +193,7 @@ ELSEWHERE = {
     "what is written or checked": "out overwrite resume checkpoint_every tensorboard quiet timing runs help "
     "list_reducers check_replicas_every time_reduction_every",
     "only for faulty files": "text_ids unknown_vertices missing_label",
-    "only for files of other layouts": "array features_from_edges",
+    "only for files of other layouts": "comment skip_lines encoding edge_layout array features_from_edges",
     "only for runs of format 1": "legacy",
     "only in longer or compressed runs": "patience dense_warmup pack_kib",
 }
