@@ -33,6 +33,7 @@ from dgcn.partition.spill import Workspace, spans
 from dgcn.partition.splits import drawn_split, given_splits
 from dgcn.partition.stamps import Stamps
 from dgcn.partition.store import Store, open_store
+from dgcn.partition.tables.flags import shared_edge_columns
 from dgcn.partition.transforms import describe, transformed
 from dgcn.partition.writer import StoreWriter, writing_store
 
@@ -99,23 +100,22 @@ def _write_arrays(context: Context, writer: StoreWriter, parts: int | None) -> d
     identity = fingerprint(edges.edge_hash, edges.loop_hash, feature_hash, features.width, targets.values, splits)
     sizes = len(ids), int(edges.matrix.offsets[-1]), features.width, len(targets.names), splits.shape[1]
     facts = GraphFacts(*sizes, targets.task, symmetric, edges.weights, identity)
-    schema = context.schema or _schema(graph, features, edges, targets, request)
+    schema = context.schema or _schema(graph, features, edges, targets, context)
     made = {"order": order, "cuts": cuts, "drawn": drawn, "weights_read": graph.edges.weighted}
     return {**asdict(facts), **made, "schema": schema}
 
 
 def _schema(
-    graph: RawGraph, features: Features, edges: MergedEdges, targets: Targets, request: GraphRequest
+    graph: RawGraph, features: Features, edges: MergedEdges, targets: Targets, context: Context
 ) -> dict[str, Any]:
-    earlier = graph.earlier or {}
-    columns = [request.source_column, request.target_column, request.weight_column]
+    request, earlier = context.request, graph.earlier or {}
     return {
         "features": describe(features),
         "directed": edges.directed,
         "reverse": request.reverse != earlier.get("reverse", False),
         "duplicates": "sum" if edges.weights == "counts" else earlier.get("duplicates", request.duplicates),
         "weighted": edges.weights == "given",
-        "edge_columns": earlier.get("edge_columns", columns),
+        "edge_columns": earlier.get("edge_columns", shared_edge_columns(context)),
         "task": targets.task,
         "class_names": targets.names,
     }

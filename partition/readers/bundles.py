@@ -27,6 +27,7 @@ from dgcn.partition.readers.pieces import (
     whole_numbers,
 )
 from dgcn.partition.readers.sparse import SparseArray, SparseMatrix, adjacency_ids, matrix_edges, sparse_features
+from dgcn.partition.tables.flags import FileFlags
 from dgcn.partition.tables.words import role_of
 
 Bundle = Archive | Mapping[str, Array]
@@ -203,11 +204,10 @@ class BundleReader:
             return None
         if request.legacy:
             return self.take(*_WEIGHT_KEYS)
-        if request.weight_column:
-            self.context.used.add("weight_column")
-            _require(self.bundle, request.weight_column, "--weight-column", self.name)
+        if chosen := FileFlags(self.context, "edges", request.name).get("weight_column"):
+            _require(self.bundle, chosen, "--weight-column", self.name)
         trained = schema["edge_columns"][2] if schema else None
-        return self.take(*filter(None, (request.weight_column, trained)), *_WEIGHT_KEYS)
+        return self.take(*filter(None, (chosen, trained)), *_WEIGHT_KEYS)
 
     def _features(self, edges: Edges, count: int) -> Features | None:
         context = self.context

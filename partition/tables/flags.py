@@ -114,6 +114,13 @@ class FileFlags:
         return 3 * _names(scope, self.name)
 
 
+def shared_edge_columns(context: Context) -> list[str | None]:
+    """The source, target and weight columns that hold for every list of edges, and so for a new graph's too."""
+    files = [FileFlags(context, "edges", name) for name in context.request.edge_lists or [context.request.name]]
+    said = [{file.peek(flag) for file in files} for flag in _COLUMN_FLAGS[:3]]
+    return [values.pop() if len(values) == 1 else None for values in said]
+
+
 def _names(scope: str, path: str) -> bool:
     """By the end of the path, since a run keeps its paths absolute."""
     end = tuple(part for part in PurePath(os.path.expanduser(scope)).parts if part != "..")
