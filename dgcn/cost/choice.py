@@ -28,10 +28,10 @@ def best_grid(statistics: GraphStatistics, ranks: int, memory: float = math.inf)
 
 def choose(predictions: Sequence[Prediction], memory: float = math.inf) -> tuple[Prediction, str]:
     """The best of some grids for ranks that have `memory` bytes each, and the reason in a line."""
-    fitting = [prediction for prediction in predictions if prediction.peak_memory_bytes <= memory]
+    fitting = [prediction for prediction in predictions if prediction.working_memory_bytes <= memory]
     if not fitting:
-        best = min(predictions, key=lambda prediction: prediction.peak_memory_bytes)
-        needed = readable_memory(best.peak_memory_bytes)
+        best = min(predictions, key=lambda prediction: prediction.working_memory_bytes)
+        needed = readable_memory(best.working_memory_bytes)
         return (
             best,
             f"the least memory, though a predicted {needed} a rank is more than the {readable_memory(memory)} there is",
@@ -46,7 +46,7 @@ def choose(predictions: Sequence[Prediction], memory: float = math.inf) -> tuple
 
     leanest = min(predictions, key=lambda prediction: prediction.epoch_bytes)
     if leanest.epoch_bytes < best.epoch_bytes:
-        needed = readable_memory(leanest.peak_memory_bytes)
+        needed = readable_memory(leanest.working_memory_bytes)
         return best, f"the fewest bytes that fit ({leanest.shape} needs {needed} a rank); {_outlook(best)}"
     if not others:
         return best, _outlook(best)
@@ -63,4 +63,4 @@ def _traffic(prediction: Prediction) -> str:
 
 
 def _outlook(prediction: Prediction) -> str:
-    return f"predicted {_traffic(prediction)} an epoch and {readable_memory(prediction.peak_memory_bytes)} a rank"
+    return f"predicted {_traffic(prediction)} an epoch and {readable_memory(prediction.working_memory_bytes)} a rank"

@@ -20,8 +20,6 @@ _PLAN_VERTEX_BYTES = 40
 """Each plan's own scales and row numbers."""
 _PARAMETER_BYTES = 32
 """The weights, their gradients, Adam's moments, and the best and the initial weights."""
-_POOL_SLACK = 1.2
-"""The kernel keeps idle buffers mapped."""
 _PANEL_COLUMNS = 64
 """Of the operand, which the kernel packs."""
 
@@ -29,10 +27,14 @@ _PANEL_COLUMNS = 64
 class Memory:
     """`counts` gives those of the statistics for a reach, on the layout's grid."""
 
+    _POOL_SLACK = 1.2
+    """The kernel keeps idle buffers mapped."""
+
     def __init__(self, statistics: GraphStatistics, layout: Layout, counts: Callable[..., ReachCounts]) -> None:
         self._sizes, self._workload, self._trace = statistics.sizes, statistics.workload, statistics.workload.trace
         self._layout, self._pruned, self._counts, self._whole = layout, statistics.pruned, counts, counts(None)
         self._entry_bytes = 8 if statistics.sizes.weighted else 4
+        self._has_long_rows = self._sizes.entries >= 64 * self._sizes.vertices
         self._block_rows = layout.num_vertices / layout.shape.rows
         self._block_columns = layout.num_vertices / layout.shape.columns
         self._row_parts, self._column_parts = (
@@ -41,7 +43,10 @@ class Memory:
         )
 
     def peak(self) -> np.ndarray:
-        return _RUNTIME_BYTES + _VERTEX_BYTES * self._whole.vertices + np.maximum(self._delivery(), self._training())
+        return _RUNTIME_BYTES + self._data()
+
+    def _data(self) -> np.ndarray:
+        return _VERTEX_BYTES * self._whole.vertices + np.maximum(self._delivery(), self._training())
 
     def _delivery(self) -> np.ndarray:
         """The slice's rows, their parts, the outgoing message and the block."""
@@ -49,14 +54,17 @@ class Memory:
         return copies * self._entry_bytes * self._whole.entries + 24 * self._block_rows
 
     def _training(self) -> np.ndarray:
+        return self._constants() + self._plans()[1] + self._POOL_SLACK * self._activations()
+
+    def _constants(self) -> np.ndarray:
         parameters = _PARAMETER_BYTES * self._trace.parameters
         # Beside its entries, a block has an offset for each row and a community for each row and column.
         block = self._entry_bytes * self._whole.entries + 12 * self._block_rows + 4 * self._block_columns
         features = sum(map(self._growth, self._trace.setup))  # with their constant products
-        return parameters + block + features + self._plans() + _POOL_SLACK * self._activations()
+        return parameters + block + features
 
-    def _plans(self) -> np.ndarray:
-        """Every prepared copy of the block, and the room to make them one after another."""
+    def _plans(self) -> tuple[np.ndarray, np.ndarray]:
+        """Every prepared copy of the block: once made, and with the room to make them one after another."""
         whole, symmetric = self._whole, self._sizes.symmetric
         uses = [(self._pruned(product.reach), product.transposed) for product in products(self._trace.step)]
         directions = {reach: 1 for reach, _ in uses}
@@ -70,26 +78,30 @@ class Memory:
         if None not in directions and (self._workload.eval_every or not plans):
             plans.append((whole, 1))
 
-        def making(rows: ReachCounts, count: int) -> np.ndarray:
-            tiles = self._row_parts * self._column_parts
-            copies = (tiles > 1 or rows is not whole) + (count > 1 and not (symmetric and tiles == 1))
-            return copies * self._entry_bytes * rows.entries / tiles + 16 * self._block_columns
-
         held = peak = np.zeros(len(whole.entries))
         for plan in plans:
             held = held + self._plan(*plan)
-            peak = np.maximum(peak, held + making(*plan))
-        return peak
+            peak = np.maximum(peak, held + self._making(*plan))
+        return held, peak
+
+    def _making(self, rows: ReachCounts, directions: int) -> np.ndarray:
+        tiles = self._row_parts * self._column_parts
+        copies = (tiles > 1 or rows is not self._whole) + (
+            directions > 1 and not (self._sizes.symmetric and tiles == 1)
+        )
+        return copies * self._entry_bytes * rows.entries / tiles + 16 * self._block_columns
 
     def _plan(self, rows: ReachCounts, directions: int) -> np.ndarray:
         own = self._whole.vertices
         height, width = own + rows.sums_sent, own + rows.operands_received
-        # A block with long rows is stored mostly with 16-bit indices.
-        index_bytes = 2.5 if self._sizes.entries >= 64 * self._sizes.vertices else 4.3
-        tiles = (index_bytes + self._entry_bytes - 4) * rows.entries
+        tiles = self._prepared_entry_bytes() * rows.entries
         tiles += 6 * (height * self._column_parts + width * self._row_parts)
         routes = 8 * (rows.sent + rows.received) + 2 * (self._block_rows + self._block_columns)
         return directions * tiles + routes + _PLAN_VERTEX_BYTES * own
+
+    def _prepared_entry_bytes(self) -> float:
+        """A block with long rows is stored mostly with 16-bit indices."""
+        return (2.5 if self._has_long_rows else 4.3) + self._entry_bytes - 4
 
     def _activations(self) -> np.ndarray:
         """The most that is alive at any time: the matrices of a step or an evaluation, and a product's buffers."""
@@ -100,9 +112,11 @@ class Memory:
             peak = np.maximum(peak, self._buffers(None, width) + in_place * 4.0 * width * self._whole.vertices)
         for operation in self._trace.step + (self._trace.evaluation if self._workload.eval_every else []):
             held = held + self._growth(operation)
-            buffers = self._buffers(self._pruned(operation.reach), operation.width) if operation.kind == "sparse" else 0
-            peak = np.maximum(peak, held + buffers)
+            peak = np.maximum(peak, held + self._temporaries(operation))
         return peak
+
+    def _temporaries(self, operation: Operation) -> np.ndarray | float:
+        return self._buffers(self._pruned(operation.reach), operation.width) if operation.kind == "sparse" else 0
 
     def _growth(self, operation: Operation) -> np.ndarray:
         """The bytes that it allocates, or frees. Selecting every row copies nothing."""
@@ -114,5 +128,8 @@ class Memory:
         """Rows on their way out and in during one pass, and the kernel's packed operand."""
         rows, columns = self._counts(reach), max(map(len, self._layout.passes(width)), default=0)
         travelling = rows.operands_received + rows.sums_sent + np.maximum(rows.operands_sent, rows.sums_received)
-        packed = np.maximum(rows.vertices, rows.operands_received / max(1, self._column_parts - 1))
-        return 4.0 * (columns * travelling + min(columns, _PANEL_COLUMNS) * packed)
+        operand = np.maximum(rows.vertices, rows.operands_received / max(1, self._column_parts - 1))
+        return 4.0 * columns * travelling + self._scratch_row_bytes(columns) * operand
+
+    def _scratch_row_bytes(self, columns: int) -> float:
+        return 4.0 * min(columns, _PANEL_COLUMNS)

@@ -8,6 +8,7 @@ from functools import cache, partial
 import numpy as np
 
 from dgcn._util.choices import EXACT_BITS, packed_row_bytes
+from dgcn.cost.gpu_memory import GpuMemory
 from dgcn.cost.memory import Memory
 from dgcn.cost.statistics import GraphStatistics, ReachCounts
 from dgcn.cost.workload import products
@@ -31,7 +32,14 @@ class Prediction:
     """Of the busiest rank, like `dense_flops`."""
     dense_flops: int
     peak_memory_bytes: int
-    """The resident memory of the largest rank, on a CPU with the native kernel."""
+    """The resident memory of the largest rank, on its host."""
+    peak_device_memory_bytes: int = 0
+    """On the fullest GPU, if there are GPUs."""
+
+    @property
+    def working_memory_bytes(self) -> int:
+        """Where a rank computes, which decides whether a grid fits."""
+        return self.peak_device_memory_bytes or self.peak_memory_bytes
 
     @property
     def epoch_bytes(self) -> int:
@@ -64,6 +72,7 @@ def predict(statistics: GraphStatistics, shape: GridShape) -> Prediction:
     setup = _adjacency_bytes(layout, counts(None), sizes.weighted, len(reaches - {None}))
     setup += counts(None).sent.sum() * workload.value_bytes * sum(product.width for product in products(trace.setup))
     gradients = _ring_bytes(shape, 4 * (trace.parameters + 1))  # the loss travels with them
+    memory = (GpuMemory if workload.device == "cuda" else Memory)(statistics, layout, counts)
     return Prediction(
         shape,
         activation_bytes=round(sent.sum()),
@@ -73,7 +82,8 @@ def predict(statistics: GraphStatistics, shape: GridShape) -> Prediction:
         messages=messages + 2 * (shape.size - 1),
         sparse_flops=round(sparse.max()),
         dense_flops=round(dense.max()),
-        peak_memory_bytes=round(Memory(statistics, layout, counts).peak().max()),
+        peak_memory_bytes=round(memory.peak().max()),
+        peak_device_memory_bytes=round(memory.device_peak().max()) if isinstance(memory, GpuMemory) else 0,
     )
 
 

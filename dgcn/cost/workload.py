@@ -79,6 +79,9 @@ class Workload:
     activation_bits: int = EXACT_BITS
     overlap: bool = True
     eval_every: int = 1
+    device: str = "cpu"
+    """Anything but "cuda" counts as the CPU, with the native kernel."""
+    kernel: str = "auto"
 
     @property
     def value_bytes(self) -> int:

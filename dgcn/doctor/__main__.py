@@ -15,7 +15,7 @@ from dgcn.launch import LaunchOptions, Parser, fail_early, run_command
 if TYPE_CHECKING:
     from dgcn.comm import Communicator
 
-_ABOUT = """Show each rank's host, device, threads, kernel and transport, and measure the links.
+_ABOUT = """Show each rank's host, device, threads, kernel and transport, check its GPU, and measure the links.
 Start it as you would start training: under mpirun, srun or torchrun, or with --nproc."""
 
 

@@ -15,8 +15,12 @@ import torch
 import dgcn
 from dgcn._util.units import name_ranks, readable_bytes, readable_seconds
 from dgcn.comm import Communicator, gather_json
+from dgcn.comm.staging import StagedCommunicator
+from dgcn.doctor.gpu import Gpu, examine_gpu
 from dgcn.doctor.links import Speed, measure, measure_link, partners
 from dgcn.kernels import make_kernel
+from dgcn.launch import outside_timeout
+from dgcn.launch.devices import CONFINEMENT_ADVICE, are_confined
 from dgcn.launch.threads import usable_cores
 
 
@@ -45,6 +49,9 @@ def examine(world: Communicator) -> Iterator[str]:
     ]
     yield from _table([("rank", "host", "device", "threads", "kernel", "transport"), *rows])
     yield from (f"warning: {text}" for text in warnings(charts))
+    if world.device.type == "cuda":
+        yield ""
+        yield from _gpus(world, [chart.host for chart in charts])
     yield ""
     if world.size == 1:
         yield "One rank has no links to measure; run this under your launcher, or with --nproc 2."
@@ -68,17 +75,31 @@ def warnings(charts: Sequence[Chart]) -> Iterator[str]:
 
 
 def _own_chart(world: Communicator) -> Chart:
-    device = world.device
     return Chart(
         host=socket.gethostname(),
-        device=f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device),
+        device=str(world.device),
         threads=torch.get_num_threads(),
-        kernel=make_kernel("auto", device).description,
+        kernel=make_kernel("auto", world.device).description,
         versions=f"dgcn {dgcn.__version__}, torch {torch.__version__}, Python {platform.python_version()}",
         cores=usable_cores(),
         host_cores=psutil.cpu_count(logical=False) or 1,
         bound_by_mpirun="OMPI_COMM_WORLD_RANK" in os.environ and "SLURM_JOB_ID" not in os.environ,
     )
+
+
+def _gpus(world: Communicator, hosts: Sequence[str]) -> Iterator[str]:
+    world.traffic.phase = "the check of the GPUs"
+    # Compiling Triton's kernels may outlast a short --timeout.
+    own = outside_timeout(world, lambda: examine_gpu(world.device))
+    gpus = [Gpu(**fields) for fields in gather_json(world, asdict(own))]
+    rows = [(rank, gpu.name, gpu.memory, gpu.capability, gpu.triton) for rank, gpu in enumerate(gpus)]
+    yield from _table([("rank", "GPU", "memory", "capability", "--kernel triton gives"), *rows])
+    for libraries in dict.fromkeys(gpu.libraries for gpu in gpus):
+        yield f"{name_ranks(rank for rank, gpu in enumerate(gpus) if gpu.libraries == libraries)}: {libraries}"
+    if world.transport == "mpi":
+        yield f"Messages travel {'through host memory' if isinstance(world, StagedCommunicator) else 'between GPUs'}."
+    if world.transport == "nccl" and are_confined([gpu.visible for gpu in gpus], hosts):
+        yield f"warning: {CONFINEMENT_ADVICE}"
 
 
 def _links(world: Communicator, hosts: Sequence[str]) -> Iterator[tuple[str, str, str]]:

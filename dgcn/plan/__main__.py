@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import math
 import sys
 from collections.abc import Sequence
@@ -25,13 +26,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.grid and arguments.ranks:
             raise UsageError("--grid and --ranks exclude each other; choose one")
-        memory = math.inf if arguments.memory is None else GraphRequest(memory=arguments.memory).memory_bytes
+        if arguments.kernel != "auto" and arguments.device != "cuda":
+            raise UsageError("--kernel needs --device cuda; a plan for CPUs is for the native kernel")
+        memory = _memory_of_a_rank(arguments)
         model, statistics = options_from(ModelOptions, arguments), statistics_from(arguments, sizes_from(arguments))
         advice = advise(statistics, arguments.grid or [], arguments.ranks or [], memory)
     except DgcnError as error:
         return fail_early(str(error))
     say((as_json if arguments.json else as_text)(statistics, model, advice, memory))
     return 0
+
+
+def _memory_of_a_rank(arguments: argparse.Namespace) -> float:
+    """Where it computes. Unlimited unless a flag or a GPU says otherwise."""
+    import torch
+
+    if arguments.memory is not None:
+        return GraphRequest(memory=arguments.memory).memory_bytes
+    if arguments.device == "cuda" and torch.cuda.is_available():
+        return torch.cuda.get_device_properties(0).total_memory
+    return math.inf
 
 
 if __name__ == "__main__":

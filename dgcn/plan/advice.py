@@ -41,10 +41,10 @@ def advise(statistics: GraphStatistics, grids: Sequence[GridShape], ranks: Seque
 
 def _fewest_ranks(statistics: GraphStatistics, memory: float) -> Advice:
     tried = [best_grid(statistics, 1, memory)[0]]
-    while (last := tried[-1]).peak_memory_bytes > memory:
-        levelled_off = len(tried) > 3 and last.peak_memory_bytes > 0.99 * tried[-2].peak_memory_bytes
+    while (last := tried[-1]).working_memory_bytes > memory:
+        levelled_off = len(tried) > 3 and last.working_memory_bytes > 0.99 * tried[-2].working_memory_bytes
         if levelled_off or last.shape.size >= MOST_PLANNED_RANKS:
-            least = readable_memory(last.peak_memory_bytes)
+            least = readable_memory(last.working_memory_bytes)
             return Advice(tried[-4:], verdict=f"Nothing fits in {readable_memory(memory)}: a rank still needs {least}.")
         tried.append(best_grid(statistics, 2 * last.shape.size, memory)[0])
     ranks = "one rank" if last.shape.size == 1 else f"{last.shape.size:,} ranks as {last.shape}"

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from dgcn._util.arguments import MOST_PLANNED_RANKS, PLANNED_GRID, PLANNED_RANKS, Value, at_least
+from dgcn._util.arguments import MOST_PLANNED_RANKS, PLANNED_GRID, PLANNED_RANKS, Value, at_least, one_of
 from dgcn._util.flags import Settings, Tag, command_parser, declared, flag
 from dgcn.config.model import ModelOptions
 from dgcn.config.settings import training_flags
@@ -69,7 +69,11 @@ class _PlanOptions(Settings):
         None, "the best grid for each; for one count, every grid", _RANKS, group="the job"
     )
     grid: Sequence[GridShape] | None = flag(None, "just these grids", PLANNED_GRID.many())
-    memory: str | None = flag(None, "of one rank, such as 64G; alone, it finds how many ranks you need", SIZE)
+    memory: str | None = flag(
+        None, "of one rank or its GPU, such as 64G; alone, it finds how many ranks you need", SIZE
+    )
+    device: str = flag("cpu", "cuda gives each rank a GPU, by default like this host's", one_of("cpu", "cuda"))
+    kernel: str = flag("auto", "on a GPU", one_of("auto", "torch", "triton"))
     json: bool = flag(False, "print the figures as JSON")
 
 

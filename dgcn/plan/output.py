@@ -20,10 +20,14 @@ _COLUMNS = ("ranks", "grid", "a rank", "an epoch", "an epoch", "rank", "a rank",
 def as_text(statistics: GraphStatistics, model: ModelOptions, advice: Advice, memory: float) -> str:
     sizes, workload = statistics.sizes, statistics.workload
     rows = [_GROUPS, _COLUMNS, *map(_cells, advice.predictions)]
+    if workload.device == "cuda":
+        on_gpu = [readable_memory(prediction.peak_device_memory_bytes) for prediction in advice.predictions]
+        rows[0] = (*_GROUPS[:2], "host", *_GROUPS[3:])
+        rows = [(*row[:2], cell, *row[2:]) for row, cell in zip(rows, ["GPU", "a rank", *on_gpu], strict=True)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
     for line, prediction in enumerate(advice.predictions, 2):
-        if prediction.peak_memory_bytes > memory:
+        if prediction.working_memory_bytes > memory:
             table[line] += "  does not fit"
     bits = "exact" if workload.activation_bits == 32 else f"{workload.activation_bits}-bit"
     lines = [
@@ -31,12 +35,18 @@ def as_text(statistics: GraphStatistics, model: ModelOptions, advice: Advice, me
         f"graph  {sizes.vertices:,} vertices ({sizes.train_share:.1%} train), {sizes.entries:,} edges, "
         f"{sizes.features:,} features, {sizes.classes:,} classes",
         f"model  {model.model}, {model.layers} layers of width {model.hidden}, {bits} exchange, dense reducer",
+        *([_about_gpus(workload.kernel, memory)] if workload.device == "cuda" else []),
         "",
         *table,
         "",
         advice.verdict,
     ]
     return "\n".join(lines).rstrip()
+
+
+def _about_gpus(kernel: str, memory: float) -> str:
+    size = readable_memory(memory) if memory < math.inf else "no size given"
+    return f"GPUs   {size}, {kernel} kernel; their memory is reckoned from the code, and not calibrated on a device"
 
 
 def _cells(prediction: Prediction) -> tuple[str, ...]:
@@ -60,7 +70,7 @@ def as_json(statistics: GraphStatistics, model: ModelOptions, advice: Advice, me
         return {
             "ranks": prediction.shape.size,
             "grid": str(prediction.shape),
-            "fits": prediction.peak_memory_bytes <= memory if memory < math.inf else None,
+            "fits": prediction.working_memory_bytes <= memory if memory < math.inf else None,
             **counts,
         }
 

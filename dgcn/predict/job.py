@@ -30,6 +30,7 @@ from dgcn.predict.stream import Rows, pieces
 from dgcn.predict.trained import class_names, open_graph, read_run
 from dgcn.predict.writers import Writer, output_paths, refuse_to_destroy
 from dgcn.runs.console import Console
+from dgcn.runs.gpu_shortage import explaining_shortage
 from dgcn.runs.graph import is_own, require_edge_weights, require_same_random_features
 from dgcn.runs.models import make_model
 from dgcn.runs.origin import seen_by
@@ -72,6 +73,8 @@ def predict(world: Communicator, config: PredictConfig) -> None:
         split = settings.split if settings.split < store.facts.num_splits else 0
         seen = outside_timeout(world, lambda: _check_graph(run, store, options) if world.rank == 0 else Seen())
         source = PreparedGraph(store, run.record.scaling, Seen.decode(broadcast_bytes(world, seen.encode())))
+        flags = {**run.flags, "kernel": options.kernel, "split": split}
+        stack.enter_context(explaining_shortage(grid, store, flags, facts["num_classes"], training=False))
         graph = distribute(source, grid, kernel=options.kernel, dtype=dtype, split=split)
         with torch.no_grad(), grid.timer.phase("inference"):
             outputs = model.embed(graph.x, graph) if options.output == "embeddings" else model(graph.x, graph)

@@ -17,7 +17,7 @@ _STAND_IN_WIDTHS = (11, 13, 17)
 """No sum, multiple or half of these is another of them."""
 
 
-def workload_of(flags: Mapping[str, Any], features: int, classes: int) -> Workload:
+def workload_of(flags: Mapping[str, Any], features: int, classes: int, *, training: bool = True) -> Workload:
     """Traces the model that the flags describe. A flag that is missing has its default.
 
     The real weights may not even fit in memory, so a narrow model stands in, whose widths are in the same order: that
@@ -27,7 +27,7 @@ def workload_of(flags: Mapping[str, Any], features: int, classes: int) -> Worklo
 
     def trace(inputs: int, hidden: int, outputs: int, real_width: Callable[[int], int]) -> Trace:
         model = make_model(replace(options, hidden=hidden), inputs, outputs, seed=0)
-        return trace_model(model, inputs, keep_features=keeps_features(options), real_width=real_width)
+        return trace_model(model, inputs, keep_features=keeps_features(options) or not training, real_width=real_width)
 
     narrow = dict(zip(sorted({features, options.hidden, classes}), _STAND_IN_WIDTHS, strict=False))
     real = {1: 1} | {stand_in: width for width, stand_in in narrow.items()}
@@ -35,4 +35,6 @@ def workload_of(flags: Mapping[str, Any], features: int, classes: int) -> Worklo
         traced = trace(narrow[features], narrow[options.hidden], narrow[classes], real.__getitem__)
     except UsageError:
         traced = trace(features, options.hidden, classes, int)
+    if not training:  # one pass over the whole graph
+        traced = replace(traced, step=[each for each in traced.evaluation if each.reach is None], evaluation=[])
     return options_from(Workload, {**flags, "trace": traced})

@@ -29,7 +29,8 @@ def choose_grid(world: Communicator, store: GraphSource, config: TrainConfig) ->
         return GridShape(1, 1), "the only shape"
     try:
         with together(world):
-            workload = workload_of(config.flags(), store.facts.num_features, store.facts.num_classes)
+            flags = config.flags() | {"device": world.device.type}
+            workload = workload_of(flags, store.facts.num_features, store.facts.num_classes)
     except UsageError as error:
         return GridShape.near_square(world.size), f"the nearest to a square, since {error}"
     memory = _memory_per_rank(world)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from signal import Signals
@@ -22,6 +22,7 @@ from dgcn.partition.ready import settled_flags
 from dgcn.runs.assembly import assembled
 from dgcn.runs.checkpoints import all_finite
 from dgcn.runs.console import Console
+from dgcn.runs.gpu_shortage import explaining_shortage
 from dgcn.runs.record import CONFIG, FORMAT_VERSION, MODEL, RECORD, SEEN, SUMMARY
 from dgcn.runs.tensor_file import Tensors
 from dgcn.runs.weights import Weights, load_weights, model_sha256, weights_file
@@ -57,7 +58,7 @@ def train(world: Communicator, config: TrainConfig, graph: StepGraph | None = No
             console.say("finished", f"already, after {summary['epochs']} epochs; nothing is left to do")
             return Outcome(summary)
         job = _Job(world, start, console, graph)
-        with StopSignals() as signals:
+        with StopSignals() as signals, job.explaining_shortage():
             return job.run(signals, started, sent_before)
 
 
@@ -89,12 +90,17 @@ class _Job:
             self.grid, reason = start.fixed_grid, "as asked"
         if world.size > 1:
             self.console.say("grid", f"{self.grid.shape} over {world.transport}: {reason}")
-        self.learner = schedules.make_learner(self.grid, graph, self.config, self.record)
+        with self.explaining_shortage():
+            self.learner = schedules.make_learner(self.grid, graph, self.config, self.record)
         if (positive := self.learner.scoring.positive_class) is not None:
             why = "" if self.config.model.positive_class else ", as the rarer one; --positive-class names the other"
             console.say("note", f"the positive class is {positive!r}{why}")
         self.console.say("kernel", self.learner.kernel.description)
         self.replay = Replay(self.learner, self.grid, self.config, console.warn, step_graph)
+
+    def explaining_shortage(self) -> AbstractContextManager[None]:
+        store = self.start.store
+        return explaining_shortage(self.grid, store, self.config.flags(), store.facts.num_classes)
 
     def run(self, signals: StopSignals, started: float, sent_before: Counter[str]) -> Outcome:
         config, grid, learner = self.config, self.grid, self.learner

@@ -1,8 +1,11 @@
 """`dgcn plan`."""
 
 import json
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -97,6 +100,7 @@ def test_weights_that_would_fit_no_memory_are_still_planned(capsys):
         ("--like Reddit --memory lots", "--memory takes a size"),
         ("--like Reddit --order metis", "--order needs --graph"),
         ("--like Reddit --model appnp --residual", "--residual applies to"),
+        ("--like Reddit --kernel triton", "--kernel needs --device cuda"),
         ("--like Facebook", "takes one of Reddit"),
         ("--graph Cora --vertices 10", "its own sizes"),
         ("--graph no/such/store", "no/such/store"),
@@ -107,3 +111,17 @@ def test_bad_input_gets_one_line_that_names_the_cause(capfd, line, cause):
         sys.exit(main(line.split()))
     (message,) = capfd.readouterr().err.splitlines()
     assert stopped.value.code and cause in message
+
+
+def test_a_plan_for_gpus_counts_their_memory_apart_and_takes_its_size_from_a_flag_or_the_gpu(capsys):
+    job = "--like papers100M --layers 3 --device cuda"
+    answer = plan(capsys, f"{job} --memory 80G")
+    *_, too_few, enough = answer["predictions"]
+    assert enough["peak_device_memory_bytes"] <= 80 << 30 < too_few["peak_device_memory_bytes"]
+    assert too_few["peak_memory_bytes"] < 80 << 30 and (too_few["fits"], enough["fits"]) == (False, True)
+    gpu = SimpleNamespace(total_memory=80 << 30)
+    with mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_properties=lambda index: gpu):
+        assert main(job.split()) == 0
+    text = capsys.readouterr().out
+    assert "GPUs   80 GiB, auto kernel" in text and re.search(r"GPU +host +activations", text)
+    assert text.rstrip().endswith(f"fits is {enough['ranks']} ranks as {enough['grid']}.")
