@@ -1,24 +1,18 @@
 """A stand-in for a CUDA graph, on the CPU. It is as strict as one, and also refuses sums in no fixed order."""
 
+import sys
 import weakref
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass
 from unittest.mock import patch
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _ATOMIC = (aten.index_add, aten.index_add_, aten.scatter_add, aten.scatter_add_)
-
-
-@contextmanager
-def gpu_branches():
-    """Code that asks a tensor where it is takes the way that it takes on a GPU."""
-    with patch.object(torch.Tensor, "is_cpu", False):
-        yield
 
 
 class Strict(TorchDispatchMode):
@@ -44,11 +38,20 @@ class Strict(TorchDispatchMode):
         return operation(*args, **kwargs)
 
     def run(self, step):
-        with gpu_branches(), ExitStack() as stack:
-            for name in ("tolist", "numpy"):
-                stack.enter_context(patch.object(torch.Tensor, name, side_effect=AssertionError(f"{name} waits")))
-            with self:
-                return step()
+        """Code that asks a tensor where it is takes the branch that it takes on a GPU."""
+        with patch.object(torch.Tensor, "is_cpu", False), _refused("tolist"), _refused("numpy"), self:
+            return step()
+
+
+def _refused(name):
+    """A way to the values that the dispatcher does not see. Triton's interpreter, which runs unwatched, may use it."""
+    method = getattr(torch.Tensor, name)
+
+    def guarded(*args, **kwargs):
+        assert _get_current_dispatch_mode() is None, f"{name} waits"
+        return method(*args, **kwargs)
+
+    return patch.object(torch.Tensor, name, guarded)
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,11 @@ class _Recording(Strict):
         self.operations.append((operation, tree_map_only(torch.Tensor, _Address.of, (args, kwargs, result))))
         return result
 
+    def launch(self, launch, *args, **kwargs):
+        """A Triton kernel is one operation, whatever the interpreter does with torch."""
+        with _disable_current_modes():
+            self.call(launch, args, kwargs)
+
     def undo(self):
         """A CUDA graph records without running, which cannot be done here."""
         while self.earlier:
@@ -112,6 +120,16 @@ def _storages(tree):
     return {tensor.untyped_storage() for tensor in tensors}
 
 
+def _launches_go_to(recording):
+    launcher = sys.modules.get("dgcn.kernels.triton.launcher")
+    if launcher is None:
+        return nullcontext()
+    launch = launcher.Launcher.__call__
+    return patch.object(
+        launcher.Launcher, "__call__", lambda *args, **kwargs: recording.launch(launch, *args, **kwargs)
+    )
+
+
 class CpuGraph:
     """A `StepGraph`."""
 
@@ -127,7 +145,8 @@ class CpuGraph:
     def capture(self, step):
         recording = _Recording()
         try:
-            result = recording.run(step)
+            with _launches_go_to(recording):
+                result = recording.run(step)
         finally:
             recording.undo()
         self.recording = recording

@@ -63,6 +63,17 @@ def test_a_replayed_run_equals_the_eager_one_bit_for_bit(usual, tmp_path, flags)
     assert left_behind(tmp_path / "replayed") == left_behind(tmp_path / "eager")
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a process either compiles Triton or interprets it")
+def test_triton_s_launches_are_replayed_with_new_keys(usual, tmp_path):
+    pytest.importorskip("triton")
+    flags = f"{usual} --kernel triton --input-dropout 0.2 --epochs 3 --eval-every 2"
+    with mock.patch("dgcn.kernels.factory.first_difference", return_value=None):  # it takes seconds here
+        run(tmp_path / "eager", flags)
+        summary = run(tmp_path / "replayed", flags, CpuGraph()).result.summary
+    assert (summary["kernel"], summary["replayed_epochs"], summary["replay_obstacle"]) == ("triton", 2, None)
+    assert left_behind(tmp_path / "replayed") == left_behind(tmp_path / "eager")
+
+
 def test_a_replayed_run_resumes(usual, eager, tmp_path):
     assert run(tmp_path, usual, CpuGraph(), after={3: crash}).error == "crash"
     assert run(tmp_path, "--resume", CpuGraph()).result.summary["replayed_epochs"] == EPOCHS - 3
