@@ -1,13 +1,15 @@
-"""The benchmark against the peers writes the manual's tables."""
+"""The benchmark against the peers writes the manual's tables, and the script for a GPU runs it."""
 
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from scripts.bench.pages import write_rows
-from scripts.bench.peers import reason_to_stop
+from scripts.bench.peers import loss_error, reason_to_stop
+from scripts.bench.standin import sample_edges, sample_edges_on
 from tests.support.commands import run_module
 from tests.support.docs import PAGES
 
@@ -37,3 +39,23 @@ def test_a_peer_is_stopped_at_its_limits(seconds, gib, reason):
             assert reason_to_stop(worker, seconds, gib) == reason
         finally:
             worker.kill()
+
+
+@pytest.mark.parametrize("second", [2.001, float("nan")])
+def test_other_losses_end_the_benchmark(second):
+    assert loss_error("PyG", [1.0, 2.0001], [1.0, 2.0, 3.0]) == pytest.approx(5e-5)
+    with pytest.raises(SystemExit, match="the losses of PyG"):
+        loss_error("PyG", [1.0, second], [1.0, 2.0, 3.0])
+
+
+def test_a_device_draws_a_graph_of_the_same_kind():
+    labels, shares = np.arange(2000) // 400, []
+    host, device = (
+        sample(*where, labels, 40_000, 0.7, np.random.default_rng(0))
+        for sample, *where in ((sample_edges,), (sample_edges_on, "cpu"))
+    )
+    for matrix, order in (host, device):
+        assert matrix.has_canonical_format and (matrix != matrix.T).nnz == 0 and not matrix.diagonal().any()
+        rows, columns = (labels[order][ends] for ends in matrix.nonzero())
+        shares.append([matrix.nnz, np.mean(rows == columns), np.diff(matrix.indptr).std()])
+    assert shares[1] == pytest.approx(shares[0], rel=0.1)

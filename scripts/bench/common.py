@@ -18,6 +18,8 @@ class Run:
     summary: dict[str, Any]
     epochs: list[dict[str, Any]]
     weights: dict[str, Any]
+    began: float | None = None
+    """The `time.time()` at which the first epoch started."""
 
     @property
     def losses(self) -> list[float]:
@@ -37,6 +39,7 @@ def read_run(out: Path) -> Run:
         json.loads((out / "summary.json").read_text()),
         [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()],
         load_file(out / "model.safetensors"),
+        (out / "run.json").stat().st_mtime,  # it is written just before
     )
 
 

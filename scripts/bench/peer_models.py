@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 Layer = tuple[Tensor, Tensor]
 """A weight [outputs, inputs] and a bias."""
-Model = tuple[Callable[[], Tensor], list[nn.Parameter]]
-"""The forward pass over the whole graph, and what it learns."""
+Model = tuple[Callable[[float], Tensor], list[nn.Parameter]]
+"""The forward pass over the whole graph at a rate of dropout, and what it learns."""
 
 
 def torch_csr(matrix: sp.csr_matrix, index_type: torch.dtype, device: torch.device) -> Tensor:
@@ -83,11 +83,11 @@ def hand_tuned_torch(matrix: sp.csr_matrix, x: Tensor, layers: list[Layer]) -> M
     return _stack(adjacency @ x, steps), [parameter for layer in learned for parameter in layer]
 
 
-def _stack(x: Tensor, steps: list[Callable[[Tensor], Tensor]]) -> Callable[[], Tensor]:
-    def forward() -> Tensor:
+def _stack(x: Tensor, steps: list[Callable[[Tensor], Tensor]]) -> Callable[[float], Tensor]:
+    def forward(dropout: float) -> Tensor:
         h = steps[0](x)
         for step in steps[1:]:
-            h = step(h.relu_())
+            h = step(nn.functional.dropout(h.relu_(), dropout))
         return h
 
     return forward

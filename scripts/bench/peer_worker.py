@@ -21,7 +21,9 @@ LEAST_EPOCHS = 2
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=PEERS)
-    parser.add_argument("folder", type=Path, help="holds adjacency.npz, vertices.npz and initial.safetensors")
+    parser.add_argument("folder", type=Path, help="holds adjacency.npz and vertices.npz")
+    parser.add_argument("weights", type=Path, help="the first ones")
+    parser.add_argument("--dropout", type=float, required=True, help="if not 0, as many epochs again follow with it")
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--enough", type=float, required=True, help="seconds after which no more epochs start")
     parser.add_argument("--device", type=torch.device, required=True)
@@ -29,30 +31,31 @@ def main() -> int:
 
     with np.load(args.folder / "vertices.npz") as arrays:
         x, y, train = (torch.from_numpy(arrays[name]).to(args.device) for name in ("x", "y", "train"))
-    weights = load_file(args.folder / "initial.safetensors")
+    weights = load_file(args.weights)
     layers = [(weights[f"convs.{i}.lin.weight"], weights[f"convs.{i}.bias"]) for i in range(len(weights) // 2)]
     try:
         forward, parameters = PEERS[args.peer](sp.load_npz(args.folder / "adjacency.npz"), x, layers)
     except ImportError:
         return NOT_INSTALLED
-    optimizer = torch.optim.Adam(parameters, lr=0.01)
+    optimizer = torch.optim.Adam(parameters, lr=0.01, fused=args.device.type == "cuda")
     y = y[train]
     del x
 
-    spent = 0.0
-    for epoch in range(args.epochs):
-        if epoch >= LEAST_EPOCHS and spent > args.enough:
-            break
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(forward()[train], y)
-        loss.backward()
-        optimizer.step()
-        value = loss.item()
-        seconds = time.perf_counter() - start
-        spent += seconds
-        memory = torch.cuda.max_memory_allocated() if args.device.type == "cuda" else peak_memory()
-        print(json.dumps({"loss": value, "seconds": seconds, "memory": memory}), flush=True)
+    for dropout in sorted({0, args.dropout}):  # only losses without dropout can be compared
+        spent = 0.0
+        for epoch in range(args.epochs):
+            if epoch >= LEAST_EPOCHS and spent > args.enough:
+                break
+            start = time.perf_counter()
+            optimizer.zero_grad()
+            loss = torch.nn.functional.cross_entropy(forward(dropout)[train], y)
+            loss.backward()
+            optimizer.step()
+            value = loss.item()
+            seconds = time.perf_counter() - start
+            spent += seconds
+            memory = torch.cuda.max_memory_allocated() if args.device.type == "cuda" else peak_memory()
+            print(json.dumps({"dropout": dropout, "loss": value, "seconds": seconds, "memory": memory}), flush=True)
     return 0
 
 

@@ -7,6 +7,7 @@ It is for timing, traffic and memory only: its accuracy says nothing about the r
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +22,21 @@ SHAPES = {
 BATCH = 10_000_000
 
 
-def sample_edges(labels: np.ndarray, entries: int, homophily: float, rng: np.random.Generator) -> sp.csr_matrix:
-    """A symmetric pattern with no loops and about `entries` entries; `labels` must be sorted."""
-    n = len(labels)
-    weight = np.minimum(rng.lognormal(0.0, 1.2, n), 100.0)
-    stubs = np.repeat(np.arange(n, dtype=np.int32), np.ceil(weight * 8).astype(np.int64))
-    bounds = np.searchsorted(labels[stubs], np.arange(labels.max() + 2))
+def draw_stubs(labels: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Each vertex as often as it is likely to end an edge, and where each class begins among them."""
+    weight = np.minimum(rng.lognormal(0.0, 1.2, len(labels)), 100.0)
+    stubs = np.repeat(np.arange(len(labels), dtype=np.int32), np.ceil(weight * 8).astype(np.int64))
+    return stubs, np.searchsorted(labels[stubs], np.arange(labels.max() + 2))
+
+
+def sample_edges(
+    labels: np.ndarray, entries: int, homophily: float, rng: np.random.Generator
+) -> tuple[sp.csr_matrix, np.ndarray]:
+    """A symmetric pattern with no loops and about `entries` entries, and the order into which it has been shuffled.
+
+    `labels` must be sorted.
+    """
+    n, (stubs, bounds) = len(labels), draw_stubs(labels, rng)
     upper = sp.csr_matrix((n, n), dtype=bool)
     while (missing := entries // 2 - upper.nnz) > entries // 2000:
         count = min(missing, BATCH)
@@ -38,22 +48,48 @@ def sample_edges(labels: np.ndarray, entries: int, homophily: float, rng: np.ran
         keep = src != dst
         pairs = np.minimum(src, dst)[keep], np.maximum(src, dst)[keep]
         upper = upper + sp.csr_matrix((np.ones(keep.sum(), dtype=bool), pairs), shape=(n, n))
-    return upper + upper.T
+    order, whole = rng.permutation(n), upper + upper.T
+    del upper
+    shuffled = whole[order][:, order]
+    shuffled.sort_indices()
+    return shuffled, order
 
 
-def write_standin(shape: str, out: Path, scale: float = 1.0, seed: int = 0) -> None:
+def sample_edges_on(
+    device: str, labels: np.ndarray, entries: int, homophily: float, rng: np.random.Generator
+) -> tuple[sp.csr_matrix, np.ndarray]:
+    """As `sample_edges`, all at once and by sorting, which suits a GPU. It is another graph of the same kind."""
+    import torch
+
+    n, order = len(labels), rng.permutation(len(labels))
+    arrays = *draw_stubs(labels, rng), labels, np.argsort(order)
+    stubs, bounds, classes, shuffled = (torch.from_numpy(array).to(device).long() for array in arrays)
+    generator = torch.Generator(device).manual_seed(int(rng.integers(2**62)))
+    uniform = partial(torch.rand, generator=generator, device=device, dtype=torch.float64)
+    upper = stubs[:0]
+    while (missing := entries // 2 - len(upper)) > entries // 2000:
+        src = stubs[(uniform(missing) * len(stubs)).long()]
+        inside = uniform(missing) < homophily
+        low = torch.where(inside, bounds[classes[src]], 0)
+        high = torch.where(inside, bounds[classes[src] + 1], len(stubs))
+        src, dst = shuffled[src], shuffled[stubs[low + (uniform(missing) * (high - low)).long()]]
+        upper = torch.cat([upper, (torch.minimum(src, dst) * n + torch.maximum(src, dst))[src != dst]]).unique()
+    keys = torch.cat([upper, upper % n * n + upper // n]).sort().values
+    offsets = torch.searchsorted(keys, torch.arange(n + 1, device=device) * n)
+    columns, offsets = (part.int().cpu().numpy() for part in (keys % n, offsets))
+    return sp.csr_matrix((np.ones(len(columns), bool), columns, offsets), (n, n)), order
+
+
+def write_standin(shape: str, out: Path, scale: float = 1.0, seed: int = 0, device: str = "cpu") -> None:
     n, entries, width, classes, train, val, homophily = SHAPES[shape]
     n = int(n * scale)
     entries = min(int(entries * scale), n * n // 20)
     rng = np.random.default_rng(seed)
     share = rng.lognormal(0.0, 0.7, classes)
     labels = np.sort(rng.choice(classes, n, p=share / share.sum()))
-    adjacency = sample_edges(labels, entries, homophily, rng)
-
-    order = rng.permutation(n)
+    sample = sample_edges if device == "cpu" else partial(sample_edges_on, device)
+    adjacency, order = sample(labels, entries, homophily, rng)
     labels = labels[order]
-    adjacency = adjacency[order][:, order]
-    adjacency.sort_indices()
     features = rng.standard_normal((n, width), dtype=np.float32)
     features += 0.05 * rng.standard_normal((classes, width), dtype=np.float32)[labels]
     split = rng.choice([1, 2, 3], n, p=[train, val, 1 - train - val])
@@ -72,6 +108,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies vertices and edges alike")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu", help="a GPU draws the edges sooner, and draws others")
     write_standin(**vars(parser.parse_args()))
 
 
