@@ -32,15 +32,19 @@ def store(place: tl.tensor, value: tl.tensor, inside: tl.tensor) -> None:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """total + a·b. float32 operands are split as PRECISION says, to keep their accuracy on the tensor cores."""
+def terms_of(value: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Three bfloat16 terms, largest first, that add up to a finite float32 exactly."""
+    rest = value - (value.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+    last = rest - (rest.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+    return upper_half(value), upper_half(rest), upper_half(last)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a·b for bfloat16 blocks, on the tensor cores. Their products are exact, but they truncate each sum."""
     if INTERPRETED:  # it has no bfloat16 arithmetic
-        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
-    elif a.dtype == tl.float32:
-        total = tl.dot(a, b, total, input_precision=PRECISION)
-    else:
-        total = tl.dot(a, b, total)
-    return total
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total)
 
 
 @triton.jit

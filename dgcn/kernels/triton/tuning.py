@@ -22,7 +22,8 @@ class Tuning:
 
     tile_rows: int = 128
     tile_columns: int = 64
-    tile_stages: int = 3
+    tile_stages: int = 5
+    """Of the software pipeline. A tile's column is loaded before its operand rows, so each load gets half."""
     tile_density: float = 1 / 64
     """From which a tile of ones goes to the tensor cores."""
     weighted_tile_density: float = 1 / 8
@@ -32,7 +33,7 @@ class Tuning:
     longest_stripe: int = 128
     """Tiles summed by one program. It also bounds the error of the tensor cores, which truncate as they add."""
 
-    linear_block: tuple[int, int, int] = (128, 128, 32)
+    linear_block: tuple[int, int, int] = (128, 64, 32)
     """Rows, outputs and inputs."""
     gradient_block: tuple[int, int, int] = (128, 64, 32)
     """Outputs, inputs and rows."""
