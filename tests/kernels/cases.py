@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy.sparse import csr_matrix
 
-from dgcn.kernels import Block, DropoutMask, Epilogue
+from dgcn.kernels import Block, DropoutMask, Epilogue, Scales
 from dgcn.kernels.noise import counter_noise
 
 WIDTHS = (1, 2, 3, 7, 8, 15, 16, 17, 31, 33, 41, 48, 64, 65, 100, 128, 130)
@@ -56,6 +56,11 @@ class Cases:
         return Epilogue(bias, relu, dropout, self.maybe(self.matrix(rows, width, 0.8)), 2.0)
 
 
+def sample(kernel, cases):
+    """All of them, or a sixth for a kernel that would compile each one."""
+    return cases[1::6] if (kernel.name, kernel.device.type) == ("triton", "cuda") else cases
+
+
 def exact(x):
     return x.detach().cpu().double()
 
@@ -97,3 +102,33 @@ def assert_close(actual, expected, tolerance=1e-5):
 def assert_guards_intact(x):
     if x.stride(0) > x.shape[1] and x._base is not None:
         assert (x._base[:, :3] == GUARD).all() and (x._base[:, -2:] == GUARD).all()
+
+
+def random_scales(cases, rows, columns):
+    right, left, diagonal = (cases.maybe(cases.floats(count)) for count in (columns, rows, rows))
+    named = diagonal is not None and (rows > columns or cases.choice(False, True))
+    return Scales(left, right, diagonal, cases.integers(-1, columns, rows) if named else None)
+
+
+def expected_product(matrix, x, scales):
+    x = exact(x)
+    total = torch.as_tensor(matrix @ (x if scales.right is None else x * exact(scales.right)[:, None]).numpy())
+    if scales.left is not None:
+        total *= exact(scales.left)[:, None]
+    if scales.diagonal is not None:
+        own = torch.arange(len(total)) if scales.diagonal_rows is None else scales.diagonal_rows.cpu()
+        total[own >= 0] += exact(scales.diagonal)[own >= 0, None] * x[own[own >= 0]]
+    return total
+
+
+def check_product(product, matrix, cases, width, **fixed):
+    rows, columns = matrix.shape
+    x, out = cases.matrix(columns, width), cases.matrix(rows, width)
+    scales, epilogue = replace(random_scales(cases, rows, columns), **fixed), cases.epilogue(rows, width)
+    accumulate = cases.choice(False, True)
+    expected = finished(expected_product(matrix, x, scales) + accumulate * exact(out), epilogue)
+    if not accumulate:
+        out.fill_(torch.nan)
+    product.multiply(x, out, scales, epilogue, add=accumulate)
+    assert_close(out, expected)
+    assert_guards_intact(out)

@@ -61,6 +61,11 @@ def native(request):
     return kernel_named(request.param)
 
 
+@pytest.fixture(scope="session", params=TRITON)
+def triton_kernel(request):
+    return kernel_named(request.param)
+
+
 @pytest.fixture(scope="session")
 def twin():
     return make_kernel("torch")

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from tests.kernels.cases import WIDTHS, Cases, assert_close, assert_guards_intact, exact, finished
+from tests.kernels.cases import WIDTHS, Cases, assert_close, assert_guards_intact, exact, finished, sample
 
 ROWS = (0, 1, 5, 6, 8, 25, 97, 203)
 
 
 def each_case(kernel, count):
-    return (Cases(seed, kernel.device) for seed in range(count))
+    return (Cases(seed, kernel.device) for seed in sample(kernel, range(count)))
 
 
 def check_linear(kernel, cases, x, outputs):

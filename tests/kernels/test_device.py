@@ -1,4 +1,4 @@
-"""The torch kernel as a GPU needs it: no value read by the host in a step, and 32-bit indices."""
+"""The kernels as a GPU needs them: no value read by the host in a step, and 32-bit indices."""
 
 import pytest
 import torch
@@ -46,8 +46,9 @@ def test_a_step_runs_on_tensors_that_have_no_values(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_step_on_cuda_does_not_synchronise(dtype):
-    kernel = kernel_named("torch/cuda")
+@pytest.mark.parametrize("name", ["torch", "triton"])
+def test_a_step_on_cuda_does_not_synchronise(name, dtype):
+    kernel = kernel_named(f"{name}/cuda")
     step = step_of(kernel, kernel.prepare(Cases(0, kernel.device).block(ROWS, ROWS, 3, True)), dtype)
     torch.cuda.set_sync_debug_mode("error")
     try:

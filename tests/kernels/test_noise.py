@@ -7,7 +7,7 @@ from dgcn._util.choices import QUANTISED_BITS, packed_row_bytes
 from dgcn.errors import UsageError
 from dgcn.kernels import DropoutMask, Epilogue, KeyStream
 from dgcn.kernels.noise import counter_noise
-from tests.kernels.cases import WIDTHS, Cases, assert_guards_intact, mask_on_cpu
+from tests.kernels.cases import WIDTHS, Cases, assert_guards_intact, mask_on_cpu, sample
 
 
 def assert_same(actual, expected):
@@ -15,7 +15,7 @@ def assert_same(actual, expected):
 
 
 def test_activation_and_its_gradient_equal_the_twins(kernel, twin):
-    for seed in range(40):
+    for seed in sample(kernel, range(40)):
         cases = Cases(seed, kernel.device)
         rows, width, relu = cases.choice(0, 1, 50), cases.choice(0, *WIDTHS), cases.choice(False, True)
         x, mask, expected = cases.matrix(rows, width), cases.maybe(cases.mask(rows)), torch.empty(rows, width)
@@ -62,7 +62,7 @@ def test_dropout_follows_the_vertex_and_feature_rather_than_the_position(kernel)
 
 @pytest.mark.parametrize("bits", QUANTISED_BITS)
 def test_quantiser_gives_the_twins_bytes_and_values(kernel, twin, bits):
-    for width in (0, *WIDTHS):
+    for width in sample(kernel, (0, *WIDTHS)):
         cases = Cases(width, kernel.device)
         x = cases.matrix(37, width)
         for row, factor in enumerate((0, -0.0, 1e-42, 1e-20, 1e38, 1e20)):

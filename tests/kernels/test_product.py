@@ -1,4 +1,3 @@
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,42 +8,12 @@ from dgcn.errors import UsageError
 from dgcn.kernels import Block, Epilogue, Scales
 from dgcn.kernels.blocks import merge_repeats
 from dgcn.kernels.native_kernel import LayoutProduct
-from tests.kernels.cases import WIDTHS, Cases, assert_close, assert_guards_intact, dense, exact, finished, to_scipy
+from tests.kernels.cases import WIDTHS, Cases, assert_close, check_product, dense, exact, sample, to_scipy
 
 
-def random_scales(cases, rows, columns):
-    right, left, diagonal = (cases.maybe(cases.floats(count)) for count in (columns, rows, rows))
-    named = diagonal is not None and (rows > columns or cases.choice(False, True))
-    return Scales(left, right, diagonal, cases.integers(-1, columns, rows) if named else None)
-
-
-def expected_product(matrix, x, scales):
-    x = exact(x)
-    total = torch.as_tensor(matrix @ (x if scales.right is None else x * exact(scales.right)[:, None]).numpy())
-    if scales.left is not None:
-        total *= exact(scales.left)[:, None]
-    if scales.diagonal is not None:
-        own = torch.arange(len(total)) if scales.diagonal_rows is None else scales.diagonal_rows.cpu()
-        total[own >= 0] += exact(scales.diagonal)[own >= 0, None] * x[own[own >= 0]]
-    return total
-
-
-def check_product(product, matrix, cases, width, **fixed):
-    rows, columns = matrix.shape
-    x, out = cases.matrix(columns, width), cases.matrix(rows, width)
-    scales, epilogue = replace(random_scales(cases, rows, columns), **fixed), cases.epilogue(rows, width)
-    accumulate = cases.choice(False, True)
-    expected = finished(expected_product(matrix, x, scales) + accumulate * exact(out), epilogue)
-    if not accumulate:
-        out.fill_(torch.nan)
-    product.multiply(x, out, scales, epilogue, add=accumulate)
-    assert_close(out, expected)
-    assert_guards_intact(out)
-
-
-def check_random_products(prepare, device):
-    for seed in range(80):
-        cases = Cases(seed, device)
+def check_random_products(kernel, prepare):
+    for seed in sample(kernel, range(80)):
+        cases = Cases(seed, kernel.device)
         rows, columns = cases.choice(0, 1, 9, 70, 300), cases.choice(0, 1, 9, 70, 600)
         block = cases.block(rows, columns, cases.choice(0, 3, 40), cases.choice(False, True))
         keys = [cases.maybe(cases.integers(-3, 3, count).int() * 2**29) for count in (rows, columns)]
@@ -52,11 +21,11 @@ def check_random_products(prepare, device):
 
 
 def test_random_products_with_random_options_match_dense_algebra(backend):
-    check_random_products(backend.prepare, backend.device)
+    check_random_products(backend, backend.prepare)
 
 
 def test_the_layout_of_large_blocks_is_right_for_small_ones_too(native):
-    check_random_products(partial(LayoutProduct, native.context), "cpu")
+    check_random_products(native, partial(LayoutProduct, native.context))
 
 
 def test_wrapped_block(backend):

@@ -131,9 +131,9 @@ def multiply_tiles(launcher: Launcher, tiles: Tiles, operand: Tensor) -> Tensor:
     (count, width), stride, height = operand.shape, operand.stride(0), tiles.cells.shape[1]
     terms, weighted = 3 if operand.dtype == torch.float32 else 1, tiles.cells.is_floating_point()
     lanes = min(max(16, triton.next_power_of_2(terms * width)), _WIDEST // 2 if weighted else _WIDEST)
-    passes, tall = triton.cdiv(width, lanes // terms), triton.cdiv(count, tiles.width) * tiles.width
+    passes, rows = triton.cdiv(width, lanes // terms), launcher.row_block(lanes)[0]
+    tall = count + -count % max(rows, tiles.width)
     planes = launcher.new(tall, passes, lanes, dtype=torch.bfloat16)
-    rows = min(max(1, launcher.tuning.elements // lanes), tiles.width)
     launcher(_split, (tall // rows, passes), operand, planes, count, width, stride, terms, passes, rows, lanes)
 
     grid, arrays = (len(tiles.runs), passes), (tiles.cells, tiles.columns, tiles.runs.starts, tiles.runs.lengths)

@@ -43,9 +43,10 @@ class Tuning:
 
 
 INTERPRETER_TUNING = Tuning(
-    elements=1 << 14,
+    elements=1 << 16,
     gather_warps=64,
     gather_bytes=1024,
+    gather_unroll=2,
     longest_row=16,
     linear_block=(512, 128, 128),
     gradient_block=(256, 256, 256),
