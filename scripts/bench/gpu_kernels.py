@@ -9,6 +9,7 @@ Each time stands beside its error against float64. A change that wins on all the
 import argparse
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -67,6 +68,7 @@ def sparse_case(shape: str, width: int, scale: float, device: torch.device, chan
 
 
 def dense_case(is_gradient: bool, inputs: int, outputs: int, scale: float, device: torch.device) -> Case:
+    inputs, outputs = (inputs, outputs) if scale == 1 else (inputs // 16, outputs // 16)
     rows, size = int(SHAPES["reddit"][0] * scale), f"{inputs}×{outputs}"
     x, gradient, weight = (torch.randn(s, device=device) for s in ((rows, inputs), (rows, outputs), (outputs, inputs)))
     if is_gradient:
@@ -122,6 +124,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600, help="after which no further case starts")
     parser.add_argument("--dry", action="store_true")
     options, faults = parser.parse_args(), list[str]()
+    warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
     deadline = time.monotonic() + options.seconds
     device, scale, base = torch.device("cuda"), 1.0, Tuning()
     if options.dry:

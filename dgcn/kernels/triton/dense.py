@@ -34,10 +34,11 @@ def _split_weight(
     STRIDES: tl.constexpr,
     TERMS: tl.constexpr,
     STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     """planes [outputs, TERMS, STRIDE], with zeros up to whole blocks."""
-    rows = (tl.program_id(0).to(tl.int64) * 16 + tl.arange(0, 16))[:, None]
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     lanes = (tl.program_id(1).to(tl.int64) * DEPTH + tl.arange(0, DEPTH))[None, :]
     inside = (rows < SHAPE[0]) & (lanes < SHAPE[1])
     value = tl.load(weight + rows * STRIDES[0] + lanes * STRIDES[1], inside, 0.0).to(tl.float32)
@@ -123,8 +124,8 @@ def linear(launcher: Launcher, x: Tensor, weight: Tensor, epilogue: Epilogue, ou
     lanes, depth = _fitted(lanes, outputs), _fitted(depth, inputs)
     across, steps, terms = triton.cdiv(outputs, lanes), triton.cdiv(inputs, depth), 3 if x.element_size() == 4 else 1
     planes = launcher.new(across * lanes, terms, steps * depth, dtype=torch.bfloat16)
-    shape = (outputs, inputs), weight.stride(), terms, steps * depth, depth
-    launcher(_split_weight, (len(planes) // 16, steps), weight, planes, *shape)
+    shape = (outputs, inputs), weight.stride(), terms, steps * depth, lanes, depth
+    launcher(_split_weight, (across, steps), weight, planes, *shape)
     launcher(
         _linear,
         (triton.cdiv(count, rows) * across,),
