@@ -42,8 +42,9 @@ def terms_of(value: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """total + a·b for bfloat16 blocks, on the tensor cores. Their products are exact, but they truncate each sum."""
-    if INTERPRETED:  # it has no bfloat16 arithmetic
-        a, b = a.to(tl.float32), b.to(tl.float32)
+    if INTERPRETED:  # it has no bfloat16 arithmetic, and its own conversion is slow
+        a = (a.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+        b = (b.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return tl.dot(a, b, total)
 
 

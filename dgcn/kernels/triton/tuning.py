@@ -43,12 +43,12 @@ class Tuning:
 
 
 INTERPRETER_TUNING = Tuning(
-    elements=1 << 16,
+    elements=1 << 14,
     gather_warps=64,
     gather_bytes=1024,
     gather_unroll=2,
     longest_row=16,
-    linear_block=(512, 128, 128),
+    linear_block=(256, 128, 128),
     gradient_block=(256, 256, 256),
     gradient_programs=8,
 )
