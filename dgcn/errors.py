@@ -1,6 +1,6 @@
 """The errors that users are meant to read."""
 
-_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "std::bad_alloc", "not enough memory")
+_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "std::bad_alloc", "not enough memory", "_ALLOC_FAILED")
 
 
 class DgcnError(Exception):

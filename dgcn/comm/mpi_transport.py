@@ -7,8 +7,10 @@ rank the same bits, and in Open MPI take no GPU memory unless they block.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from mpi4py import MPI
 from torch import Tensor
@@ -16,6 +18,9 @@ from torch import Tensor
 from dgcn.comm.base import Communicator, Reduction, Traffic, Work, bytes_of
 from dgcn.comm.local import LocalCommunicator
 from dgcn.comm.mpi_progress import Progress, Stages
+
+Memory = Any
+"""A vector of bytes: a tensor on a GPU, and on the host a NumPy array, whose small operations are much quicker."""
 
 _PIECE_BYTES = 2**30
 _TAGS = 2**15
@@ -74,32 +79,33 @@ class MpiCommunicator(Communicator):
         first_tag, second_tag = self._next_tag(), self._next_tag()
 
         def stages() -> Stages:
-            terms = mine.new_empty(self.size, len(mine))
+            terms = _matrix_like(mine, self.size)
             terms[self.rank] = mine
-            yield self._exchange(terms.unbind(), shards, first_tag)
+            yield self._exchange(list(terms), shards, first_tag)
             if len(mine):
-                with torch.inference_mode():  # this may run in another thread than the one that made the tensors
-                    total, *others = terms.view(tensor.dtype)
-                    for other in others:
-                        _COMBINE[reduction](total, other, out=total)
-                    mine.copy_(terms[0])
+                total, *others = torch.as_tensor(terms, device=self.device).view(tensor.dtype)
+                for other in others:
+                    _COMBINE[reduction](total, other, out=total)
+                mine[:] = terms[0]
             yield self._exchange(shards, [mine] * self.size, second_tag)
 
         return self._start(stages())
 
     def _all_to_all(self, output: Tensor, source: Tensor, output_rows: list[int], source_rows: list[int]) -> Work:
-        incoming, outgoing = output.data.split(output_rows), source.split(source_rows)
-        tag = self._next_tag()
+        width, tag = source.shape[1], self._next_tag()
+        incoming = _cut(_memory(output), [rows * width for rows in output_rows])
+        outgoing = _cut(_memory(source), [rows * width for rows in source_rows])
 
         def stages() -> Stages:
-            incoming[self.rank].copy_(outgoing[self.rank])
+            incoming[self.rank][:] = outgoing[self.rank]
             yield self._exchange(incoming, outgoing, tag)
 
         return self._start(stages())
 
     def _broadcast(self, tensor: Tensor, root: int) -> Work:
         """The root deals out one shard to each rank, which passes it on to the others."""
-        shards, nothing = self._shards(tensor, 1), [tensor[:0]] * self.size
+        shards = self._shards(_memory(tensor), 1)
+        nothing = [shards[0][:0]] * self.size
         from_root, to_others = list(nothing), [shards[self.rank]] * self.size
         from_root[root], to_others[root] = shards[self.rank], nothing[root]
         first_tag, second_tag = self._next_tag(), self._next_tag()
@@ -108,18 +114,19 @@ class MpiCommunicator(Communicator):
             if self.rank == root:
                 yield self._exchange(nothing, shards, first_tag) + self._exchange(nothing, to_others, second_tag)
             else:
-                yield self._exchange(from_root, nothing, first_tag)
-                yield self._exchange(shards, to_others, second_tag)
+                own = self._exchange(from_root, nothing, first_tag)
+                the_rest = self._exchange(shards, nothing, second_tag)
+                yield own
+                yield the_rest + self._exchange(nothing, to_others, second_tag)
 
         return self._start(stages())
 
-    def _shards(self, data: Tensor, width: int) -> Sequence[Tensor]:
+    def _shards(self, data: Memory, width: int) -> list[Memory]:
         """Bytes cut evenly among the ranks, between elements of this `width`."""
-        return data.split(
-            [(len(data) // width + self.size - 1 - peer) // self.size * width for peer in range(self.size)]
-        )
+        count = len(data) // width
+        return _cut(data, [(count + self.size - 1 - peer) // self.size * width for peer in range(self.size)])
 
-    def _exchange(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor], tag: int) -> list[Any]:
+    def _exchange(self, incoming: Sequence[Memory], outgoing: Sequence[Memory], tag: int) -> list[Any]:
         """Post one message from and to each other rank; an empty one costs nothing."""
         _finish_kernels(self.device)
         peers = [(self.rank + step) % self.size for step in range(1, self.size)]
@@ -134,9 +141,17 @@ class MpiCommunicator(Communicator):
         return self._progress.start(stages, self.traffic.phase)
 
 
-def _memory(tensor: Tensor) -> Tensor:
-    """Its bytes, out of autograd's sight, as they are for the other transports."""
-    return bytes_of(tensor).data
+def _memory(tensor: Tensor) -> Memory:
+    """Out of autograd's sight, as for the other transports."""
+    return bytes_of(tensor).data if tensor.is_cuda else bytes_of(tensor).numpy()
+
+
+def _matrix_like(row: Memory, count: int) -> Memory:
+    return np.empty((count, len(row)), np.uint8) if isinstance(row, np.ndarray) else row.new_empty(count, len(row))
+
+
+def _cut(data: Memory, sizes: Sequence[int]) -> list[Memory]:
+    return [data[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 def _finish_kernels(device: torch.device) -> None:
@@ -145,8 +160,9 @@ def _finish_kernels(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def _pieces(data: Tensor) -> list[Any]:
-    """Bare addresses, which serve for host and GPU memory alike. The caller keeps the tensor alive."""
-    address, size = data.data_ptr(), data.nbytes
-    starts = range(0, size, _PIECE_BYTES)
-    return [[MPI.buffer.fromaddress(address + start, min(_PIECE_BYTES, size - start)), MPI.BYTE] for start in starts]
+def _pieces(data: Memory) -> list[Any]:
+    """A GPU's are bare addresses, so the caller keeps the tensor alive."""
+    pieces = [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
+    if isinstance(data, np.ndarray):
+        return pieces
+    return [MPI.buffer.fromaddress(piece.data_ptr(), len(piece)) for piece in pieces]

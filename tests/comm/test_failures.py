@@ -15,6 +15,7 @@ def exhaust_memory():
     ("fault", "kind", "phrase"),
     [
         (exhaust_memory, "cause", "rank 1: out of memory"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), "cause", "rank 1: out of memory"),
         (RuntimeError("Connection closed by peer"), "symptom", "communication failed"),
     ],
 )

@@ -5,13 +5,13 @@ The same bodies run on CPUs over gloo. What start-up decides about GPUs is teste
 
 import os
 import sys
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from unittest import mock
 
 import pytest
 import torch
 
-from dgcn.comm import gather_json
+from dgcn.comm import bytes_of, gather_json
 from dgcn.comm.staging import StagedCommunicator
 from dgcn.errors import CommunicationError, UsageError
 from dgcn.launch import LaunchOptions, connect
@@ -189,12 +189,13 @@ def test_mpi_is_given_gpu_memory_only_if_every_rank_can(ranks, gpus, aware, expe
 
 
 def collectives_over_mpi(pool, port, device):
-    with mpi_job_of(pool, port, device) as world:
+    as_for_a_gpu = mock.patch("dgcn.comm.mpi_transport._memory", lambda tensor: bytes_of(tensor).data)
+    with mpi_job_of(pool, port, device) as world, as_for_a_gpu if device == "cpu" else nullcontext():
         return every_collective(world), gather_json(world, world.device.type)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_collectives_over_mpi(ranks, device):
-    """Staged or not, as the installed library says."""
+    """A GPU's are staged or not, as the library says. The CPU's take the path of a CUDA-aware one."""
     results = ranks.over("mpi").run(4, collectives_over_mpi, free_port(), device)
     assert results[3] == ((600_000, [[2, 3], [1, 3]]), [device] * 4)
