@@ -129,6 +129,7 @@ def failing_start(pool, port, gpus, more):
 
     def fail():
         interfaces.append(os.environ["NCCL_SOCKET_IFNAME"])
+        pool.barrier()  # or the first failure might end a slow rank's start before it came here
         raise nccl_error("Cuda failure 101 'invalid device ordinal'")
 
     with (
