@@ -36,7 +36,7 @@ _FOREIGN = {
     ".xlsx": "a spreadsheet",
     ".xls": "a spreadsheet",
     ".ods": "a spreadsheet",
-    ".graphml": "XML",
+    ".gexf": "GEXF",
     ".gml": "GML",
 }
 
@@ -56,7 +56,7 @@ def reading(name: object) -> Iterator[None]:
 
 
 def kind_of(path: Path) -> str:
-    """npy, npz, torch, mat, parquet, mtx, metis, json or text: by content where that tells, and otherwise by name."""
+    """npy, npz, torch, mat, parquet, graphml, mtx, metis, json or text: by content, or failing that by name."""
     suffixes = [suffix for suffix in map(str.lower, path.suffixes) if suffix not in (".gz", ".bz2", ".xz", ".zst")]
     suffix = suffixes[-1] if suffixes else ""
     if suffix in _FOREIGN:
@@ -83,9 +83,11 @@ def kind_of(path: Path) -> str:
         raise DataError(f"{path} is a pickle, which could run code; save it as .npy, .npz, CSV or Parquet")
     if suffix in (".npy", ".npz", ".pt", ".pth", ".parquet") and not start.startswith(b"version "):
         raise DataError(f"{path} is truncated or damaged: it does not start as a {suffix} file does")
-    opening = _first_bytes(path).lstrip().lower()
+    opening = first_bytes(path).lstrip().lower()
     if opening.startswith(b"version https://git-lfs"):
         raise DataError(f"{path} is a Git LFS pointer, not the data; run git lfs pull")
+    if suffix == ".graphml" or (opening.startswith(b"<") and b"<graphml" in opening):
+        return "graphml"
     if opening.startswith((b"<!doctype html", b"<html", b"<?xml")):
         raise DataError(f"{path} is a web page or XML, not a table")
     if opening.startswith((b"%%matrixmarket", b"%matrixmarket")) or suffix == ".mtx":
@@ -103,7 +105,7 @@ def _decompressed(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
         yield (raw if opener is None else stack.enter_context(opener(raw))), raw
 
 
-def _first_bytes(path: Path) -> bytes:
+def first_bytes(path: Path) -> bytes:
     """Enough to recognise ASCII in any encoding."""
     with reading(path), _decompressed(path) as (file, _):
         return file.read(1 << 12).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -35,6 +36,8 @@ class Context:
     stamps: Stamps = field(default_factory=Stamps)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    documents: dict[Path, Any] = field(default_factory=dict)
+    """GraphML and node-link files, which are parsed once for their edges and their vertices."""
     used: set[str] = field(default_factory=set)
     """The flags that found something to act on, of those that `idle_flags` watches."""
 

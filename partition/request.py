@@ -111,7 +111,9 @@ class GraphRequest(Settings):
     )
     memory: str = flag("2G", "for edges and features while storing", SIZE, Tag.SAME_GRAPH)
 
-    directed: bool | None = flag(None, "keep the edges' direction (only for a PyG Data)", ON_OFF, group="reading edges")
+    directed: bool | None = flag(
+        None, "keep the edges' direction (only for a PyG Data, or if the file says so)", ON_OFF, group="reading edges"
+    )
     reverse: bool = flag(False, "send messages from target to source")
     duplicates: str | None = flag(None, "what a repeated edge weighs (merge)", _MERGE)
     ignore_weights: bool = flag(False, "treat every edge as weight 1")
@@ -181,8 +183,9 @@ class GraphRequest(Settings):
     )
     edge_layout: str | Sequence[str] | None = flag(
         None,
-        "a row for each edge, two rows of ends, or an adjacency matrix (list, unless it may be another)",
-        _word_per_file("list", "rows", "matrix"),
+        "a row for each edge, two rows of ends, an adjacency matrix, adjacency lists, NetworkX's edge list with dicts,"
+        " node-link JSON or GraphML (list, unless it is or may be another)",
+        _word_per_file("list", "rows", "matrix", "adjlist", "networkx", "node-link", "graphml"),
         needs="a table or an array of edges",
     )
 
@@ -225,6 +228,18 @@ class GraphRequest(Settings):
             accepts=lambda text: re.fullmatch(f"({'|'.join(TABLES)})=.+", text) is not None,
         ).many(action="extend"),
         group="reading other layouts",
+    )
+    feature_layout: str | Sequence[str] | None = flag(
+        None,
+        "a row for each vertex, a row for each vertex and feature, or word2vec's text (table, unless it is another)",
+        _word_per_file("table", "long", "word2vec"),
+        needs="features in a table or a text file",
+    )
+    label_layout: str | Sequence[str] | None = flag(
+        None,
+        "lists has a vertex and any number of labels on each line (table)",
+        _word_per_file("table", "lists"),
+        needs="--labels in a table or a text file",
     )
     features_from_edges: bool = flag(False, "give each vertex the mean of its edges' features", excludes="features")
     legacy: bool = flag(False, argparse.SUPPRESS)

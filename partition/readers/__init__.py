@@ -19,14 +19,17 @@ from dgcn.partition.readers.edge_lists import EdgeList, array_edge_list, joined_
 from dgcn.partition.readers.edge_tables import read_edge_table
 from dgcn.partition.readers.first_rows import settle_first_rows
 from dgcn.partition.readers.folders import read_folder
+from dgcn.partition.readers.layouts import open_edge_layout
 from dgcn.partition.readers.loose import open_arrays, open_loose_files
 from dgcn.partition.readers.matlab import MatlabReader, load_matlab
 from dgcn.partition.readers.matrices import read_matrix_market, read_metis
 from dgcn.partition.readers.stored import read_store
 from dgcn.partition.readers.tensors import load_tensors
 from dgcn.partition.store import MANIFEST, is_store, open_store
-from dgcn.partition.tables import open_table
+from dgcn.partition.tables.flags import FileFlags
 
+_OWN_READERS = ("adjlist", "networkx", "node-link", "graphml")
+"""Layouts whose flag outranks a suffix such as .graph."""
 _EDGE_COLUMN_FLAGS = ("source_column", "target_column", "weight_column")
 
 
@@ -124,6 +127,8 @@ def _benchmark_edges(path: Path, context: Context) -> EdgeList:
 
 def _open_parts(name: str, parts: list[Path], context: Context) -> RawGraph | EdgeList:
     kind = kind_of(parts[0])
+    if kind in ("mtx", "metis") and FileFlags(context, "edges", name).peek("edge_layout") in _OWN_READERS:
+        kind = "text"
     if len(parts) == 1 and kind in ("mtx", "metis"):
         return (read_matrix_market if kind == "mtx" else read_metis)(parts[0], context)
     if len(parts) == 1 and kind == "mat":
@@ -138,7 +143,8 @@ def _open_parts(name: str, parts: list[Path], context: Context) -> RawGraph | Ed
         if len(arrays) < len(parts):
             raise DataError(f"the parts of {name} must each be one array of edges, as {parts[0]} is")
         return array_edge_list(arrays, name, context)
-    table = open_table(name, parts, "edges", context)
+    if isinstance(table := open_edge_layout(name, parts, context), EdgeList):
+        return table
     if context.schema is not None:
         trained = dict(zip(_EDGE_COLUMN_FLAGS, context.schema["edge_columns"], strict=True))
         if context.request.ignore_weights:

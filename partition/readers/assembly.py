@@ -30,7 +30,7 @@ def join_edge_list(edges: EdgeList, files: LooseFiles, context: Context, assumed
     keys = [file.keys for file in files.present() if file.keys is not None]
     unkeyed = next((file for file in files.present() if file.keys is None), None)
     every_id = itertools.chain(_scanned(edges, context), keys)
-    if features is not None and features.keys is not None and not request.num_vertices:
+    if features is not None and features.keys is not None and features.complete and not request.num_vertices:
         ids = VertexIds.among(every_id if request.unknown_vertices == "keep" else [features.keys])
         unknown = f"has no features in {features.name}; check --id-column, or say --unknown-vertices drop or keep"
         if unkeyed is not None:

@@ -25,6 +25,8 @@ class ListedEdges(NamedTuple):
     """The sources, then the targets."""
     weights: np.ndarray | None
     where: Callable[[int], str]
+    lone: Ids | None = None
+    """Vertices that are listed without an edge."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class EdgeList:
     doubts: tuple[Doubt, ...] = ()
 
     def ends(self) -> Iterator[Ids]:
-        return (chunk.ends for chunk in self.chunks())
+        return (ids for chunk in self.chunks() for ids in (chunk.ends, chunk.lone) if ids is not None)
 
 
 def array_edge_list(arrays: list[Array], name: str, context: Context) -> EdgeList:
@@ -127,6 +129,8 @@ def placed_edges(listed: EdgeList, ids: VertexIds, unknown: str, context: Contex
                     cause = ids.explain_missing(chunk.ends, row + count * bool(known[row]), unknown)
                     raise DataError(f"{chunk.where(row)}: {cause}")
                 entries, dropped = entries.select(good), dropped + count - int(good.sum())
+            if chunk.lone is not None and len(chunk.lone) and (ids.find(chunk.lone) < 0).any():
+                context.note(f"vertices without edges that only {listed.name} lists were dropped")
             yield entries
         if dropped:
             context.note(f"{dropped:,} edges to unknown vertices were dropped")

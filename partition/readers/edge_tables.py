@@ -31,7 +31,7 @@ def read_edge_table(table: Table, context: Context) -> RawGraph | EdgeList:
     layout = table.flags.get("edge_layout")
     if layout is None and chosen == [None] * 3 and not table.named(words.SOURCE | words.TARGET):
         _ask_about_layout(table, columns)
-    if layout in (None, "list"):
+    if layout not in ("rows", "matrix"):
         ends = _choose_columns(table, columns, *chosen)
         if table.doubts and table.doubts[0][0] == "0":
             _settle_numbered_row(table, ends, context)
@@ -79,7 +79,9 @@ def _choose_columns(
             ends[end] = named[0]
     free, unnamed = [column for column in columns if column not in (*ends, weight)], ends.count(None)
     if len(free) < unnamed:
-        raise DataError(f"{table.name} has too few columns for edges; does it need --delimiter?")
+        raise DataError(
+            f"{table.name} has too few columns for edges; does it need --delimiter, or --edge-layout adjlist?"
+        )
     source, target = (free.pop(0) if end is None else end for end in ends)
     if len({source, target, *weights}) < 2 + len(weights):
         raise DataError(f"{table.name}: --source-column, --target-column and --weight-column must differ")

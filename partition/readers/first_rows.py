@@ -26,7 +26,11 @@ def settle_first_rows(source: EdgeList | RawGraph, files: LooseFiles, context: C
 
     doubts = [*(source.doubts if isinstance(source, EdgeList) else ()), *(file.doubt for file in distinct)]
     _require_other_mentions([doubt for doubt in doubts if doubt and doubt.ids], every_id())
-    known = [file.rows for file in distinct if not file.doubt and (file.keys is None or file is files.features)]
+    known = [
+        file.rows
+        for file in distinct
+        if not file.doubt and (file.keys is None or (file is files.features and file.complete))
+    ]
     count = len(source.ids) if isinstance(source, RawGraph) else context.request.num_vertices or next(iter(known), 0)
     for file in (file for file in distinct if file.doubt):
         assert file.doubt is not None

@@ -16,6 +16,8 @@ from dgcn.partition.raw import Context, Labels
 from dgcn.partition.readers.arrays import Archive, Array, open_npy
 from dgcn.partition.readers.bundles import Bundle, bundle_splits, note_unread, one_array, role_keys
 from dgcn.partition.readers.edge_lists import read_text_ids
+from dgcn.partition.readers.layouts import open_vertex_layout
+from dgcn.partition.readers.long_features import is_long, long_features
 from dgcn.partition.readers.matlab import load_matlab
 from dgcn.partition.readers.matrices import load_matrix_market
 from dgcn.partition.readers.pieces import (
@@ -45,6 +47,8 @@ from dgcn.partition.tables.flags import FileFlags
 from dgcn.partition.tables.hive import inner_folders
 from dgcn.partition.tables.table import Cells, Table
 from dgcn.partition.tables.typed import json_array, load_json
+
+_OtherFeatures = Array | Bundle | SparseMatrix | VertexFile[Any]
 
 
 @dataclass(frozen=True)
@@ -137,7 +141,7 @@ def _split_columns(keyed: KeyedTable, context: Context, *, required: bool, alone
     return columns
 
 
-def _open(text: str | None, role: str, context: Context) -> KeyedTable | Array | Bundle | SparseMatrix | None:
+def _open(text: str | None, role: str, context: Context) -> KeyedTable | _OtherFeatures | None:
     if not text:
         return None
     parts = context.stamps.parts(text)
@@ -145,10 +149,15 @@ def _open(text: str | None, role: str, context: Context) -> KeyedTable | Array |
         return load_matrix_market(parts[0])
     if len(parts) == 1 and (arrays := open_arrays(parts[0], context)) is not None:
         return arrays
-    return KeyedTable.of(open_table(text, parts, role, context), role, context)
+    table = open_vertex_layout(text, parts, role, context)
+    return (
+        long_features(table, context) if role == "features" and is_long(table) else KeyedTable.of(table, role, context)
+    )
 
 
-def _array_features(source: Array | Bundle | SparseMatrix, name: str, context: Context) -> VertexFile[Any]:
+def _array_features(source: _OtherFeatures, name: str, context: Context) -> VertexFile[Any]:
+    if isinstance(source, VertexFile):
+        return source
     if isinstance(source, Archive) and ("format" in source or "attr_indptr" in source):
         source = SparseMatrix.from_archive(source, "" if "format" in source else "attr_")
     if isinstance(source, SparseMatrix):

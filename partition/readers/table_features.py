@@ -107,6 +107,7 @@ def _absent_vertices(table: Table, ids: VertexIds, positions: np.ndarray, contex
     rows = np.bincount(positions[positions >= 0], minlength=len(ids))
     if rows.max() > 1:
         hint = "" if table.has_header else "; check --id-column, and --header features"
+        hint += "; for a row for each vertex and feature, say --feature-layout long" * (len(table.names) < 4)
         raise DataError(f"{table.name} has {rows.max()} rows for vertex {ids.spell(int(rows.argmax()))}{hint}")
     if len(absent := np.flatnonzero(rows == 0)):
         context.note(f"{len(absent):,} vertices have no row in {table.name}")

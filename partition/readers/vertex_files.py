@@ -29,6 +29,8 @@ class VertexFile(Generic[Part]):
     place: Callable[[VertexIds, np.ndarray], Part]
     """Takes the vertices and each row's position among them, which is −1 for a row to drop."""
     doubt: Doubt | None = None
+    complete: bool = True
+    """As features, it lists every vertex."""
 
 
 @dataclass(frozen=True, eq=False)

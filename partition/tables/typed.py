@@ -79,8 +79,9 @@ class ParquetTable(_TypedTable):
 class JsonTable(_TypedTable):
     """Records, in any number of parts; a list of values; or an object from id to value, or from name to column."""
 
-    def __init__(self, parts: list[Path], flags: FileFlags) -> None:
-        contents = [load_json(part, flags.text_blocks) for part in parts]
+    def __init__(self, parts: list[Path], flags: FileFlags, contents: list[Any] | None = None) -> None:
+        """`contents` are the parts', if they are parsed already."""
+        contents = contents or [load_json(part, flags.text_blocks) for part in parts]
         if len(parts) > 1:  # A part of one line is one record.
             contents = [content if isinstance(content, list) else [content] for content in contents]
         content = contents[0] if len(parts) == 1 else [record for records in contents for record in records]

@@ -194,6 +194,7 @@ ELSEWHERE = {
     "list_reducers check_replicas_every time_reduction_every",
     "only for faulty files": "text_ids unknown_vertices missing_label",
     "only for files of other layouts": "comment skip_lines encoding edge_layout array features_from_edges",
+    "only for text that is no plain table": "feature_layout label_layout",
     "only for runs of format 1": "legacy",
     "only in longer or compressed runs": "patience dense_warmup pack_kib",
 }
