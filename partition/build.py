@@ -93,7 +93,7 @@ def _write_arrays(context: Context, writer: StoreWriter, parts: int | None) -> d
     _write_edges(edges, origins, positions, writer, context)
     _write_ids(ids, origins, writer, context.workspace)
     for name, values in (("labels", targets.values), ("splits", splits), ("communities", communities)):
-        steps = spans(len(ids), context.workspace.block_rows(values[0].size))
+        steps = spans(len(ids), context.workspace.block_rows(values.size // len(ids)))
         writer.write(name, values.dtype.str, (values[origins[start:stop]] for start, stop in steps), values.shape[1:])
     writer.write("origins", "<i8", [origins])
 

@@ -132,7 +132,7 @@ def text_blocks(
     """
     rest = b""
     with reading(path):
-        for piece in _utf8_pieces(path, size, encoding, infer or encoding_of):
+        for piece in utf8_pieces(path, size, encoding, infer or encoding_of):
             text = rest + piece
             end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
             if quotes and len(rest) < _LONGEST_QUOTATION and text.count(b'"', 0, end) % 2:
@@ -154,7 +154,7 @@ def _last_unquoted_end(text: bytes, end: int) -> int:
     return end
 
 
-def _utf8_pieces(path: Path, size: int, encoding: str | None, infer: Callable[[Path], str]) -> Iterator[bytes]:
+def utf8_pieces(path: Path, size: int, encoding: str | None, infer: Callable[[Path], str]) -> Iterator[bytes]:
     with _decompressed(path) as (file, _):
         piece = file.read(size)
         while piece and not encoding and piece.isascii() and b"\0" not in piece:

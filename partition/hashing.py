@@ -8,11 +8,14 @@ import json
 import numpy as np
 
 from dgcn.partition import native
+from dgcn.partition.label_bits import LabelBits
+from dgcn.partition.spill import spans
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 """2^64 divided by the golden ratio."""
 _ONE = np.float32(1).view(np.uint32)
 _WORD = 1 << 64
+_BLOCK_CELLS = 1 << 18
 
 
 def mix(values: np.ndarray) -> np.ndarray:
@@ -92,9 +95,16 @@ def hash_rows(vertices: np.ndarray, values: np.ndarray) -> int:
 
 
 def fingerprint(
-    edges: EntryHash, loops: EntryHash, features: int, num_features: int, labels: np.ndarray, splits: np.ndarray
+    edges: EntryHash,
+    loops: EntryHash,
+    features: int,
+    num_features: int,
+    labels: np.ndarray | LabelBits,
+    splits: np.ndarray,
 ) -> str:
     """Joins the hashes of a graph's parts, all taken in the natural order."""
     vertices = np.arange(len(labels))
-    parts = [edges.forward, loops.forward, features % _WORD, hash_rows(vertices, labels), hash_rows(vertices, splits)]
+    steps = spans(len(labels), max(_BLOCK_CELLS * len(labels) // max(labels.size, 1), 1))
+    label_hash = sum(hash_rows(vertices[start:stop], labels[start:stop]) for start, stop in steps) % _WORD
+    parts = [edges.forward, loops.forward, features % _WORD, label_hash, hash_rows(vertices, splits)]
     return hashlib.sha256(json.dumps([parts, num_features, labels.shape, splits.shape]).encode()).hexdigest()[:32]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from dgcn.errors import DataError
 from dgcn.partition.arrays import labelled
 from dgcn.partition.ids import VertexIds
+from dgcn.partition.label_bits import LabelBits
 from dgcn.partition.missing_labels import missing_numbers
 from dgcn.partition.raw import MAX_WIDTH, Context, Labels
 from dgcn.partition.source import TEST, TRAIN, VALIDATION, Task
@@ -21,39 +23,47 @@ ROLE_NAMES = {TRAIN: "train", VALIDATION: "validation", TEST: "test"}
 
 @dataclass(frozen=True)
 class Targets:
-    values: np.ndarray
+    values: np.ndarray | LabelBits
     """As `VertexRows.labels`."""
     task: Task
     names: list[str]
+
+    @property
+    def known(self) -> np.ndarray:
+        """The mask of labelled vertices."""
+        return self.values.known if isinstance(self.values, LabelBits) else labelled(self.values)
 
 
 def settle_labels(labels: Labels | None, ids: VertexIds, context: Context) -> Targets:
     if labels is None or not labels.values.size:
         return Targets(np.full(len(ids), -1, np.int64), "unlabelled", [])
+    task: Any = context.schema["task"] if context.schema else context.request.task or labels.task
     values = labels.values
+    if isinstance(values, LabelBits) and task != "regression" and (values.width > 1 or task == "multilabel"):
+        targets = _from_binary(labels, values, values.blocks(), task, ids, context)
+    else:
+        targets = _from_numbers(labels, values[:], task, ids, context)
+    if context.schema is not None:
+        return _following(targets, context.schema["class_names"], labels)
+    if targets.task != "unlabelled" and (missing := int(np.count_nonzero(~targets.known))):
+        context.note(f"{missing:,} vertices have no label")
+    return targets
+
+
+def _from_numbers(labels: Labels, values: np.ndarray, task: Task | None, ids: VertexIds, context: Context) -> Targets:
     if values.dtype.kind == "f" and np.isinf(values).any():
         raise DataError(f"{labels.name}: vertex {ids.spell(np.argwhere(np.isinf(values))[0, 0])} has an infinite label")
     if values.dtype.kind == "f" and np.isnan(values).all():
         context.note(f"{labels.name} holds no labels")
         return settle_labels(None, ids, context)
-    task: Any = context.schema["task"] if context.schema else context.request.task or labels.task
-    if values.ndim == 2 and values.shape[1] > 1:
-        targets = _from_columns(labels, task, ids, context)
-    elif task in ("regression", "multilabel"):
-        if labels.names is not None and values.ndim == 1:
-            raise DataError(f"{labels.name} holds one name per vertex, such as {labels.names[0]!r}: not --task {task}")
-        targets = _from_columns(labels, task, ids, context)
-    else:
-        targets = _classes(labels, task is not None, ids, context)
-    if context.schema is not None:
-        return _following(targets, context.schema["class_names"], labels)
-    if missing := int(np.count_nonzero(~labelled(targets.values))):
-        context.note(f"{missing:,} vertices have no label")
-    return targets
+    if values.size == len(ids) and task not in ("regression", "multilabel"):
+        return _classes(labels, values.reshape(-1), task is not None, ids, context)
+    if labels.names is not None and values.ndim == 1:
+        raise DataError(f"{labels.name} holds one name per vertex, such as {labels.names[0]!r}: not --task {task}")
+    return _from_columns(labels, values.reshape(len(ids), -1), task, ids, context)
 
 
-def _classes(labels: Labels, declared: bool, ids: VertexIds, context: Context) -> Targets:
-    values = labels.values.reshape(-1)
+def _classes(labels: Labels, values: np.ndarray, declared: bool, ids: VertexIds, context: Context) -> Targets:
     if labels.names is not None and labels.values.ndim == 1:
         if not declared:
             _refuse_lookalikes(labels.name, labels.names)
@@ -116,15 +126,15 @@ def _refuse_quantities(name: str, distinct: np.ndarray, values: np.ndarray, ids:
     raise DataError(f"{name}: {cause}; say --task regression for quantities, or --task multiclass for classes")
 
 
-def _from_columns(labels: Labels, task: Task | None, ids: VertexIds, context: Context) -> Targets:
+def _from_columns(labels: Labels, given: np.ndarray, task: Task | None, ids: VertexIds, context: Context) -> Targets:
     with np.errstate(over="ignore"):
-        values = labels.values.reshape(len(ids), -1).astype(np.float32)
+        values = given.astype(np.float32)
     names = labels.names or [str(column) for column in range(values.shape[1])]
-    missing = missing_numbers(labels.values, context, quantities=task == "regression").reshape(values.shape)
+    missing = missing_numbers(given, context, quantities=task == "regression")
     if task != "regression" and not (values == 0).any():  # Then −1 and 1 are no and yes.
         negative = (values == -1) & ~(missing & (context.request.missing_label is not None))
         values[negative], missing[negative] = 0, False
-    _note_marks(labels.name, labels.values.reshape(values.shape)[missing], context)
+    _note_marks(labels.name, given[missing], context)
     values[missing] = np.nan
     if task == "regression":
         if np.isinf(values).any():
@@ -136,13 +146,30 @@ def _from_columns(labels: Labels, task: Task | None, ids: VertexIds, context: Co
             f"{labels.name}: vertex {ids.spell(row)} has {values[row, column]:g} in label column {names[column]!r},"
             " which is not 0 or 1; choose one column with --label-column, or say --task regression"
         )
-    active = np.nansum(values, axis=1)
+    return _from_binary(labels, values, [values], task, ids, context)
+
+
+def _from_binary(
+    labels: Labels,
+    values: np.ndarray | LabelBits,
+    blocks: Iterable[np.ndarray],
+    task: Task | None,
+    ids: VertexIds,
+    context: Context,
+) -> Targets:
+    """Columns of 0 and 1, which `blocks` yields, are several labels or one-hot classes."""
+    targets = Targets(values, "multilabel", labels.names or [str(column) for column in range(values.shape[1])])
+    if task == "multilabel":
+        return targets
+    counted = [(np.count_nonzero(block == 1, axis=1), np.argmax(block == 1, axis=1)) for block in blocks]
+    active, first = map(np.concatenate, zip(*counted, strict=True))
     if task == "multiclass" and active.max() > 1:
-        raise DataError(f"{labels.name}: vertex {ids.spell(active.argmax())} has several labels; use --task multilabel")
-    if task == "multiclass" or (task is None and np.all(active[labelled(values)] == 1)):
+        vertex = ids.spell(int(active.argmax()))
+        raise DataError(f"{labels.name}: vertex {vertex} has several labels; use --task multilabel")
+    if task == "multiclass" or np.all(active[targets.known] == 1):
         context.note("the label columns were read as one-hot classes; --task multilabel keeps them apart")
-        return Targets(np.where(active == 1, np.argmax(values == 1, axis=1), -1), "multiclass", names)
-    return Targets(values, "multilabel", names)
+        return Targets(np.where(active == 1, first, -1), "multiclass", targets.names)
+    return targets
 
 
 def _following(targets: Targets, names: list[str], labels: Labels) -> Targets:
@@ -150,19 +177,22 @@ def _following(targets: Targets, names: list[str], labels: Labels) -> Targets:
     file = labels.name
     if targets.task == "unlabelled":
         return targets
-    if labels.listed and (absent := [name for name in names if name not in targets.names]):
-        zeros = np.repeat(targets.values[:, :1] * 0, len(absent), axis=1)
-        targets = Targets(np.hstack([targets.values, zeros]), targets.task, [*targets.names, *absent])
+    values = targets.values
     if targets.task == "multiclass":
-        numbers = {name: number for number, name in enumerate(names)}
-        for used in np.unique(targets.values[targets.values >= 0]):
+        numbers, classes = {name: number for number, name in enumerate(names)}, values[:]
+        for used in np.unique(classes[classes >= 0]):
             if targets.names[used] not in numbers:
                 raise DataError(f"{file} has the class {targets.names[used]!r}, which the run was not trained on")
         table = np.array([*(numbers.get(name, -1) for name in targets.names), -1], np.int64)
-        return Targets(table[targets.values], targets.task, names)
-    if set(targets.names) == set(names):
-        return Targets(targets.values.take([targets.names.index(name) for name in names], axis=1), targets.task, names)
+        return Targets(table[classes], targets.task, names)
+    places = {name: place for place, name in enumerate(targets.names)}
+    if isinstance(values, LabelBits) and (
+        places.keys() <= set(names) if labels.listed else places.keys() == set(names)
+    ):
+        return Targets(values.with_columns([places.get(name, -1) for name in names]), targets.task, names)
+    if places.keys() == set(names):
+        return Targets(values[:].take([places[name] for name in names], axis=1), targets.task, names)
     numbered = [str(column) for column in range(len(names))]
-    if len(targets.names) != len(names) or numbered not in (names, targets.names):
+    if labels.listed or len(targets.names) != len(names) or numbered not in (names, targets.names):
         raise DataError(f"{file} has the label columns {targets.names[:8]}, but the run was trained on {names[:8]}")
     return Targets(targets.values, targets.task, names)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from dgcn.partition.arrays import labelled
 from dgcn.partition.ids import VertexIds
 from dgcn.partition.labels import ROLE_NAMES, Targets
 from dgcn.partition.raw import Context, FeatureBlocks, Features
@@ -24,7 +23,7 @@ def warn_of_targets(targets: Targets, splits: np.ndarray, drawn: dict[str, Any],
     if targets.task == "unlabelled" or context.schema is not None or drawn["random_labels"]:
         return
     if targets.task == "multiclass":
-        sizes = np.bincount(targets.values[targets.values >= 0])
+        sizes = np.bincount(targets.values[targets.known])
         if (classes := np.count_nonzero(sizes)) >= _LEAST_VERTICES and 2 * classes > sizes.sum():
             context.warn(
                 f"{sizes.sum():,} labelled vertices have {classes:,} classes; if these are names or quantities, choose"
@@ -53,7 +52,8 @@ def watched_for_leaks(features: Features, ids: VertexIds, targets: Targets, cont
     """The same features. Once they have been read, a sample shows whether one is the row number or the label."""
     if features.random_seed is not None or context.schema is not None:
         return features
-    sample = _sample(targets, max(min(_SAMPLE_ROWS, _SAMPLE_CELLS // features.width), 2 * _LEAST_VERTICES))
+    width = max((features.width, *targets.values.shape[1:]))
+    sample = _sample(targets, max(min(_SAMPLE_ROWS, _SAMPLE_CELLS // width), 2 * _LEAST_VERTICES))
     if len(sample) < _LEAST_VERTICES:
         return features
     slots = np.full(len(ids), -1, np.int16)
@@ -82,7 +82,7 @@ def watched_for_leaks(features: Features, ids: VertexIds, targets: Targets, cont
 
 def _sample(targets: Targets, size: int) -> np.ndarray:
     """Labelled vertices if there are any, with as many of a rare class as of a common one."""
-    known = labelled(targets.values)
+    known = targets.known
     groups: Iterator[np.ndarray] = iter([np.flatnonzero(known if known.any() else ~known)])
     if targets.task == "multiclass":
         sizes = np.bincount(targets.values[known])

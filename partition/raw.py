@@ -11,6 +11,7 @@ import numpy as np
 
 from dgcn.partition.entries import Entries
 from dgcn.partition.ids import VertexIds
+from dgcn.partition.label_bits import LabelBits
 from dgcn.partition.progress import Progress
 from dgcn.partition.request import GraphRequest
 from dgcn.partition.source import Task
@@ -93,7 +94,7 @@ UnfittedFeatures = Callable[[np.ndarray], Features]
 @dataclass(frozen=True)
 class Labels:
     name: str
-    values: np.ndarray
+    values: np.ndarray | LabelBits
     """Numbers, [vertices] or [vertices, targets], with NaN where missing."""
     names: list[str] | None = None
     """The classes that a vector of values indexes, or the columns of a matrix."""

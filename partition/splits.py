@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from dgcn.errors import UsageError
-from dgcn.partition.arrays import labelled
 from dgcn.partition.hashing import keyed_words, random_words, unit_interval
 from dgcn.partition.id_keys import id_keys
 from dgcn.partition.ids import VertexIds
@@ -15,7 +14,7 @@ from dgcn.partition.source import TEST, TRAIN, VALIDATION
 
 
 def given_splits(splits: np.ndarray, targets: Targets, context: Context) -> np.ndarray:
-    known = labelled(targets.values)
+    known = targets.known
     if targets.task != "unlabelled" and (dropped := int(np.count_nonzero(splits.any(axis=1) & ~known))):
         context.note(f"{dropped:,} vertices without a label were dropped from the splits")
     splits = np.ascontiguousarray(splits * known[:, None], np.uint8)
@@ -30,7 +29,7 @@ def drawn_split(ids: VertexIds, targets: Targets, context: Context) -> np.ndarra
 
     That rules out stratifying: a class's exact shares would depend on who else is in it.
     """
-    request, vertices = context.request, np.flatnonzero(labelled(targets.values))
+    request, vertices = context.request, np.flatnonzero(targets.known)
     roles = np.zeros((len(ids), 1), np.uint8)
     if not len(vertices):
         return roles

@@ -237,7 +237,7 @@ class BundleReader:
             names = self.bundle["class_names"].read().astype(str).reshape(-1).tolist()
         except DataError:
             return labels  # Some releases pickle the names, and the graph is usable without them.
-        codes = np.where(missing_numbers(labels.values, self.context), -1, labels.values)
+        codes = np.where(missing_numbers(labels.values[:], self.context), -1, labels.values[:])
         if self.context.request.missing_label is not None:
             codes[np.isin(codes, np.flatnonzero(missing_words(names, self.context)))] = -1
         if not 0 <= codes.max() < len(names) == len(set(names)):

@@ -13,9 +13,11 @@ from dgcn.errors import DataError
 from dgcn.partition.entries import Entries
 from dgcn.partition.files import text_blocks
 from dgcn.partition.ids import VertexIds
-from dgcn.partition.raw import Context, Edges, Features, RawGraph
+from dgcn.partition.label_bits import LabelBits
+from dgcn.partition.raw import Context, Edges, Features, Labels, RawGraph
 from dgcn.partition.readers.arrays import Archive, Array, open_npy
 from dgcn.partition.readers.bundles import bundle_splits, note_unread, read_bundle
+from dgcn.partition.readers.class_maps import read_class_map
 from dgcn.partition.readers.edge_features import features_from_edges
 from dgcn.partition.readers.pieces import (
     array_features,
@@ -34,6 +36,7 @@ from dgcn.partition.source import TEST, TRAIN, VALIDATION
 from dgcn.partition.tables.cells import read_numbers
 from dgcn.partition.tables.delimited import TextTable
 from dgcn.partition.tables.dialect import Dialect
+from dgcn.partition.tables.flags import FileFlags
 from dgcn.partition.tables.typed import load_json
 from dgcn.partition.tables.words import role_of
 
@@ -87,11 +90,14 @@ def _read_saint(raw: Path, context: Context) -> RawGraph:
     matrix = SparseMatrix.from_archive(_archive(raw, "adj_full.npz", context))
     ids = adjacency_ids(matrix)
     class_file, role_file = (context.stamps.path(raw / name) for name in ("class_map.json", "role.json"))
-    classes, roles = load_json(class_file), load_json(role_file)
-    try:
-        values = np.array([classes[str(vertex)] for vertex in range(len(ids))], np.float32)
-    except (KeyError, TypeError, ValueError) as error:
-        raise DataError(f"{class_file} must map every vertex to a class or to a list of 0 and 1 ({error})") from None
+    values, roles = (
+        read_class_map(class_file, len(ids), FileFlags(context, "labels", str(class_file))),
+        load_json(role_file),
+    )
+    if isinstance(values, LabelBits):
+        labels = Labels(str(class_file), values, task="multilabel")
+    else:
+        labels = array_labels(Array(str(class_file), values), len(ids), context, standard=True)
     try:
         sets = {role: np.array(roles[key], np.int64) for role, key in ((TRAIN, "tr"), (VALIDATION, "va"), (TEST, "te"))}
     except (KeyError, TypeError, ValueError, OverflowError) as error:
@@ -100,7 +106,7 @@ def _read_saint(raw: Path, context: Context) -> RawGraph:
         ids,
         matrix_edges(matrix, context, pattern=True),
         array_features(open_npy(context.stamps.path(raw / "feats.npy"), context.workspace), len(ids), context),
-        array_labels(Array(str(class_file), values), len(ids), context, standard=True),
+        labels,
         None if context.request.split_fractions else splits_from_sets(sets, ids, str(role_file)),
     )
 

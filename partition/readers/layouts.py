@@ -8,6 +8,7 @@ from pathlib import Path
 from dgcn.errors import DataError
 from dgcn.partition.files import estimate_lines, first_bytes, kind_of
 from dgcn.partition.raw import Context
+from dgcn.partition.readers.class_maps import ClassMapTable, is_class_map
 from dgcn.partition.readers.documents import open_document
 from dgcn.partition.readers.edge_lists import EdgeList
 from dgcn.partition.readers.networkx_edges import NetworkxTable, has_attribute_dicts
@@ -61,6 +62,8 @@ def open_vertex_layout(name: str, parts: list[Path], role: str, context: Context
         kind = kind_of(parts[0])
         if kind in ("graphml", "json") and (document := open_document(parts[0], kind, flags)):
             return document.vertex_table(flags)
+        if kind == "json" and role == "labels" and is_class_map(parts[0]):
+            return ClassMapTable(parts[0], flags)
         if kind == "text" and role == "features" and _is_word2vec(parts[0], flags):
             return Word2vecTable(parts[0], flags)
     table = open_table(name, parts, role, context)

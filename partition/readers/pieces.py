@@ -9,6 +9,7 @@ import numpy as np
 from dgcn.errors import DataError
 from dgcn.partition.entries import Entries
 from dgcn.partition.ids import VertexIds
+from dgcn.partition.label_bits import LabelBits
 from dgcn.partition.labels import ROLE_NAMES
 from dgcn.partition.missing_labels import missing_numbers, missing_words
 from dgcn.partition.raw import Context, FeatureBlocks, Features, Labels
@@ -91,6 +92,10 @@ def numbered_blocks(blocks: Iterable[np.ndarray]) -> FeatureBlocks:
 
 def array_labels(array: Array, count: int, context: Context, standard: bool = False) -> Labels:
     """In a `standard` layout whole numbers are classes, however many; in a loose file that is a guess."""
+    if array.dtype.kind in "biuf" and len(array.shape) == 2 and array.shape[0] == count and array.shape[1] > 1:
+        blocks = array.blocks(context.workspace.block_rows(2 * array.shape[1]))
+        if (bits := LabelBits.of(blocks, count, array.shape[1])) is not None:
+            return Labels(array.name, bits, task="multilabel" if standard else None)
     values = array.read()
     if values.dtype.kind in "US" and values.shape[1:] in ((), (1,)) and values.ndim:
         require_rows(array.name, len(values), count)

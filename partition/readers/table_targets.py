@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,17 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgcn.errors import DataError
-from dgcn.partition.ids import VertexIds, as_text, text_order
+from dgcn.partition.ids import VertexIds, as_text
 from dgcn.partition.labels import ROLE_NAMES
 from dgcn.partition.missing_labels import missing_words
 from dgcn.partition.raw import Context, Labels
+from dgcn.partition.readers.label_lists import has_lists, listed_labels
 from dgcn.partition.readers.pieces import coded_labels, require_plain_codes, splits_from_sets
 from dgcn.partition.readers.vertex_files import KeyedTable, VertexFile, first_conflict, scattered
 from dgcn.partition.tables import cells as parse
 from dgcn.partition.tables import words
 from dgcn.partition.tables.table import Cells, Table
-
-MOST_LISTED_LABELS = 10_000
 
 _FEWEST_NAMES = 5
 _NO_SPLIT = {*words.MISSING, "0", "-1", "unlabeled", "unlabelled", "unused"}
@@ -74,6 +74,9 @@ def table_labels(keyed: KeyedTable, columns: list[int], context: Context) -> Ver
     table = keyed.table
     task = context.schema["task"] if context.schema else context.request.task
 
+    def list_cells() -> Iterator[Cells]:
+        return (_without_marks(cells, table) for (cells,) in table.chunks(columns))
+
     def place(ids: VertexIds, positions: np.ndarray) -> Labels:
         context.note(f"the labels are column {', '.join(map(table.title, columns[:8]))} of {table.name}")
         if len(columns) > 1:
@@ -83,18 +86,14 @@ def table_labels(keyed: KeyedTable, columns: list[int], context: Context) -> Ver
             names = [table.names[column] for column in columns] if table.has_header else None
             labels = Labels(table.name, np.concatenate(blocks), names)
         else:
-            cells = _without_marks(keyed.whole_column(columns[0]), table, noted=True)
-            listed = parse.is_list(cells.values) or (
-                parse.is_text(cells.values) and parse.matches(cells.values, r"^\[").any()
-            )
-            if listed or task == "multilabel":
-                labels = _listed_labels(table.name, cells, task, bracketed=bool(listed))
-                if labels.names is not None:
-                    return replace(labels, values=_union(labels.values, positions, len(ids)))
-            else:
-                labels = _single_labels(table, cells, task, context)
-        placed = scattered(labels.values, positions, len(ids), np.nan if labels.values.dtype.kind == "f" else -1)
-        if (row := first_conflict(labels.values, placed, positions)) is not None:
+            listed = task == "multilabel" or has_lists(table.sample[columns[0]])
+            cells = None if listed else _without_marks(keyed.whole_column(columns[0]), table, noted=True)
+            if cells is None or has_lists(cells.values):
+                return listed_labels(table, list_cells, ids, positions, task)
+            labels = _single_labels(table, cells, task, context)
+        values = labels.values[:]
+        placed = scattered(values, positions, len(ids), np.nan if values.dtype.kind == "f" else -1)
+        if (row := first_conflict(values, placed, positions)) is not None:
             raise DataError(
                 f"{table.name} gives vertex {ids.spell(positions[row])} different labels; if a vertex may have several,"
                 " say --task multilabel"
@@ -148,36 +147,6 @@ def _single_labels(table: Table, cells: Cells, task: str | None, context: Contex
         )
     context.note(f"the {len(names):,} classes are {', '.join(map(repr, names[:8]))}{', …' * (len(names) > 8)}")
     return labels
-
-
-def _listed_labels(name: str, cells: Cells, task: str | None, bracketed: bool) -> Labels:
-    """Vectors of one length are the label columns; other lists name each vertex's labels."""
-    lengths, items = parse.read_lists(replace(cells, decimal=None), r"\s*[;|,]\s*")
-    if parse.is_text(items.values) and parse.matches(items.values, r"^[-\d.\s]+$").all():
-        lengths, items = parse.read_lists(replace(cells, decimal=None))
-    sizes, present = np.unique(lengths[lengths >= 0]), lengths >= 0
-    if len(sizes) == 1 and sizes[0] > 1 - bracketed and parse.share_of_numbers(items.values) == 1:
-        numbers = parse.read_numbers(items)
-        if task == "regression" or sizes[0] == 1 or np.any(numbers % 1) or np.isin(numbers, (-1, 0, 1)).all():
-            values = np.full((len(lengths), sizes[0]), np.nan)
-            values[present] = numbers.reshape(-1, sizes[0])
-            return Labels(name, values)
-    text = pc.utf8_trim(as_text(items.values), "'\" ")
-    names = pc.unique(text.drop_null())
-    if len(names) > MOST_LISTED_LABELS or text.null_count:
-        raise DataError(f"{name} lists more than {MOST_LISTED_LABELS:,} different labels, or an empty one")
-    names = names.take(text_order(names))
-    values = np.where(present[:, None], np.zeros(len(names), np.float32), np.float32("nan"))
-    values[
-        np.repeat(np.arange(len(lengths)), np.maximum(lengths, 0)), pc.index_in(text, value_set=names).to_numpy()
-    ] = 1
-    return Labels(name, values, names.to_pylist(), "multilabel", listed=True)
-
-
-def _union(rows: np.ndarray, positions: np.ndarray, count: int) -> np.ndarray:
-    placed, kept = np.full((count, rows.shape[1]), np.nan, np.float32), positions >= 0
-    np.fmax.at(placed, positions[kept], rows[kept])
-    return placed
 
 
 def table_splits(keyed: KeyedTable, columns: list[int], context: Context) -> VertexFile[np.ndarray]:
