@@ -42,6 +42,7 @@ class _StoreOptions(Settings):
         None, "the folder to write (the cache, where dgcn train finds it)", Value("STORE"), group="output"
     )
     overwrite: bool = flag(False, "replace the store in STORE, and a picture that dgcn did not draw")
+    dry_run: bool = flag(False, "show how each file will be read, from its first rows, and write nothing")
     verify: bool = flag(False, "read the store back and check its checksums")
     quiet: bool = flag(False, "print only warnings and errors")
 
@@ -94,6 +95,12 @@ def _run(arguments: argparse.Namespace, forecast: Forecaster) -> None:
     _refuse_idle_flags(arguments)
     request, progress = options_from(GraphRequest, arguments), Progress(not arguments.quiet)
     request.check()
+    if arguments.dry_run:
+        from dgcn.partition.preview import preview
+
+        if request.graph and not request.is_path(request.graph):
+            raise UsageError(f"--dry-run is for files that you name, and {request.graph} has a known layout")
+        return show((title, printable(text)) for title, text in preview(request))
     out = None if arguments.out is None else Path(os.path.realpath(os.path.expanduser(arguments.out)))
     picture = None if arguments.grid is None else _choose_picture(request, out, arguments)
     store = _obtain_store(request, out, arguments, progress)
@@ -109,6 +116,9 @@ def _run(arguments: argparse.Namespace, forecast: Forecaster) -> None:
 
 
 def _refuse_idle_flags(arguments: argparse.Namespace) -> None:
+    for name in ("verify", "grid", "quiet"):
+        if getattr(arguments, name) and arguments.dry_run:
+            raise UsageError(f"--dry-run only prints how the files will be read; leave out --{name}")
     for name in ("picture", "layers", "hidden"):
         if getattr(arguments, name) is not None and arguments.grid is None:
             raise UsageError(f"--{name} needs --grid")

@@ -43,7 +43,7 @@ class Context:
     """The flags that found something to act on, of those that `idle_flags` watches."""
 
     glance: bool = False
-    """For a dry run: a table ends after its first chunk."""
+    """For a dry run: a table ends after its first rows."""
 
     def note(self, text: str) -> None:
         if text not in self.notes:

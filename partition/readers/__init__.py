@@ -47,15 +47,14 @@ def read_graph(context: Context) -> RawGraph:
             random_features=request.random_features or (None if request.features else width),
             random_labels=request.random_labels or (None if request.labels else classes),
         )
-    source, files = open_edges(context), open_loose_files(context)
+    source = (
+        _open_several(context) if len(context.request.edge_lists) > 1 else open_edges(context.request.name, context)
+    )
+    files = open_loose_files(context)
     settle_first_rows(source, files, context)
     if isinstance(source, EdgeList):
         return join_edge_list(source, files, context, assumed_vertices)
     return join_graph(source, files, context)
-
-
-def open_edges(context: Context) -> RawGraph | EdgeList:
-    return _open_several(context) if len(context.request.edge_lists) > 1 else _open_edges(context.request.name, context)
 
 
 def _follow_direction(context: Context, schema: dict) -> None:
@@ -88,13 +87,13 @@ def _open_several(context: Context) -> EdgeList:
             if part.resolve() in sources:
                 raise UsageError(f"--edges names {part} twice: in {sources[part.resolve()]} and in {text}")
             sources[part.resolve()] = text
-        if not isinstance(listed := _open_edges(text, context), EdgeList):
+        if not isinstance(listed := open_edges(text, context), EdgeList):
             raise UsageError(f"{text} is a whole graph with its own vertices, so it cannot be one of several --edges")
         lists.append(listed)
     return joined_edge_list(lists, context.request.name)
 
 
-def _open_edges(text: str, context: Context) -> RawGraph | EdgeList:
+def open_edges(text: str, context: Context) -> RawGraph | EdgeList:
     request, stamps = context.request, context.stamps
     dataset = find_dataset(request.graph or "")
     if dataset is not None and not dataset.files:

@@ -29,7 +29,8 @@ def read_edge_table(table: Table, context: Context) -> RawGraph | EdgeList:
         for part in ("source", "target", "weight")
     ]
     layout = table.flags.get("edge_layout")
-    if layout is None and chosen == [None] * 3 and not table.named(words.SOURCE | words.TARGET):
+    is_labelled = row_names and table.sample[0][:1].to_pylist() == table.names[1:2]
+    if layout is None and chosen == [None] * 3 and (is_labelled or not table.named(words.SOURCE | words.TARGET)):
         _ask_about_layout(table, columns)
     if layout not in ("rows", "matrix"):
         ends = _choose_columns(table, columns, *chosen)

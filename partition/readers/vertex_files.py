@@ -113,11 +113,24 @@ def _id_column(table: Table, role: str, context: Context) -> int | None:
         return first
     if candidates := [column for column in suffixed if _could_be_ids(table.sample[column], 1.0)]:
         return candidates[0]
-    if row_numbers:
-        return row_numbers[0]
+    if row_numbers and first != table.index and _rivals_row_numbers(table, first, role):
+        table.flags.ask(
+            f"{table.name}: the ids may be the unnamed column {row_numbers[0]} or column {table.title(first)}; choose"
+            " with --id-column"
+        )
+    if row_numbers or table.index is not None:
+        return row_numbers[0] if row_numbers else table.index
     if 0 in table.named(words.LABEL | words.SPLIT) or (table.has_header and words.role_of(table.names[0])):
         return None
     return 0 if _could_be_ids(table.sample[0], 0.9 if role == "features" else 0.0) else None
+
+
+def _rivals_row_numbers(table: Table, column: int, role: str) -> bool:
+    """Among features, ids that are no row numbers would match no edge if they were passed over, and be noticed."""
+    cells = list(map(str, table.sample[column].to_pylist()))
+    is_small = all(cell.isdecimal() and len(cell) < 12 and int(cell) <= 1.1 * table.estimated_rows for cell in cells)
+    is_key = len(table.names) > 2 and len(cells) > 3 and _could_be_ids(table.sample[column], 1.0)
+    return is_key and (is_small or role != "features") and column not in table.named(words.LABEL)
 
 
 def _trained_id(context: Context) -> Any:

@@ -84,8 +84,8 @@ def sniff(lines: list[str], flags: FileFlags, first_part: Dialect | None = None)
         names = [""] * (width - len(rows[at][1])) + rows[at][1]
         end = rows[at][0] + 1 + sum(name.count("\n") for name in names)
         return Dialect(delimiter, len(names), end, tuple(names), *marks, proved=proved)
-    is_spaced_numbers = delimiter == " " and cells[:2] == ["0", "1"]  # As SNAP and NetworkX write, and not pandas.
-    doubt = tuple(cells) if verdicts.get(first, False) is None and not is_spaced_numbers else None
+    not_by_pandas = cells[0] == "0" and (delimiter == " " or line > 0)  # As NetworkX and SNAP write.
+    doubt = tuple(cells) if verdicts.get(first, False) is None and not not_by_pandas else None
     return Dialect(delimiter, width, 0 if text_ids and not first else line, None, *marks, doubt)
 
 
@@ -107,7 +107,7 @@ def _choose_delimiter(text: str) -> str:
             share = (width > 1) * sum(len(cells) == width for _, cells in rows) / len(rows)
             # In "1 2 0,5" the comma is a decimal mark.
             spaced = delimiter == " " and all(re.fullmatch(r"-?\d+(,\d+)?([eE][-+]?\d+)?", c) for c in rows[-1][1])
-            if share > max(shares.values()) or (spaced and share >= max(shares.values())):
+            if share > max(shares.values()) or (spaced and share >= shares.get(",", 2)):
                 shares = {delimiter: share}
     return next(iter(shares))
 
@@ -137,27 +137,26 @@ def _header_verdicts(
 
 
 def _is_header(cells: list[str], below: list[list[str]], flags: FileFlags, alone: bool) -> bool | None:
-    """None if the row may be either. Only with no rows above it, `alone`, does one well-known name prove it."""
+    """None if the row may be either. Only with no rows above it, `alone`, does one usual name prove it."""
     columns = [[cell for cell in column if cell.lower() not in words.MISSING] for column in zip(*below, strict=True)]
-    counts = [str(number) for number in range(len(cells))]
-    if not cells[0] and columns[1:] and (cells[1:] == counts[:-1] or cells[1 : len(below) + 1] == columns[0]):
-        return True  # pandas' index, beside numbered columns or those of a matrix.
-    if cells == counts and columns and columns[0] and not flags.legacy:  # pandas' default names.
-        proved = not any(cell.lstrip("-").isdigit() for cell in columns[0])
-        return proved or any(column and all(map(words.is_word, column)) for column in columns) or None
-    values = {cell for column in columns for cell in column}
+    if not flags.legacy and columns and (verdict := _is_pandas_header(cells, columns, flags)) is not False:
+        return verdict
+    values, numbers = {cell for column in columns for cell in column}, any(map(words.is_number, cells))
     known = [cell for cell in cells if flags.is_column_name(cell) and cell not in values]
-    numbers = any(map(words.is_number, cells))
-    is_plain = flags.role == "edges" and not flags.legacy and words.EVERYDAY.issuperset(map(words.plain, known))
-    if len(known) > 1 or (
-        known and alone and len(known[0]) > 1 and not is_plain and known[0] in cells[: numbers or None]
-    ):
+    is_weak = (numbers or flags.role == "edges" or not values.isdisjoint(cells)) and words.EVERYDAY.issuperset(
+        map(words.plain, known)
+    )
+    if len(known) > 1 and (flags.role != "edges" or flags.legacy or len(set(cells)) == len(cells) or "" in cells):
+        return True
+    if known and alone and len(known[0]) > 1 and known[0] in cells[: numbers or None] and (flags.legacy or not is_weak):
         return True
     if numbers:  # Beside a word, only a count such as 2019, 2020 makes numbers the names of columns.
         start = int(cells[1]) if len(cells) > 2 and re.fullmatch(r"[0-9]{1,4}", cells[1]) else None
         if start is None or cells[1:] != [str(start + step) for step in range(len(cells) - 1)]:
             return False
-    for cell, column in zip(cells[: 1 if numbers else None], columns, strict=False):
+        if not cells[0]:
+            return True
+    for cell, column in zip(cells[: numbers or None], columns, strict=False):
         coded = len(column) > 2 and not numbers and not re.search(r"\d", cell)  # As user above u1, u2 and u3.
         if column and words.is_word(cell) and not any(map(words.is_word, column)):
             return True
@@ -166,3 +165,16 @@ def _is_header(cells: list[str], below: list[list[str]], flags: FileFlags, alone
     shapes = {re.sub(r"\d+", "0", value) for value in values}
     is_data = numbers or not below or any(re.sub(r"\d+", "0", cell) in shapes for cell in cells)
     return False if is_data else None
+
+
+def _is_pandas_header(cells: list[str], columns: list[list[str]], flags: FileFlags) -> bool | None:
+    """It numbers columns from 0 unless they have names, and an index comes first, with or without a name."""
+    counts, index = [str(number) for number in range(len(cells))], columns[0]
+    has_words = any(column and all(map(words.is_word, column)) for column in columns[1:])
+    if cells == counts and index:
+        return has_words or not any(cell.lstrip("-").isdigit() for cell in index) or None
+    if len(cells) > 1 and not cells[0]:
+        return cells[1:] == counts[:-1] or cells[1 : len(index) + 1] == index or words.is_word(cells[1])
+    if cells[1:] == counts[:-1] and counts[1:] and words.is_word(cells[0]) and flags.role != "edges":
+        return words.plain(cells[0]) in words.ID or has_words or not any(map(words.is_word, index)) or None
+    return False

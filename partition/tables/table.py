@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import difflib
 import functools
-import itertools
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ from dgcn.errors import DataError
 from dgcn.partition.raw import MAX_WIDTH
 from dgcn.partition.tables.flags import FileFlags
 from dgcn.partition.tables.words import plain
+
+GLANCED_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Table(ABC):
     """The format has types and nulls, so that text is never a number or a missing value."""
     has_own_ids: bool = False
     """The first column is the keys of a JSON object."""
+    index: int | None = None
+    """The column that pandas says is the index."""
     doubts: Sequence[tuple[str, ...]] = ()
     """The first row, for each part that starts with it, if it was taken for data though it may be a header."""
     added: int = 0
@@ -68,7 +72,11 @@ class Table(ABC):
 
     def chunks(self, columns: Sequence[int]) -> Iterator[list[Cells]]:
         """These columns of all the rows; no chunk is empty."""
-        return itertools.islice(self._chunks(columns), 1 if self.flags.context.glance else None)
+        left = GLANCED_ROWS if self.flags.context.glance else math.inf
+        for chunk in self._chunks(columns):
+            yield chunk if len(chunk[0]) <= left else [replace(cells, values=cells.values[:left]) for cells in chunk]
+            if (left := left - len(chunk[0])) <= 0:
+                return
 
     @abstractmethod
     def _chunks(self, columns: Sequence[int]) -> Iterator[list[Cells]]: ...

@@ -57,10 +57,12 @@ class ParquetTable(_TypedTable):
         for part in parts:
             with reading(part), pyarrow.parquet.ParquetFile(part) as file:
                 refuse_width(part, file.metadata.num_columns)
-                names = file.schema_arrow.names
+                schema, names = file.schema_arrow, file.schema_arrow.names
                 self.estimated_rows += file.metadata.num_rows
             if part == parts[0]:
-                self.names = names
+                self.names, indexes = names, (schema.pandas_metadata or {}).get("index_columns", [])
+                if len(indexes) == 1 and indexes[0] in names and not flags.legacy:
+                    self.index = names.index(indexes[0])
             elif sorted(names) != sorted(self.names):
                 raise DataError(f"{part} has the columns {names[:12]}, but {parts[0]} has {self.names[:12]}")
         self._take_sample()
@@ -124,15 +126,20 @@ def _is_by_column(content: dict[str, Any], flags: FileFlags) -> bool:
 
 
 def _columns_by_name(content: dict[str, Any]) -> dict[str, list[Any]]:
-    """An index has the empty name, as in pandas' CSV."""
     if content.keys() - {"index"} == {"columns", "data"}:
         columns = zip(map(str, content["columns"]), map(list, zip(*content["data"], strict=False)), strict=False)
-        return ({"": content["index"]} if "index" in content else {}) | dict(columns)
+        return _with_index(content.get("index", []), dict(columns))
     index = list({key: None for cells in content.values() if isinstance(cells, dict) for key in cells})
     columns_by_name = {
         name: [cells.get(key) for key in index] if isinstance(cells, dict) else cells for name, cells in content.items()
     }
-    return ({"": index} if index else {}) | columns_by_name
+    return _with_index(index, columns_by_name)
+
+
+def _with_index(index: Any, columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """It has the empty name, as in pandas' CSV, and is left out if it only counts the rows."""
+    is_own = isinstance(index, list) and any(str(key) != str(row) for row, key in enumerate(index))
+    return {"": index} | columns if is_own else columns
 
 
 def _columns_of_rows(content: dict[str, Any] | list[Any], flags: FileFlags) -> dict[str, list[Any]]:

@@ -13,6 +13,7 @@ import pytest
 from dgcn._util.arguments import options_from
 from dgcn.errors import DataError, UsageError
 from dgcn.partition import GraphRequest
+from dgcn.partition.__main__ import main
 from dgcn.partition.build import write_store
 from dgcn.partition.cli import make_parser
 from dgcn.partition.raw import MAX_WIDTH
@@ -263,6 +264,26 @@ def test_each_file_may_have_its_own_flags(folder, read):
 def test_a_run_of_format_1_is_asked_nothing_and_gets_the_graph_that_it_had(read, sample, flags, fingerprint):
     """The fingerprints are those that release 0.1.0 gives these files."""
     assert read(sample, f"{flags} --legacy").store.facts.fingerprint.startswith(fingerprint)
+
+
+def test_a_dry_run_shows_the_first_rows_and_reads_no_others(folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder.path)
+    folder.file("to;from;w\n" + "ash;elm;0,5\n" * 40_000 + "a line that a whole reading would refuse\n", "edges.csv")
+    folder.file("id,a,b,label,split\nelm,1.5,2,x,test\nash,3,4,y,train\n", "nodes.csv")
+    flags = ["--edges", "edges.csv", "--features", "nodes.csv", "--weight-column", "w", "--out", "store"]
+    assert main([*flags, "--dry-run"]) == 0
+    shown = capsys.readouterr().out
+    for line in ("from 'elm' to 'ash', weight 0.5", "'elm': 1.5, 2", "'ash': 'y'", "'elm': test", "decimal commas"):
+        assert line in shown
+    assert not (folder.path / "store").exists()
+    assert main(flags) == 1 and "line 40002" in capsys.readouterr().err
+
+
+def test_ids_beside_pandas_row_numbers(folder, read):
+    folder.file(RING, "edges.csv")
+    folder.file(table([(row, 5 - row, row + 0.5) for row in range(6)], ["", "tree", "x"]), "nodes.csv")
+    graph = read(None, "--edges edges.csv --features nodes.csv", "the unnamed column 0 or", "--id-column tree")
+    assert graph.features[:, 0].tolist() == [5.5, 4.5, 3.5, 2.5, 1.5, 0.5]
 
 
 def test_a_table_past_the_limit_is_refused_unparsed(folder, monkeypatch):
