@@ -70,7 +70,7 @@ def join_graph(graph: RawGraph, files: LooseFiles, context: Context) -> RawGraph
         if (base := base if request.id_base is None else request.id_base) != ids.values.start:
             context.note(f"the vertices of {graph.edges.name} are numbered from {base}")
             graph = replace(graph, ids=VertexIds(range(base, base + len(ids))))
-    unknown = f"is not in {graph.edges.name}; check --id-base, or say --unknown-vertices drop"
+    unknown = f"is not in {graph.edges.name}; check --id-column and --id-base, or say --unknown-vertices drop"
     return _with_files(graph, files, unknown, context)
 
 
