@@ -100,7 +100,8 @@ finish
     tail -n 1 "$out/tests.txt"
     for name in "${cases[@]/#/peers-}" kernels; do
         printf '\n## %s\n\n' "$name"
-        cat "$out/$name.txt"
+        # A part that ended before its tables has logged each figure as it came.
+        if grep -q '^|' "$out/$name.txt"; then cat "$out/$name.txt"; else sed 's/^/    /' "$out/$name.log"; fi
     done
 } | tee "$out/figures.md"
 ((failures == 0))
