@@ -1,5 +1,6 @@
 """The benchmark against the peers writes the manual's tables, and the script for a GPU runs it."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from scripts.bench.pages import write_rows
 from scripts.bench.peers import loss_error, reason_to_stop
 from scripts.bench.standin import sample_edges, sample_edges_on
 from tests.support.commands import run_module
-from tests.support.docs import PAGES
+from tests.support.docs import CHECKOUT, PAGES
 
 PAGE = "| Other | A |\n|---|---|\n| b | 0 |\n\n| Case | A |\n|---|---|\n| a | 1 |\n| b | 2 |\n| c | 3 |\n\nText.\n"
 
@@ -59,3 +60,15 @@ def test_a_device_draws_a_graph_of_the_same_kind():
         rows, columns = (labels[order][ends] for ends in matrix.nonzero())
         shares.append([matrix.nnz, np.mean(rows == columns), np.diff(matrix.indptr).std()])
     assert shares[1] == pytest.approx(shares[0], rel=0.1)
+
+
+def test_the_script_for_a_gpu_runs_dry(tmp_path):
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    command, environment["PYTHON"] = [CHECKOUT / "scripts/gpu.sh", "--dry", tmp_path], sys.executable
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=560)
+    assert done.returncode == 0, done.stdout + "".join(log.read_text() for log in tmp_path.glob("*.log"))
+    figures = (tmp_path / "figures.md").read_text()
+    assert all(f"| {part} | passed |" in figures for part in ("tests", "store-reddit-16", "peers-reddit-16", "kernels"))
+    assert "| PyG, torch CSR | Hand-tuned torch | dgcn, torch | dgcn, triton |" in figures
+    assert "Every peer's losses agree" in figures and "| the device is not a GPU | yes |" in figures
