@@ -49,8 +49,8 @@ class LabelBits:
     def __len__(self) -> int:
         return len(self.known)
 
-    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
-        values = np.unpackbits(self.bits[rows], axis=1, count=self.width).astype(np.float32)
+    def __getitem__(self, rows: np.ndarray | slice | int) -> np.ndarray:
+        values = np.unpackbits(self.bits[rows], axis=-1, count=self.width).astype(np.float32)
         values[~self.known[rows]] = np.nan
         return values
 

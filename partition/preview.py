@@ -43,7 +43,7 @@ def preview(request: GraphRequest) -> Lines:
                 doubts += [file.doubt] if file.doubt else []
             elif isinstance(graph := sources[0], RawGraph):
                 rows = np.arange(min(len(graph.ids), _SHOWN_ROWS))
-                yield from _vertices(role, graph.edges.name, getattr(graph, role), graph.ids, rows, "vertex")
+                yield from _vertices(role, request.name, getattr(graph, role), graph.ids, rows, "vertex")
     for name in dict.fromkeys(doubt.table.name for doubt in doubts):
         context.note(f"the first row of {name} may be a header; unless the other ids prove it data, you will be asked")
     yield from (("note", note) for note in context.notes)

@@ -26,7 +26,9 @@ class Document:
     directed: bool
 
     def vertex_table(self, flags: FileFlags) -> Table:
-        return JsonTable([self.path], flags, [self.vertices])
+        table = JsonTable([self.path], flags, [self.vertices])
+        table.has_own_ids = True
+        return table
 
     def edge_table(self, flags: FileFlags) -> Table:
         """Like a bundle, the document also supplies the direction and the features, where no flag does."""

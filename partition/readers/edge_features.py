@@ -17,6 +17,10 @@ def features_from_edges(
 ) -> Features:
     """Each vertex gets the mean over the edges that bring it messages. `blocks` has a row for each edge, in order."""
     request, workspace = context.request, context.workspace
+    context.used.add("features_from_edges")
+    context.note(f"each vertex's features are the mean of its edges' in {name}")
+    if context.glance:
+        return Features(name, width, lambda: iter(()))
     sources, targets = workspace.spool(np.int32), workspace.spool(np.int32)
     for chunk in edges.chunks():
         sources.append(chunk.sources)
@@ -37,8 +41,6 @@ def features_from_edges(
     sources.close()
     targets.close()
     sums /= np.maximum(degrees, 1)
-    context.used.add("features_from_edges")
-    context.note(f"each vertex's features are the mean of its edges' in {name}")
 
     def means() -> Iterator[np.ndarray]:
         return (sums[:, start:stop].T for start, stop in spans(count, workspace.block_rows(width)))

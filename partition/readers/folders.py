@@ -192,6 +192,7 @@ def _ogb_file(folder: Path, name: str, context: Context) -> Path:
 
 
 def _numeric_table(path: Path, context: Context) -> TextTable:
+    context = replace(context, glance=False)  # The rows are counted, so a dry run may not cut them short.
     first_line = next(text_blocks(path, 1 << 12), b"").lstrip().partition(b"\n")[0]
     return TextTable(str(path), [(path, Dialect(",", first_line.count(b",") + 1))], context, "point")
 

@@ -78,7 +78,7 @@ def _vector_shape(
         if len(sizes) > 1 or parse.share_of_numbers(items.values) < 1 or min(sizes, default=2) <= 1 - bracketed:
             return None
         if not is_binary(numbers := parse.read_numbers(items)):
-            binary, fractions = False, fractions or bool(np.any(numbers % 1))
+            binary, fractions = False, fractions or bool(np.any(np.isinf(numbers) | (numbers != np.floor(numbers))))
             signs = signs and bool((np.isin(numbers, (-1, 0, 1)) | missing_numbers(numbers, context)).all())
     if sizes and (task == "regression" or min(sizes) == 1 or fractions or signs):
         return min(sizes), binary and min(sizes) > 1

@@ -23,9 +23,11 @@ def is_long(table: Table) -> bool:
     """Its names suggest it, and a vertex with several rows proves it."""
     if layout := table.flags.get("feature_layout"):
         return layout == "long"
-    if table.flags.legacy or len(_columns(table)) != 3 or not (table.named(_FEATURE) and table.named(_VALUE)):
+    if table.flags.legacy or len(_columns(table)) < 3 or not _has_usual_names(table):
         return False
     if len((ids := table.sample[_choose_columns(table)[0]]).unique()) == len(ids):
+        if len(_columns(table)) > 3 or not len(ids):
+            return False
         flags = [table.flags.spell("feature_layout", layout) for layout in ("long", "table")]
         raise DataError(
             f"{table.name} may have a row for each vertex and feature, or two features for each vertex; say {flags[0]}"
@@ -34,14 +36,19 @@ def is_long(table: Table) -> bool:
     return True
 
 
+def _has_usual_names(table: Table) -> bool:
+    return bool(table.named(_FEATURE) and table.named(_VALUE))
+
+
 def _columns(table: Table) -> list[int]:
-    return [column for column in range(len(table.names)) if column not in table.named(words.ROW_NUMBER)]
+    row_numbers = table.named(words.ROW_NUMBER)
+    return [column for column in range(len(table.names)) if column not in row_numbers]
 
 
 def _choose_columns(table: Table) -> list[int]:
     """The vertex, the feature and, unless all are 1, the value: by name, or else in that order."""
     columns = _columns(table)
-    if len(columns) not in (2, 3):
+    if len(columns) < 2 or (len(columns) > 3 and not _has_usual_names(table)):
         raise DataError(
             f"{table.name} has {len(columns):,} columns, but the long form has a vertex, a feature and a value"
         )
@@ -68,6 +75,8 @@ def long_features(table: Table, context: Context) -> VertexFile[Features]:
     places, width, names = _feature_places(features_named, table.name, context)
     titles = ", ".join(map(table.title, columns))
     context.note(f"{table.name} was read in long form ({titles}): {width:,} features, which are 0 unless listed")
+    if others := [table.title(column) for column in _columns(table) if column not in columns]:
+        context.note(f"the other columns of {table.name} ({', '.join(others[:8])}) were ignored")
 
     def place(ids: VertexIds, positions: np.ndarray) -> Features:
         kept = np.flatnonzero((positions >= 0) & (places >= 0))

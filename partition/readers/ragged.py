@@ -87,7 +87,12 @@ def _split(path: Path, numbers: np.ndarray, lines: pa.Array, separator: str | No
 
 def is_networkx_preamble(lines: list[str]) -> bool:
     """`write_adjlist` starts with its command line, the time and the graph's name."""
-    return len(lines) > 2 and lines[0].startswith("#") and lines[1].startswith("# GMT ") and lines[2].startswith("#")
+    return (
+        len(lines) > 2
+        and lines[0].startswith("#")
+        and lines[1].split()[:2] == ["#", "GMT"]
+        and lines[2].startswith("#")
+    )
 
 
 @dataclass(frozen=True)
@@ -109,15 +114,19 @@ class _Spelling:
             if number > skipped and line.strip(" \t,;") and not re.match(comment, line)
         }
         worded = [number for number, line in rows.items() if not re.match(r'"?-?\d+"?([\s,;:|]|$)', line)]
-        header = flags.header()
-        # Only above numeric ids do words prove to be a title or a header.
-        is_above = worded == list(rows)[: len(worded)] and 2 * len(worded) < len(rows)
-        above = worded if is_above and header is not False else []
-        if above := above or list(rows)[: bool(header)]:
+        header, numeric = flags.header(), 2 * len(worded) < len(rows) and not flags.context.request.text_ids
+        # Only above numeric ids, and with no number of their own, do words prove to be a title or a header.
+        titles = itertools.takewhile(lambda number: number in worded and not re.search(r"\b\d", rows[number]), rows)
+        if above := (list(titles) if numeric and header is not False else []) or list(rows)[: bool(header)]:
             flags.context.note(f"{len(above):,} lines of title or header in {path} were skipped")
             skipped = above[-1]
+        if numeric and (strays := [number for number in worded if number > skipped]):
+            raise DataError(
+                f"{path}, line {strays[0]}: {rows[strays[0]][:60]!r} starts with no number, unlike most lines; correct"
+                " it, or say --skip-lines for a title or --text-ids for a vertex"
+            )
         body = [line for number, line in rows.items() if number > skipped]
-        return cls(path, skipped, bool(body) and set(worded) <= set(above), _separator("\n".join(body), path, flags))
+        return cls(path, skipped, numeric, _separator("\n".join(body), path, flags))
 
     def rows(self, flags: FileFlags) -> Iterator[Rows]:
         for numbers, lines in uncommented_lines(self.path, flags, self.skipped, self.numeric):
@@ -134,8 +143,8 @@ class _Spelling:
 def _separator(body: str, path: Path, flags: FileFlags) -> str | None:
     if (delimiter := flags.delimiter()) is None:
         marks = [mark for mark in "\t,; " if mark in re.sub(r"(?<=[\t,;]) +| +(?=[\t,;])", "", body)]
-        if re.fullmatch(r'[-\d\s,;:|"]*', body) and re.search("[,;:|]", body):
-            return r"[\s,;:|]+"
+        if re.fullmatch(r'[-\d\s,;:|"]*', body) and re.search("[,;:|\xa0]", body):
+            return r"[\s,;:|\x{a0}]+"
         if len(marks) > 1 and not re.fullmatch(r"[-\d\s]*", body):
             raise DataError(
                 f"{path}: {marks[0]!r} and {marks[1]!r} may each part the items or belong to a name; say"

@@ -97,7 +97,7 @@ def _id_column(table: Table, role: str, context: Context) -> int | None:
     if chosen is not None:
         return None if chosen.lower() == "none" else table.column(chosen, "--id-column")
     if len(table.names) == 1:
-        return None
+        return 0 if table.has_own_ids else None
     trained = _trained_id(context)
     if trained in table.names and table.has_header:
         return table.names.index(trained)

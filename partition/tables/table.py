@@ -58,7 +58,7 @@ class Table(ABC):
     typed: bool = True
     """The format has types and nulls, so that text is never a number or a missing value."""
     has_own_ids: bool = False
-    """The first column is the keys of a JSON object."""
+    """The format says which column is the ids, such as the keys of a JSON object."""
     index: int | None = None
     """The column that pandas says is the index."""
     doubts: Sequence[tuple[str, ...]] = ()

@@ -10,6 +10,8 @@ import scipy.sparse
 import torch
 
 from dgcn.errors import DgcnError
+from dgcn.partition import GraphRequest
+from dgcn.partition.preview import preview
 from tests.partition.helpers import table
 
 RING = np.array([np.arange(6), np.roll(np.arange(6), -1)])
@@ -70,6 +72,8 @@ def test_edge_features_become_vertex_features_as_in_ogbs_recipe(folder):
     path = write_proteins(folder, edges, values)
     notes = folder.graph(graph=path).notes
     assert "edge-feat.csv.gz was not read; --features-from-edges" in notes and "raw: node_species.csv.gz" in notes
+    shown = dict(preview(GraphRequest(str(path), features_from_edges=True)))
+    assert shown["features"].endswith("8 wide")
     both_ways = scatter(torch.tensor(np.r_[values, values]), torch.tensor(edges.T.reshape(-1)), 0, 6, "mean")
     assert folder.graph(graph=path, features_from_edges=True, memory="64K").features == pytest.approx(both_ways.numpy())
 

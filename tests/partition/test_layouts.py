@@ -83,6 +83,7 @@ def test_each_list_has_its_own_layout(folder):
     ("text", "question", "flags", "ids"),
     [
         ("a b\n#c a\n", "--comment edges=none", {"comment": "none"}, ["a", "b", "#c"]),
+        ("root 1\n1 2\n2 1\n", "--skip-lines for a title or --text-ids", {"text_ids": True}, ["1", "2", "root"]),
         ("New York,Rome\nRome,Oslo\n", "--delimiter edges=CHAR", {"delimiter": ","}, ["Oslo", "Rome", "New York"]),
     ],
 )
@@ -129,6 +130,11 @@ def test_node_link_json_as_d3_has_it(folder):
     assert graph.features[:, 0].tolist() == [5, 6, 7] and np.argwhere(graph.adjacency).tolist() == [[0, 2], [2, 0]]
 
 
+def test_vertices_without_attributes_have_no_features(folder):
+    write_node_link(nx.relabel_nodes(nx.cycle_graph(6), lambda vertex: 5 - vertex), folder.path / "ring.json")
+    assert folder.store(edges=folder.path / "ring.json").facts == folder.store(edges=RING).facts
+
+
 def test_ragged_lists_of_labels(folder):
     text = "0 3 7\n1 3\n2 7\n3 1\n4 1 3\n5\n"
     for ragged in (text, "0 3 7\n1 3\n2 7\n3 1\n4 1 3\n5 7\n", "0 1 3 7\n1 3\n2 7 1\n3\n4 1 3 7 9\n5 7\n"):
@@ -160,6 +166,8 @@ def test_features_in_long_form(folder):
     header, expected = ("node_id", "feature_id", "value"), np.eye(6, 7) + np.eye(6, 7, 1)
     graph = folder.graph(edges=RING, features=table(rows, header))
     assert np.array_equal(graph.features, expected)
+    dated = folder.graph(edges=RING, features=table(((*row, 2020) for row in rows), (*header, "year")))
+    assert np.array_equal(dated.features, expected) and "('year') were ignored" in dated.notes
     fewer = folder.graph(edges=RING, features=table(rows[:4], header), schema=graph.store.schema)
     assert np.array_equal(fewer.features, expected * (np.arange(6) < 2)[:, None])
     pairs = table((row[:2] for row in rows), ("node", "word"))
