@@ -40,7 +40,10 @@ class Document:
                 advice = "give it as --features, --labels or --splits too"
                 context.note(f"the list of vertices in {self.path} and their attributes were not read; {advice}")
         else:
-            context.request = replace(request, features=flags.name)
+            trained = context.schema["features"] if context.schema else None
+            # To a run that had random features, the attributes are at most its labels.
+            width = trained["width"] if trained and trained["random_seed"] is not None else None
+            context.request = replace(request, features=flags.name, random_features=request.random_features or width)
         if self.directed and request.directed is None:
             if len(request.edge_lists) > 1:
                 raise DataError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import re
+import struct
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from dgcn.partition.readers.arrays import Array, NamedArrays
 from dgcn.partition.tables.words import role_of
 
 _PYG_CLASSES = ("data.Data", "data.DataEdgeAttr", "data.DataTensorAttr", "storage.GlobalStorage")
+_DAMAGE = (RuntimeError, OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, struct.error)
 _NUMPY_NAMES = (
     "ndarray",
     "dtype",
@@ -104,7 +106,7 @@ def _load(path: Path) -> Any:
         raise DataError(
             f"{path} holds {what}, and only tensors, NumPy arrays and a plain PyG Data are safe to load"
         ) from None
-    except (RuntimeError, OSError, EOFError, ValueError, KeyError, IndexError, TypeError, AttributeError) as error:
+    except _DAMAGE as error:
         raise DataError(f"{path} is truncated or damaged: {str(error).partition('.')[0][:200]}") from None
     finally:
         torch.serialization.add_safe_globals(allowed_elsewhere)

@@ -108,6 +108,13 @@ def test_numpy_arrays_in_a_torch_file(folder, zipped):
     assert graph.classes == list("ababab") and "): odd" in graph.notes
 
 
+def test_a_torch_file_of_the_old_kind_may_be_cut_anywhere(folder):
+    content = saved(folder, SETS, _use_new_zipfile_serialization=False).read_bytes()
+    for length in range(150, 160):
+        with pytest.raises(DgcnError):
+            folder.store(edges=folder.file(content[:length], "cut.pt"))
+
+
 def test_a_newer_pickle_protocol_is_named(folder):
     with pytest.raises(DgcnError, match="default pickle_protocol"):
         folder.store(edges=saved(folder, torch.tensor(RING), pickle_protocol=4))

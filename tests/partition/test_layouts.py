@@ -120,6 +120,7 @@ def test_a_documents_attributes_are_columns(folder):
     nx.write_graphml(karate, path := folder.path / "karate.graphml")
     graph = folder.graph(graph=path, label_column="club", weight_column="weight")
     assert graph.classes == [club for _, club in karate.nodes(data="club")] and graph.adjacency[0, 1] == 9
+    assert np.array_equal(folder.graph(graph=path, schema=graph.store.schema).features, graph.features)
     assert "without name" in graph.notes and "were not read" in folder.graph(graph=path, features=np.eye(34)).notes
     assert folder.graph(graph=path, features=np.eye(34), labels=path, label_column="club").classes == graph.classes
 
