@@ -180,7 +180,7 @@ def encoding_of(path: Path, otherwise: str | None = None) -> str:
     with _decompressed(path) as (file, _):
         while (sample := file.read(_ENCODING_SAMPLE)) and sample.isascii() and b"\0" not in sample:
             pass
-    wide = b"\0" in sample or sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    wide = sample.count(0) > len(sample) / 16 or sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # The library judges by how much the text looks like prose, and so takes some tables in UTF-8 for cp1252.
     with suppress(UnicodeDecodeError):
         if not wide and codecs.utf_8_decode(sample, "strict", len(sample) < _ENCODING_SAMPLE):

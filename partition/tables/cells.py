@@ -14,7 +14,7 @@ from dgcn.partition.ids import Ids, as_text
 from dgcn.partition.tables.table import Cells
 from dgcn.partition.tables.words import MISSING, NUMBER
 
-LIST = r"^[\[(]|^[-+\d.eE]*\d([\s;|,]+[-+\d.eE]*\d)+$"
+LIST = r"^\[|^\((.*[,\s].*)?\)$|^[-+\d.eE]*\d([\s;|,]+[-+\d.eE]*\d)+$"
 
 _FLOAT = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"
 _SPACED_GROUP = "[ '\xa0\u202f](\\d{3})"
@@ -101,7 +101,8 @@ def read_ids(cells: Cells, advice: str = "") -> Ids:
     _refuse(cells, missing_ids(text), f"is a missing id{advice}")
     if (scientific := matches(text, _ROUNDED)).any():
         numbers = text.filter(pa.array(scientific)).cast(pa.float64()).to_numpy()
-        digits = pc.find_substring(pc.utf8_lower(text.filter(pa.array(scientific))), "e").to_numpy() - 1
+        mantissas = pc.replace_substring_regex(text.filter(pa.array(scientific)), r"\.|[eE].*", "")
+        digits = pc.binary_length(mantissas).to_numpy()
         rounded = np.zeros(len(text), bool)
         rounded[scientific] = (numbers >= np.minimum(10.0 ** np.minimum(digits, 20), 2.0**53)) | (numbers % 1 != 0)
         _refuse(cells, rounded, "is an id that was rounded, as spreadsheets do; export the ids as text")

@@ -136,6 +136,7 @@ def saved_by_numpy(values, **options):
         "Citation graph\n" + table(EDGES, ["a", "b"], " "),
         table(EDGES[:5], ["src", "dst"]) + table(EDGES[5:], ["src", "dst"]),
         saved_by_numpy(EDGES),
+        saved_by_numpy(EDGES, fmt="%.1E").replace(".0E+00", "E+00"),
         np.array(EDGES, np.uint8),
         np.array(EDGES, np.float64).T,
         np.ascontiguousarray(np.array(EDGES).T),

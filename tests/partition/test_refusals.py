@@ -50,6 +50,8 @@ CASES = {
         r"line 4: 'red' in column 'b' is not a number.*--categorical",
         {"categorical": "b"},
     ),
+    "negative number in brackets": ({"edges": "0,2\n", "features": "id,a\n0,(1.5)\n2,(2)\n"}, "not a number", None),
+    "stray zero byte": ({"edges": "source,target\nash,elm\nelm,f\0ir\n"}, "zero bytes", None),
     "two rows for a vertex": ({"edges": PATH, "features": FEATURES + "2,0,0\n"}, "2 rows for vertex 2", None),
     "comma that may group thousands": (
         {"edges": "0,1\n", "features": "id;a\n0;1,250\n1;3\n"},
