@@ -106,7 +106,9 @@ def table_edge_list(table: Table, columns: list[int], context: Context) -> EdgeL
             context.note(f"{dropped:,} edges of {table.name} lack an end, and were dropped")
 
     is_words = table.doubts and table.doubts[0][0] != "0"
-    doubts = (Doubt(table, [table.doubts[0][column] for column in columns[:2]]),) if is_words else ()
+    doubts = (
+        (Doubt(table, [cell for column in columns[:2] for cell in table.doubts[0][column:][:1]]),) if is_words else ()
+    )
     return EdgeList(table.name, chunks, table.estimated_rows, len(columns) == 3, doubts=doubts)
 
 

@@ -219,9 +219,15 @@ def _listed_splits(text: str, context: Context) -> VertexFile[np.ndarray] | None
         arrays = {_stem(path): open_arrays(group[0], context) for path, group in groups.items()}
         if len(parts) == len(groups) and all(isinstance(array, Array) for array in arrays.values()):
             return _array_splits(arrays, text, context)
+        first_rows: list[tuple[str, ...]] = []
         for role, (path, group) in zip(filter(None, roles), groups.items(), strict=True):
             is_filled = any(part.stat().st_size for part in group)
-            sets[role] = _listed_ids(open_table(str(path), group, "splits", context)) if is_filled else joined([])
+            table = open_table(str(path), group, "splits", context) if is_filled else None
+            sets[role] = _listed_ids(table) if table else joined([])
+            if table and table.doubts:
+                if table.doubts[0] in first_rows:
+                    table.ask_about_header("another split starts with it too")
+                first_rows.append(table.doubts[0])
     elif len(parts) == 1 and kind_of(parts[0]) == "json":
         content = load_json(parts[0], FileFlags(context, "splits", text).text_blocks)
         for key, values in content.items() if isinstance(content, dict) else ():

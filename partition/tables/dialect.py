@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dgcn.partition.tables import words
 from dgcn.partition.tables.flags import FileFlags
+from dgcn.partition.tables.header import is_header
 from dgcn.partition.tables.lines import regularised, split_rows
 
 DELIMITER_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
@@ -33,7 +34,6 @@ class Dialect:
     """Whether ids may start with a comment mark; None once the marks are settled."""
     doubt: tuple[str, ...] | None = None
     """The first row, if it was taken for data though it may be a header."""
-
     proved: bool = False
     """The header cannot be a row of data."""
 
@@ -130,51 +130,7 @@ def _header_verdicts(
         if len(cells) == width and (width == 1 or any(cells[1:])):
             below = [row[:_COMPARED_COLUMNS] for _, row in rows[index + 1 :] if len(row) == width and row != cells]
             repeats = first_part is not None and sorted(cells) == sorted(first_part.header or ())
-            verdicts[index] = repeats or _is_header(cells, below, flags, alone=index == first)
+            verdicts[index] = repeats or is_header(cells, below, flags, alone=index == first)
         if not any(map(words.is_word, cells)):
             break
     return verdicts
-
-
-def _is_header(cells: list[str], below: list[list[str]], flags: FileFlags, alone: bool) -> bool | None:
-    """None if the row may be either. Only with no rows above it, `alone`, does one usual name prove it."""
-    columns = [[cell for cell in column if cell.lower() not in words.MISSING] for column in zip(*below, strict=True)]
-    if not flags.legacy and columns and (verdict := _is_pandas_header(cells, columns, flags)) is not False:
-        return verdict
-    values, numbers = {cell for column in columns for cell in column}, any(map(words.is_number, cells))
-    known = [cell for cell in cells if flags.is_column_name(cell) and cell not in values]
-    is_weak = (numbers or flags.role == "edges" or not values.isdisjoint(cells)) and words.EVERYDAY.issuperset(
-        map(words.plain, known)
-    )
-    if len(known) > 1 and (flags.role != "edges" or flags.legacy or len(set(cells)) == len(cells) or "" in cells):
-        return True
-    if known and alone and len(known[0]) > 1 and known[0] in cells[: numbers or None] and (flags.legacy or not is_weak):
-        return True
-    if numbers:  # Beside a word, only a count such as 2019, 2020 makes numbers the names of columns.
-        start = int(cells[1]) if len(cells) > 2 and re.fullmatch(r"[0-9]{1,4}", cells[1]) else None
-        if start is None or cells[1:] != [str(start + step) for step in range(len(cells) - 1)]:
-            return False
-        if not cells[0]:
-            return True
-    for cell, column in zip(cells[: numbers or None], columns, strict=False):
-        coded = len(column) > 2 and not numbers and not re.search(r"\d", cell)  # As user above u1, u2 and u3.
-        if column and words.is_word(cell) and not any(map(words.is_word, column)):
-            return True
-        if coded and words.is_word(cell) and all(re.search(r"\d", value) for value in column):
-            return True
-    shapes = {re.sub(r"\d+", "0", value) for value in values}
-    is_data = numbers or not below or any(re.sub(r"\d+", "0", cell) in shapes for cell in cells)
-    return False if is_data else None
-
-
-def _is_pandas_header(cells: list[str], columns: list[list[str]], flags: FileFlags) -> bool | None:
-    """It numbers columns from 0 unless they have names, and an index comes first, with or without a name."""
-    counts, index = [str(number) for number in range(len(cells))], columns[0]
-    has_words = any(column and all(map(words.is_word, column)) for column in columns[1:])
-    if cells == counts and index:
-        return has_words or not any(cell.lstrip("-").isdigit() for cell in index) or None
-    if len(cells) > 1 and not cells[0]:
-        return cells[1:] == counts[:-1] or cells[1 : len(index) + 1] == index or words.is_word(cells[1])
-    if cells[1:] == counts[:-1] and counts[1:] and words.is_word(cells[0]) and flags.role != "edges":
-        return words.plain(cells[0]) in words.ID or has_words or not any(map(words.is_word, index)) or None
-    return False

@@ -167,13 +167,25 @@ def test_folders_that_hold_a_column(folder, read):
         folder.file(f"id,a\n{vertex},0.5\n", f"nodes/label={'a%2Fb' if vertex % 2 else 'c'}/day={vertex}/part.csv")
     graph = read(None, "--edges edges.csv --features 'nodes/*/*/*.csv'")
     assert graph.classes == ["c", "a/b"] * 3 and graph.features.shape[1] == 1 and "folders day=" in graph.notes
+    (folder.path / "nodes/label=c/day=0").rename(folder.path / "day=0")
+    (folder.path / "nodes/label=__HIVE_DEFAULT_PARTITION__").mkdir()
+    (folder.path / "day=0").rename(folder.path / "nodes/label=__HIVE_DEFAULT_PARTITION__/day=0")
     named = read(None, "--edges edges.csv --features nodes --feature-columns a,day")
-    assert named.features[:, 1].tolist() == list(range(6))
+    assert named.features[:, 1].tolist() == list(range(6)) and named.classes[:2] == [None, "a/b"]
 
 
 def test_folders_of_splits(read):
     flags = "--edges e.parquet --features nodes --feature-columns feat --label-column label --splits splits"
     assert np.bincount(read("split-folders", flags).splits[:, 0]).tolist() == [0, 20, 10, 18]
+
+
+def test_lists_of_splits_under_pandas_header(folder, read):
+    folder.file(RING, "edges.csv")
+    folder.file(table(enumerate("ababab"), ["id", "label"]), "labels.csv")
+    for role, vertices in (("train", "1\n2\n"), ("test", "0\n5\n")):
+        folder.file(f"0\n{vertices}", f"splits/{role}.csv")
+    graph = read(None, "--edges edges.csv --labels labels.csv --splits splits", "another split", "--header splits")
+    assert graph.splits[:, 0].tolist() == [3, 1, 1, 0, 0, 3]
 
 
 def test_a_label_that_is_a_name(read):
