@@ -1,6 +1,8 @@
 import os
 from pathlib import Path
 
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # before NumPy loads; as for torch below
+
 import pytest
 import torch
 from hypothesis import settings
