@@ -16,6 +16,7 @@ from dgcn.kernels.triton.launcher import Launcher
 from dgcn.kernels.triton.tuning import Tuning
 from dgcn.train.config import parse_config
 from dgcn.train.job import train
+from scripts.compile_kernels import Variant
 from tests.support.commands import read_losses, run_module
 from tests.support.graphs import Case
 from tests.support.ranks import REPOSITORY
@@ -107,6 +108,13 @@ def test_a_run_with_dropout_on_a_grid_gives_the_native_kernels_curve(ranks, tmp_
         argv = [*flags.split(), "--graph", str(graph), "--kernel", name, "--out", str(tmp_path / name)]
         assert ranks.run(4, kernel_of_a_run, argv) == [name] * 4
     assert read_losses(tmp_path / "triton") == pytest.approx(read_losses(tmp_path / "native"), abs=1e-4)
+
+
+def test_the_inspection_of_machine_code_notices_each_fault():
+    code = "/*0010*/ LDG.E.128 R4;\n/*0020*/ LDG.E R4;\n/*0030*/ @P0 BRA 0x20;\n/*0040*/ REDG.E.ADD.F32 R4;"
+    assert len(list(Variant("_sum_rows", "", 64, 8, 2**17, code, "").faults())) == 4
+    assert len(list(Variant("_sum_rows", "", 64, 0, 0, code.replace("0x20", "0x10"), "").faults())) == 1
+    assert list(Variant("_multiply", "", 64, 0, 0, "FFMA R4;", "").faults()) == ["does not use the tensor cores"]
 
 
 def test_every_function_compiles_to_sound_code_for_ampere_and_hopper():

@@ -17,6 +17,8 @@ from dgcn.kernels.triton.tiles import multiply_tiles
 
 _ALIGNMENT = 16
 """Elements to which packed rows are padded: whole memory sectors, and loads of 16 bytes at any width."""
+_REGISTERS = 128
+"""Without a limit, ptxas aims at fewer and spills a few to get there."""
 _WIDEST_SPAN = 256
 """Columns multiplied at a time, which bounds the packed copy and the partial sums."""
 
@@ -151,7 +153,7 @@ class TritonProduct:
         row_threads = lanes * x.element_size() // 16
         rows = min(max(1, 32 * tuning.gather_warps // row_threads), tile_rows)
         block, passes = (stride, rows, lanes, tuning.gather_unroll), triton.cdiv(stride, lanes)
-        options = {"num_warps": max(1, rows * row_threads // 32), "num_stages": 1}
+        options = {"num_warps": max(1, rows * row_threads // 32), "num_stages": 1, "maxnreg": _REGISTERS}
 
         piece_sums = None
         if pieces := len(layout.pieces):
