@@ -24,6 +24,7 @@ class Launcher:
     def __call__(self, function: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
         if 0 in grid:
             return
+        named.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its own default will change
         # Triton launches on the current device, wherever the tensors lie.
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             function[grid](*arguments, **named)
