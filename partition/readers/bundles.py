@@ -70,16 +70,18 @@ def one_array(source: Array | Bundle, role: str, name: str, context: Context) ->
     return source
 
 
-def role_keys(bundle: Bundle, name: str) -> dict[int, str]:
+def role_keys(bundle: Bundle, name: str, context: Context) -> dict[int, str]:
     """The arrays whose names, such as train_mask and idx_val, give their vertices a role."""
     keys: dict[int, str] = {}
     for key in bundle:
         if (role := role_of(key)) and keys.setdefault(role, key) != key:
-            keys[role] = _same_set(bundle, keys[role], key, f"{name}: both {keys[role]} and {key}", role)
+            if not context.request.legacy:
+                _require_same_set(bundle, keys[role], key, f"{name}: both {keys[role]} and {key}", role)
+            keys[role] = key
     return keys
 
 
-def _same_set(bundle: Bundle, first: str, second: str, both: str, role: int) -> str:
+def _require_same_set(bundle: Bundle, first: str, second: str, both: str, role: int) -> None:
     """A mask beside the list of its vertices is common, and only two that disagree are in doubt."""
     members = [
         np.flatnonzero(values) if "mask" in key or values.dtype == bool else np.unique(values)
@@ -88,11 +90,10 @@ def _same_set(bundle: Bundle, first: str, second: str, both: str, role: int) -> 
     ]
     if not np.array_equal(members[0], members[1]):
         raise DataError(f"{both} may be the {ROLE_NAMES[role]} set, and they differ; keep one, or give --splits")
-    return second
 
 
-def bundle_splits(bundle: Bundle, ids: VertexIds, name: str) -> np.ndarray | None:
-    sets = {role: bundle[key].require_numbers().read() for role, key in role_keys(bundle, name).items()}
+def bundle_splits(bundle: Bundle, ids: VertexIds, name: str, context: Context) -> np.ndarray | None:
+    sets = {role: bundle[key].require_numbers().read() for role, key in role_keys(bundle, name, context).items()}
     return splits_from_sets(sets, ids, name) if sets else None
 
 
@@ -165,7 +166,7 @@ class BundleReader:
         if any(key and role_of(key) for key in self.read):  # As in link prediction, where the splits are of edges.
             return None
         self.read.update(key for key in self.bundle if role_of(key))
-        return bundle_splits(self.bundle, ids, self.name)
+        return bundle_splits(self.bundle, ids, self.name, self.context)
 
     def _sparse(self, archive: Archive, prefix: str) -> SparseMatrix:
         self.read.update(prefix + key for key in _SPARSE_KEYS)
@@ -177,7 +178,8 @@ class BundleReader:
     def indexed(self, index: Array) -> tuple[VertexIds, Edges]:
         step, length = self.context.workspace.chunk_entries, index.shape[1 - edge_axis(index)]
         count, weights = self._vertex_count(index), self._weights()
-        if (declared := self.take("num_edges_list")) is not None and (total := declared.read().sum()) != length:
+        declared = self.take("num_edges_list")
+        if declared is not None and (total := declared.read().sum()) != length and not self.context.request.legacy:
             raise DataError(f"{index.name} has {length:,} edges, but num_edges_list says {total:,}")
 
         def chunks() -> Iterator[Entries]:

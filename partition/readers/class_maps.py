@@ -61,7 +61,9 @@ def read_class_map(path: Path, count: int, flags: FileFlags) -> np.ndarray | Lab
         except (TypeError, ValueError, OverflowError) as error:
             raise DataError(f"{path} must map every vertex to a class or to a list of 0 and 1 ({error})") from None
         if (outside := (vertices < 0) | (vertices >= count)).any():
-            raise DataError(f"{path} names vertex {vertices[outside][0]}, but the vertices are 0 to {count - 1}")
+            if not flags.legacy:
+                raise DataError(f"{path} names vertex {vertices[outside][0]}, but the vertices are 0 to {count - 1}")
+            vertices, rows = vertices[~outside], rows[~outside]
         if placed is None:
             is_matrix = rows.ndim == 2 and rows.shape[1] > 1
             shape = (count, *rows.shape[1:])

@@ -128,9 +128,9 @@ def _read_ogb(raw: Path, context: Context) -> RawGraph:
 
 def _read_ogb_split(folder: Path, ids: VertexIds, context: Context) -> np.ndarray:
     """As in OGB, the file that its saver writes comes before the lists."""
-    if (saved := context.stamps.path(folder / "split_dict.pt")).exists():
+    if (saved := context.stamps.path(folder / "split_dict.pt")).exists() and not context.request.legacy:
         content = load_tensors(saved)[0]
-        if isinstance(content, Array) or (splits := bundle_splits(content, ids, str(saved))) is None:
+        if isinstance(content, Array) or (splits := bundle_splits(content, ids, str(saved), context)) is None:
             raise DataError(f"{saved} must list vertices under train, valid and test")
         note_unread(content, [key for key in content if role_of(key)], str(saved), context, "for the splits")
         return splits

@@ -173,13 +173,16 @@ def _array_labels(source: Any, name: str, context: Context) -> VertexFile[Labels
 
 
 def _array_splits(source: Any, name: str, context: Context) -> VertexFile[np.ndarray]:
-    if not isinstance(source, Array) and not context.request.array_for("splits") and (keys := role_keys(source, name)):
+    has_sets = not isinstance(source, Array) and not context.request.array_for("splits")
+    if has_sets and (keys := role_keys(source, name, context)):
         note_unread(source, [key for key in source if words.role_of(key)], name, context, "for the splits")
         sets = {role: source[key].read() for role, key in keys.items()}
         masks = [values for values in sets.values() if is_mask(values)]
         if not masks:
             return _sets_of_ids({role: _array_ids(values, name) for role, values in sets.items()}, name)
-        return VertexFile(name, max(masks[0].shape), None, lambda ids, _: np.asarray(bundle_splits(source, ids, name)))
+        return VertexFile(
+            name, max(masks[0].shape), None, lambda ids, _: np.asarray(bundle_splits(source, ids, name, context))
+        )
     array = one_array(source, "splits", name, context)
 
     def place(ids: VertexIds, _: np.ndarray) -> np.ndarray:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import signal
+import subprocess
+import sys
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -21,11 +24,17 @@ from dgcn.partition.readers.bundles import USUAL_KEYS, BundleReader, role_keys
 from dgcn.partition.readers.pieces import is_mask
 from dgcn.partition.readers.sparse import SparseArray
 
+_TRIAL = "import sys; sys.path[:] = sys.argv[2:]; import scipy.io; scipy.io.loadmat(sys.argv[1])"
+
 
 def load_matlab(path: Path) -> NamedArrays:
     """The whole file in memory. The fields of a struct, such as SuiteSparse's Problem.A, are arrays of their own."""
     with reading(path), open(path, "rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        # Altered bytes can crash SciPy's reader, so another process goes first.
+        trial = subprocess.run([sys.executable, "-c", _TRIAL, path, *sys.path], capture_output=True)
+        if -trial.returncode in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
+            raise ValueError("it crashes SciPy's reader")
         try:
             content = scipy.io.loadmat(file)
         except NotImplementedError:
@@ -91,7 +100,8 @@ class MatlabReader(BundleReader):
         return VertexIds.numbered(len(ids), self.name, base), edges
 
     def splits(self, ids: VertexIds) -> np.ndarray | None:
-        sets = {key: self.bundle[key].require_numbers().read() for key in role_keys(self.bundle, self.name).values()}
+        keys = role_keys(self.bundle, self.name, self.context).values()
+        sets = {key: self.bundle[key].require_numbers().read() for key in keys}
         if lists := {key: values for key, values in sets.items() if values.size and not is_mask(values)}:
             base = self._base(np.concatenate([values.reshape(-1) for values in lists.values()]), self.name, len(ids))
             assert isinstance(self.bundle, NamedArrays)

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -183,3 +184,17 @@ def test_sizes_must_agree(folder, changes, cause):
 def test_every_mask_in_a_file_of_splits_is_measured(folder, test):
     with pytest.raises(DgcnError, match=r"\(test\) has the shape"):
         folder.store(edges=RING, labels=Y, splits={"train": np.array([1, 1, 0, 0, 0, 0]), "test": test})
+
+
+def test_a_stored_run_reopens_a_bundle_whose_arrays_disagree(folder):
+    arrays = {"edge_index": RING, "x": X, "y": Y, "num_edges_list": [7], "train_mask": Y == 0, "train_idx": [0, 3, 5]}
+    assert folder.graph(graph=folder.file(arrays), legacy=True).splits[:, 0].tolist() == [1, 0, 0, 1, 0, 1]
+
+
+def test_a_matlab_file_that_would_crash_its_reader_is_damaged(folder):
+    path = Path(matlab(folder, {"A": ADJACENCY}))
+    content = bytearray(path.read_bytes())
+    content[176] = 8  # the type of the matrix's values, now one that the format leaves unused
+    path.write_bytes(content)
+    with pytest.raises(DgcnError, match="damaged"):
+        folder.store(graph=str(path))

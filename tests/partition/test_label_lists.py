@@ -94,3 +94,8 @@ def test_lists_follow_a_trained_runs_labels(folder):
 def test_a_class_map_must_fit_the_graph(folder, classes, cause):
     with pytest.raises(DataError, match=cause):
         folder.store(**saint(folder, classes, 4))
+
+
+def test_a_stored_run_reopens_a_class_map_with_further_keys(folder):
+    graph = folder.graph(**saint(folder, {vertex: vertex % 2 for vertex in range(6)}, 4), legacy=True)
+    assert graph.labels.tolist() == [0, 1, 0, 1]
