@@ -35,18 +35,16 @@ def _is_by_pandas(cells: list[str], columns: list[list[str]], flags: FileFlags) 
 
 
 def _has_usual_names(cells: list[str], values: set[str], flags: FileFlags, alone: bool) -> bool:
-    """Two suffice, and so does one, unless it is an everyday word in a row that could be data."""
-    known, is_edges = (
-        [cell for cell in cells if flags.is_column_name(cell) and cell not in values],
-        flags.role == "edges",
-    )
-    if len(known) > 1 and (flags.legacy or not is_edges or len(set(cells)) == len(cells) or "" in cells):
-        return True
-    numbers = any(map(words.is_number, cells))
-    if not known or not alone or len(known[0]) == 1 or (numbers and known[0] != cells[0]):
-        return False
-    could_be_data = is_edges or numbers or not values.isdisjoint(cells)
-    return flags.legacy or not (could_be_data and words.EVERYDAY.issuperset(map(words.plain, known)))
+    """One suffices in a first row, and two below a title. Everyday words need more, since they may be ids."""
+    known = [cell for cell in cells if flags.is_column_name(cell) and cell not in values]
+    numbers, names = any(map(words.is_number, cells)), set(map(words.plain, known))
+    could_be_data = flags.role == "edges" or numbers or not alone or not values.isdisjoint(cells)
+    if could_be_data and names <= words.EVERYDAY and not flags.legacy:
+        are_ends = bool(names & words.SOURCE and names & words.TARGET)
+        return are_ends and not numbers and len(set(cells)) == len(cells) and alone
+    if len(known) != 1:
+        return bool(known)
+    return alone and len(known[0]) > 1 and (not numbers or known[0] == cells[0])
 
 
 def _differs_in_kind(cells: list[str], columns: list[list[str]]) -> bool:

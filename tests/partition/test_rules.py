@@ -89,6 +89,11 @@ def test_words_that_may_be_a_header(folder, read):
     assert graph.classes == ["a", "b", "a"]
 
 
+def test_everyday_words_are_ids(folder):
+    assert size(folder.graph(edges="ash elm\nelm oak\nkey end\noak ash\n")) == (5, 8)
+    assert size(folder.graph(edges="from to\nelm oak\n")) == (2, 2)
+
+
 def test_a_header_of_words_in_every_part_is_no_edge(folder, read):
     for number, rows in enumerate(("ash,elm\n", "elm,fir\n")):
         folder.file(f"left,right\n{rows}", f"parts/{number}.csv")

@@ -78,7 +78,7 @@ def save_frame(frame, path, rng, has_ids):
     frame = frame.rename(columns=str)
     if way == "parquet":
         frame.to_parquet(path := path.with_suffix(".parquet"), index=None if index else False)
-        return path, True, frame.index.name
+        return path, True, frame.index.name or ("__index_level_0__" if has_ids else None)
     frame = frame.reset_index(names=frame.index.name or "id") if has_ids else frame
     if way == "arrow":
         pyarrow.csv.write_csv(pa.Table.from_pandas(frame, preserve_index=False), path := path.with_suffix(".csv"))
@@ -138,8 +138,9 @@ def save_rows(values, names, truth, path, rng):
         frame = frame.set_index(pd.Index(truth.ids, name=pick(rng, None, "id", "tree")))
         frame = frame.sample(frac=1, random_state=0) if not truth.numbered else frame
     path, header, index = save_frame(frame, path, rng, way == "keyed")
+    # The delimiter is in doubt only for one column with decimal commas.
     index = -1 - frame.shape[1] if index == 0 else index  # A column that is called 0 would outrank the position.
-    return path, {"header": header, "id_column": "none" if index is None else index}
+    return path, {"header": header, "id_column": "none" if index is None else index, "delimiter": ";"}
 
 
 def answered(flags, question, truths):
