@@ -10,7 +10,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,6 +32,8 @@ _COMPRESSED: dict[bytes, Any] = {
     b"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
 }
 _ENCODING_SAMPLE = 1 << 16
+_MOST_MESS = {"utf_32": 9.0, "utf_16": 9.0, "utf_8": 3.5, "cp1252": 0.2, "utf_16_le": 0.2, "utf_16_be": 0.2}
+"""Encodings by preference, and how unlike prose each may make a table. The first three seldom decode by chance."""
 _FOREIGN = {
     ".xlsx": "a spreadsheet",
     ".xls": "a spreadsheet",
@@ -180,14 +182,13 @@ def encoding_of(path: Path, otherwise: str | None = None) -> str:
     with _decompressed(path) as (file, _):
         while (sample := file.read(_ENCODING_SAMPLE)) and sample.isascii() and b"\0" not in sample:
             pass
-    wide = sample.count(0) > len(sample) / 16 or sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # The library judges by how much the text looks like prose, and so takes some tables in UTF-8 for cp1252.
-    with suppress(UnicodeDecodeError):
-        if not wide and codecs.utf_8_decode(sample, "strict", len(sample) < _ENCODING_SAMPLE):
-            return "utf-8"
-    among, most_mess = (["utf_16", "utf_16_le", "utf_16_be", "utf_32"], 2.0) if wide else (["cp1252"], 0.2)
-    if best := charset_normalizer.from_bytes(sample, cp_isolation=among, threshold=most_mess).best():
-        return best.encoding
+        while sample[-1:] >= b"\x80" and (more := file.read(4)):  # Up to the end of a character.
+            sample += more
+    matches = charset_normalizer.from_bytes(sample, cp_isolation=list(_MOST_MESS), threshold=max(_MOST_MESS.values()))
+    mess = {name: match.chaos for match in matches for name in match.could_be_from_charset}
+    for name, most in _MOST_MESS.items():
+        if name in mess and mess[name] <= most:
+            return codecs.lookup(name).name
     if otherwise:
         return otherwise
     raise DataError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or cp1252; say its --encoding, such as gbk")

@@ -66,7 +66,7 @@ class FileFlags:
         return (re.sub(b"\xc2\xa0|\xe2\x80\xaf", b" ", block) for block in blocks) if self.legacy else blocks
 
     def _encoding_of(self, path: Path) -> str:
-        if not (encoding := encoding_of(path, "cp1252" if self.legacy else None)).startswith("utf"):
+        if (encoding := encoding_of(path, "cp1252" if self.legacy else None)) not in ("utf-8", "utf-16", "utf-32"):
             flag = self.spell("encoding", "NAME")
             self.context.warn(f"{path} is not UTF-8 and was read as {encoding}; if it is not, say {flag}")
         return encoding
