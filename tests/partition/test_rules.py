@@ -159,6 +159,11 @@ def test_the_first_accent_may_come_late(folder, encoding):
     assert "Köln" in folder.graph(edges=edges.encode(encoding)).ids
 
 
+def test_utf_8_that_is_unlike_prose_is_not_taken_for_cp1252(folder):
+    graph = folder.graph(edges="source,target\nβ→δ,İzmir\n北,İzmir\nİzmir,ä\n".encode())
+    assert set(graph.ids) == {"β→δ", "İzmir", "北", "ä"} and not graph.store.warnings
+
+
 def test_a_file_has_one_encoding(folder):
     with pytest.raises(DataError, match=r"not all utf-8, as in .*K\\xf6ln"):
         folder.store(edges=("Köln,Bonn\n" * 8000).encode() + "Köln,Ulm\n".encode("cp1252"))
