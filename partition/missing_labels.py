@@ -7,12 +7,13 @@ from contextlib import suppress
 import numpy as np
 
 from dgcn.partition.raw import Context
+from dgcn.partition.tables.words import MISSING
 
 CLASS_MARKS = (-1, -100, 2**32 - 1)
 """The usual mark, torch's `ignore_index`, and −1 as uint32. Among quantities they are values."""
 CAST_NANS = (-(2**63), -(2**31))
 """What torch and NumPy make of NaN when they cast it to int64 and int32."""
-WORDS = frozenset({"nan", "na", "n/a", "#n/a", "null", "<na>", "?", "-", "\\n"})
+_WORDS = frozenset(MISSING) - {"none"}
 """In lower case. Python's None counts too, but "none" is a likely class."""
 
 
@@ -37,7 +38,7 @@ def missing_words(words: list[str], context: Context, *, typed: bool = False, qu
             return True
         if given is not None:
             return word in given
-        return not typed and word not in trained and (word.lower() in WORDS or word == "None")
+        return not typed and word not in trained and (word.lower() in _WORDS or word == "None")
 
     return [is_missing(word) for word in words]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dgcn._util.units import first_few
 from dgcn.partition.ids import VertexIds, spell
 from dgcn.partition.labels import ROLE_NAMES
 from dgcn.partition.raw import Context, Features, Labels, RawGraph
@@ -98,4 +99,4 @@ def _numbers(values: np.ndarray) -> str:
 
 
 def _some(items: list[str]) -> str:
-    return ", ".join(items[:_SHOWN_VALUES]) + ", …" * (len(items) > _SHOWN_VALUES)
+    return first_few(items, _SHOWN_VALUES)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 BYTE_KINDS = ("adjacency", "activations", "gradients")
 
@@ -24,6 +24,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
     listed = sorted(ranks)
     more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
     return f"rank{'s' if len(listed) > 1 else ''} {', '.join(map(str, listed[:8]))}{more}"
+
+
+def first_few(items: Sequence[str], most: int, spell: Callable[[str], str] = str) -> str:
+    return ", ".join(map(spell, items[:most])) + ", …" * (len(items) > most)
 
 
 def printable(text: str) -> str:

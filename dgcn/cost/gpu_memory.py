@@ -43,11 +43,7 @@ class GpuMemory(Memory):
         return _HOST_RUNTIME_BYTES + self._entry_bytes * self._whole.entries + features
 
     def device_peak(self) -> np.ndarray:
-        return runtime_bytes(self._layout.shape) + _FRAGMENTATION * self.tensors()
-
-    def tensors(self) -> np.ndarray:
-        """What `torch.cuda.max_memory_allocated` counts."""
-        return self._data()
+        return runtime_bytes(self._layout.shape) + _FRAGMENTATION * self._data()
 
     @property
     def _is_triton(self) -> bool:

@@ -16,6 +16,8 @@ from dgcn.errors import UsageError
 from dgcn.layout import GridShape, Layout
 from dgcn.partition.source import TRAIN, VALIDATION, GraphSource
 
+START_UP_ENTRIES = 1_500_000
+"""The size of a sample that a job can wait for."""
 _RUNS = 1024
 _NOTHING = np.empty(0, np.int32)
 

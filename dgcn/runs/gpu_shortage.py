@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 
-from dgcn.cost.sampling import SampledGraph
+from dgcn.cost.sampling import START_UP_ENTRIES, SampledGraph
 from dgcn.cost.shortage import advise_on_shortage
 from dgcn.errors import DgcnError, is_out_of_memory
 from dgcn.grid import Grid
 from dgcn.partition.source import GraphSource
 from dgcn.runs.workload import workload_of
 
-_SAMPLE_ENTRIES = 1_500_000
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 
@@ -34,7 +33,7 @@ def explaining_shortage(
         try:
             room, wanted = _room_and_want(grid.device, error)
             workload = workload_of({**flags, "device": "cuda"}, source.facts.num_features, classes, training=training)
-            advice = advise_on_shortage(SampledGraph(source, workload, _SAMPLE_ENTRIES), grid.shape, room, wanted)
+            advice = advise_on_shortage(SampledGraph(source, workload, START_UP_ENTRIES), grid.shape, room, wanted)
         except (DgcnError, RuntimeError, MemoryError):  # a model that cannot be traced, or a device that has given up
             raise error from None
         who = f"rank {grid.rank}: " if grid.size > 1 else ""

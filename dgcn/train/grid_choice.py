@@ -13,14 +13,12 @@ import torch
 from dgcn._util.cgroups import cgroup_folders
 from dgcn.comm import Communicator, gather_json, together
 from dgcn.cost.choice import best_grid
-from dgcn.cost.sampling import SampledGraph
+from dgcn.cost.sampling import START_UP_ENTRIES, SampledGraph
 from dgcn.errors import UsageError
 from dgcn.layout import GridShape
 from dgcn.partition.source import GraphSource
 from dgcn.runs.workload import workload_of
 from dgcn.train.config import TrainConfig
-
-_SAMPLE_ENTRIES = 1_500_000
 
 
 def choose_grid(world: Communicator, store: GraphSource, config: TrainConfig) -> tuple[GridShape, str]:
@@ -34,7 +32,7 @@ def choose_grid(world: Communicator, store: GraphSource, config: TrainConfig) ->
     except UsageError as error:
         return GridShape.near_square(world.size), f"the nearest to a square, since {error}"
     memory = _memory_per_rank(world)
-    statistics = SampledGraph(store, workload, _SAMPLE_ENTRIES, world)
+    statistics = SampledGraph(store, workload, START_UP_ENTRIES, world)
     verdict = None
     if world.rank == 0:
         best, reason = best_grid(statistics, world.size, memory)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from dgcn._util.units import first_few
 from dgcn.errors import DataError
 from dgcn.partition.entries import Entries
 from dgcn.partition.ids import VertexIds
@@ -100,7 +101,7 @@ def bundle_splits(bundle: Bundle, ids: VertexIds, name: str, context: Context) -
 def note_unread(bundle: Bundle, read: Collection[str | None], name: str, context: Context, advice: str) -> None:
     others = bundle.others if isinstance(bundle, Archive | NamedArrays) else []
     if unread := [key for key in (*bundle, *others) if key not in read]:
-        context.note(f"not read from {name} {advice}: {', '.join(unread[:20])}{', …' * (len(unread) > 20)}")
+        context.note(f"not read from {name} {advice}: {first_few(unread, 20)}")
 
 
 def read_bundle(bundle: Bundle, name: str, context: Context, *, pyg: bool = False) -> RawGraph:

@@ -17,7 +17,7 @@ from dgcn.errors import DataError
 from dgcn.partition.files import encoding_of, first_bytes, reading, utf8_pieces
 from dgcn.partition.label_bits import LabelBits, is_binary
 from dgcn.partition.tables.flags import FileFlags
-from dgcn.partition.tables.table import Cells, Table
+from dgcn.partition.tables.table import SAMPLE_ROWS, Cells, Table
 from dgcn.partition.tables.typed import json_array
 
 _LAST_COMMA = re.compile(rb'(?s).*[\]\dl]\s*(,)\s*"[^"]*"\s*:')
@@ -91,7 +91,7 @@ class ClassMapTable(Table):
     def __init__(self, path: Path, flags: FileFlags) -> None:
         self.flags, self.names, self._path = flags, ["id", "value"], path
         flags.header(typed=True)
-        self.sample = [cells.values[:1000] for cells in next(self._chunks([0, 1]))]
+        self.sample = [cells.values[:SAMPLE_ROWS] for cells in next(self._chunks([0, 1]))]
         self.estimated_rows = len(self.sample[0]) * (1 + path.stat().st_size // max(self.sample[1].nbytes // 3, 1))
 
     def _chunks(self, columns: Sequence[int]) -> Iterator[list[Cells]]:

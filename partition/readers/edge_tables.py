@@ -66,8 +66,8 @@ def _ask_about_layout(table: Table, columns: list[int]) -> None:
 
 
 def _ask(table: Table, layout: str, meaning: str) -> None:
-    flags = [table.flags.spell("edge_layout", value) for value in (layout, "list")]
-    table.flags.ask(f"{table.name} may be {meaning}, or have a row for each edge; say {flags[0]} or {flags[1]}")
+    choices = table.flags.either("edge_layout", layout, "list")
+    table.flags.ask(f"{table.name} may be {meaning}, or have a row for each edge; say {choices}")
 
 
 def _choose_columns(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dgcn._util.units import first_few
 from dgcn.errors import DataError
 from dgcn.partition.entries import Entries
 from dgcn.partition.files import text_blocks
@@ -54,7 +55,7 @@ def _note_unread_files(raw: Path, context: Context) -> None:
     read = {*map(str, context.stamps.files), *(os.path.abspath(path) for path in context.request.paths)}
     files = (file for file in sorted(raw.glob("[!.]*")) if os.path.isfile(file))
     if unread := [file.name for file in files if str(file.absolute()) not in read]:
-        context.note(f"not read from {raw}: {', '.join(unread[:20])}{', …' * (len(unread) > 20)}")
+        context.note(f"not read from {raw}: {first_few(unread, 20)}")
 
 
 def _read_layout(raw: Path, context: Context) -> RawGraph | None:

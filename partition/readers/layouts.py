@@ -76,8 +76,8 @@ def _ask_if_lines_start_with_ids(table: Table) -> None:
     """Lines of very different lengths pass for one column."""
     lines = [line.split() for line in table.sample[0].drop_null().to_pylist() if line.strip() and line[0] != "["]
     if len({words[0] for words in lines}) == len(lines) > 3 and max(map(len, lines)) > 1:
-        choices = [table.flags.spell("label_layout", layout) for layout in ("lists", "table")]
-        table.flags.ask(f"{table.name}: each line may start with a vertex or a label; say {choices[0]} or {choices[1]}")
+        choices = table.flags.either("label_layout", "lists", "table")
+        table.flags.ask(f"{table.name}: each line may start with a vertex or a label; say {choices}")
 
 
 def _is_word2vec(path: Path, flags: FileFlags) -> bool:
@@ -88,8 +88,8 @@ def _is_word2vec(path: Path, flags: FileFlags) -> bool:
         return False
     count, width = sizes
     if width == 1 and estimate_lines(path) - count in (1, 2):
-        choices = [flags.spell("feature_layout", layout) for layout in ("word2vec", "table")]
-        raise DataError(f"{path}: line 1 may be word2vec's sizes or vertex {count}; say {choices[0]} or {choices[1]}")
+        choices = flags.either("feature_layout", "word2vec", "table")
+        raise DataError(f"{path}: line 1 may be word2vec's sizes or vertex {count}; say {choices}")
     return width > 1 and len(lines[1].split()) > width
 
 

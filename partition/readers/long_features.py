@@ -28,10 +28,9 @@ def is_long(table: Table) -> bool:
     if len((ids := table.sample[_choose_columns(table)[0]]).unique()) == len(ids):
         if len(_columns(table)) > 3 or not len(ids):
             return False
-        flags = [table.flags.spell("feature_layout", layout) for layout in ("long", "table")]
+        choices = table.flags.either("feature_layout", "long", "table")
         raise DataError(
-            f"{table.name} may have a row for each vertex and feature, or two features for each vertex; say {flags[0]}"
-            f" or {flags[1]}"
+            f"{table.name} may have a row for each vertex and feature, or two features for each vertex; say {choices}"
         )
     return True
 

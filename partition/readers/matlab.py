@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.io
-import scipy.sparse
 
 from dgcn.errors import DataError
 from dgcn.partition.files import reading
@@ -29,6 +27,8 @@ _TRIAL = "import sys; sys.path[:] = sys.argv[2:]; import scipy.io; scipy.io.load
 
 def load_matlab(path: Path) -> NamedArrays:
     """The whole file in memory. The fields of a struct, such as SuiteSparse's Problem.A, are arrays of their own."""
+    import scipy.io
+
     with reading(path), open(path, "rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # Altered bytes can crash SciPy's reader, so another process goes first.

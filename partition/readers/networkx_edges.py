@@ -15,7 +15,7 @@ from dgcn.errors import DataError
 from dgcn.partition.files import estimate_lines
 from dgcn.partition.readers.ragged import line_of, opening_lines, uncommented_lines
 from dgcn.partition.tables.flags import FileFlags
-from dgcn.partition.tables.table import Cells, Table
+from dgcn.partition.tables.table import SAMPLE_ROWS, Cells, Table
 
 _LINE = r"([^{]+?)([ \t,;|])\{(?:['0-9].*)?\}"
 
@@ -47,7 +47,7 @@ class NetworkxTable(Table):
         found = [name for attributes in _parsed(first[2])[0] for name in attributes]
         weight = flags.peek("weight_column")
         self.names += dict.fromkeys([*found, *([weight] if weight and not found else [])])
-        self.sample = [cells.values[:1000] for cells in next(self._chunks(range(len(self.names))))]
+        self.sample = [cells.values[:SAMPLE_ROWS] for cells in next(self._chunks(range(len(self.names))))]
         flags.context.note(f"{flags.name} was read as a NetworkX edge list")
 
     def _lines(self) -> Iterator[list[Cells]]:

@@ -21,7 +21,7 @@ from dgcn.partition.ids import joined
 from dgcn.partition.readers.edge_lists import EdgeList, ListedEdges
 from dgcn.partition.tables import cells as parse
 from dgcn.partition.tables.flags import FileFlags
-from dgcn.partition.tables.table import Cells, Table
+from dgcn.partition.tables.table import SAMPLE_ROWS, Cells, Table
 
 _COMMENT = r"#|%|//"
 _OPENING_LINES = 200
@@ -52,7 +52,7 @@ def uncommented_lines(
             line = lines[int(doubts.argmax())].as_py()
             raise DataError(
                 f"{path}, line {numbers[doubts.argmax()]}: {line[:60]!r} may be a comment or a vertex; say"
-                f" {flags.spell('comment', repr(line[0]))} or {flags.spell('comment', 'none')}"
+                f" {flags.either('comment', repr(line[0]), 'none')}"
             )
         dropped += int(comments.sum())
         if not comments.all():
@@ -185,7 +185,7 @@ class _ListTable(Table):
         self.flags, self.names, self.estimated_rows = flags, ["id", title], sum(map(estimate_lines, parts))
         if (first := next(self._chunks([0, 1]), None)) is None:
             raise DataError(f"{flags.name} has no rows")
-        self.sample = [cells.values[:1000] for cells in first]
+        self.sample = [cells.values[:SAMPLE_ROWS] for cells in first]
 
     def _rows(self) -> Iterator[Rows]:
         raise NotImplementedError

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dgcn._util.units import first_few
 from dgcn.errors import DataError
 from dgcn.partition.ids import VertexIds, as_text
 from dgcn.partition.labels import ROLE_NAMES
@@ -145,7 +146,7 @@ def _single_labels(table: Table, cells: Cells, task: str | None, context: Contex
         raise cells.error(
             row, "is text among numbers; name it in --missing-label if it is missing, or say --task multiclass"
         )
-    context.note(f"the {len(names):,} classes are {', '.join(map(repr, names[:8]))}{', …' * (len(names) > 8)}")
+    context.note(f"the {len(names):,} classes are {first_few(names, 8, repr)}")
     return labels
 
 

@@ -21,10 +21,9 @@ from dgcn.partition.tables.cells import infer_decimal
 from dgcn.partition.tables.dialect import COMMENT, DELIMITER_NAMES, Dialect, sniff
 from dgcn.partition.tables.flags import FileFlags
 from dgcn.partition.tables.lines import QUOTED, regularised, split_rows
-from dgcn.partition.tables.table import Cells, Table, refuse_width
+from dgcn.partition.tables.table import SAMPLE_ROWS, Cells, Table, refuse_width
 
 _SAMPLE_BYTES = 1 << 18
-_SAMPLE_ROWS = 1000
 _PADDING = " \t\xa0\u202f"
 _LEAST_SNIFFED_ROWS, _MOST_SNIFFED_ROWS = 24, 200
 
@@ -44,7 +43,7 @@ class TextTable(Table):
         self.estimated_rows = int(estimate_lines(first_path) * scale)
         first = next(self._read(range(dialect.width), _SAMPLE_BYTES), None)
         empty = pa.array([], pa.string())
-        self.sample = [cells.values[:_SAMPLE_ROWS] for cells in first] if first else [empty] * dialect.width
+        self.sample = [cells.values[:SAMPLE_ROWS] for cells in first] if first else [empty] * dialect.width
         self._decimal = decimal or infer_decimal(self.sample, context.request.legacy)
         # A delimiter at the end of every line makes a column of nothing.
         while len(self.names) > 1 and self.sample[-1].null_count == len(self.sample[-1]):
@@ -72,9 +71,10 @@ class TextTable(Table):
         read.append("with a header" if dialect.header else f"with no header (or say --header {self.flags.scope})")
         read += ["with decimal commas"] * (self._decimal == "comma")
         read += [f"without {dialect.width - width:,} empty ones at the end"] * (width < dialect.width)
-        above = [line.strip() for line in _opening(path, self.flags, 0)[: dialect.skipped_lines] if line.strip()]
-        if skipped := len(above) - self.has_header:
-            read.append(f"below {skipped:,} line{'s' * (skipped > 1)} of title or comments, from {above[0][:60]!r}")
+        if dialect.skipped_lines > self.has_header:
+            above = [line.strip() for line in _opening(path, self.flags, 0)[: dialect.skipped_lines] if line.strip()]
+            if skipped := len(above) - self.has_header:
+                read.append(f"below {skipped:,} line{'s' * (skipped > 1)} of title or comments, from {above[0][:60]!r}")
         return f"{self.name} was read as {width:,} column{'s' * (width > 1)}, {', '.join(read)}"
 
     def _chunks(self, columns: Sequence[int]) -> Iterator[list[Cells]]:
@@ -115,7 +115,7 @@ class TextTable(Table):
                 if not self.flags.legacy:
                     raise DataError(
                         f"{path}, line {number}: {line[:60]!r} may be a comment or a row; say"
-                        f" {self.flags.spell('comment', repr(mark))} or {self.flags.spell('comment', 'none')}"
+                        f" {self.flags.either('comment', repr(mark), 'none')}"
                     )
                 if dialect.text_ids and re.match(r"[#%]\w", line):
                     return line

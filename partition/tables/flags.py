@@ -98,6 +98,10 @@ class FileFlags:
     def spell(self, flag: str, value: str) -> str:
         return f"{spelled(flag)} {self.scope}={value}"
 
+    def either(self, flag: str, first: str, second: str) -> str:
+        """The two answers to a question."""
+        return f"{self.spell(flag, first)} or {self.spell(flag, second)}"
+
     def ask(self, question: str) -> None:
         """Refuses, unless `legacy`. The caller then goes on as that release did."""
         if not self.legacy:

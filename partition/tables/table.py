@@ -14,11 +14,13 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from dgcn._util.units import first_few
 from dgcn.errors import DataError
 from dgcn.partition.raw import MAX_WIDTH
 from dgcn.partition.tables.flags import FileFlags
 from dgcn.partition.tables.words import plain
 
+SAMPLE_ROWS = 1000
 GLANCED_ROWS = 100
 
 
@@ -117,7 +119,7 @@ class Table(ABC):
     def column(self, text: str, flag: str) -> int:
         if (column := self.lookup(text)) is not None:
             return column
-        listed = ", ".join(map(repr, self.names[:12])) + (", …" if len(self.names) > 12 else "")
+        listed = first_few(self.names, 12, repr)
         known = f"its columns are {listed}" if self.has_header else f"it has {len(self.names)}, with no header"
         near = "".join(f"; did you mean {name!r}?" for name in difflib.get_close_matches(text, self.names[:2000], 1))
         raise DataError(f"{self.name} has no column {text!r} for {flag}: {known}{near if self.has_header else ''}")

@@ -18,10 +18,9 @@ from dgcn.partition.files import reading, text_blocks
 from dgcn.partition.spill import spans
 from dgcn.partition.tables import words
 from dgcn.partition.tables.flags import FileFlags
-from dgcn.partition.tables.table import Cells, Table, refuse_width
+from dgcn.partition.tables.table import SAMPLE_ROWS, Cells, Table, refuse_width
 from dgcn.partition.tables.vectors import dense_lists, is_vectors
 
-_SAMPLE_ROWS = 1000
 _SAMPLE_VECTORS = 8
 """A sparse one may stand for a million values."""
 
@@ -34,7 +33,7 @@ class _TypedTable(Table):
         """A part, the number of its rows before these, and the columns."""
 
     def _take_sample(self) -> None:
-        first = next(self._batches(range(len(self.names)), _SAMPLE_ROWS), None)
+        first = next(self._batches(range(len(self.names)), SAMPLE_ROWS), None)
         arrays = first[2] if first else [pa.array([], pa.int64())] * len(self.names)
         self.sample = [self._plain(array[: _SAMPLE_VECTORS if is_vectors(array) else None]) for array in arrays]
 

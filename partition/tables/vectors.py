@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgcn.errors import DataError
+from dgcn.partition.entries import offsets_of
 from dgcn.partition.raw import MAX_WIDTH
 
 _SPARSE = 0
@@ -32,7 +33,7 @@ def dense_lists(vectors: pa.Array, name: object) -> pa.Array:
         sound = False
     if not sound or sizes.min() < 0 or sizes.max() > MAX_WIDTH:
         raise DataError(f"{name} has a sparse vector whose size, indices and values disagree, or exceed {MAX_WIDTH:,}")
-    offsets = np.concatenate([[0], np.cumsum(sizes)])
+    offsets = offsets_of(sizes)
     places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     places[np.repeat(sparse, counts)] = listed
     dense = np.zeros(offsets[-1])

@@ -59,9 +59,8 @@ def balance_rows(stores: list[Path]) -> Iterator[list[str]]:
 def reading_seconds(path: Path, ranks: int, fill: Callable[..., None]) -> float:
     """Processor time inside all the reads of all ranks' set-up, made here one after another."""
     # These load torch, which would count in a child's peak memory.
-    from dgcn.cost.sampling import SampledGraph
+    from dgcn.cost.sampling import START_UP_ENTRIES, SampledGraph
     from dgcn.runs.workload import workload_of
-    from dgcn.train.grid_choice import _SAMPLE_ENTRIES
 
     seconds = 0.0
 
@@ -74,7 +73,7 @@ def reading_seconds(path: Path, ranks: int, fill: Callable[..., None]) -> float:
     store = open_store(path)
     with mock.patch.object(ArrayFile, "_fill", timed):
         if ranks > 1:
-            SampledGraph(store, workload_of({}, store.facts.num_features, store.facts.num_classes), _SAMPLE_ENTRIES)
+            SampledGraph(store, workload_of({}, store.facts.num_features, store.facts.num_classes), START_UP_ENTRIES)
         for span in pairwise(store.slice_bounds(ranks)):
             for read in (store.read_vertices, store.read_edges, store.read_features):
                 read(*span)
