@@ -93,7 +93,7 @@ def distribute(
             from dgcn.partition import open_store
 
             data = open_store(os.fspath(data))
-        identity = identity_of(data, grid.size)
+        identity = identity_of(data, grid.world_size)
     require_same(grid.world, "graphs", identity)
     graph = Graph(grid, data, split=split, **options)
     names = data.schema["class_names"] if isinstance(data, Store) and data.facts.task == "multiclass" else []

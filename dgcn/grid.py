@@ -17,7 +17,7 @@ class Grid:
 
     Attributes:
         rank: this process's number; that of rank (i, j) is i·C + j.
-        size: the number of ranks.
+        world_size: the number of ranks.
         shape: has `rows` and `columns`, and prints as "2x3".
         device: where this rank computes.
     """
@@ -32,7 +32,7 @@ class Grid:
         self.world = world
         self.shape = shape
         self.rank = world.rank
-        self.size = world.size
+        self.world_size = world.size
         self.device = world.device
         self.row, self.column = divmod(world.rank, shape.columns)
         self.row_group = world.split([shape.row_ranks(row) for row in range(shape.rows)])
@@ -46,6 +46,14 @@ class Grid:
         if side != self.shape.columns:
             raise UsageError(f"only a square grid has transpose partners, and this one is {self.shape}")
         return self.world.split([sorted({i * side + j, j * side + i}) for i in range(side) for j in range(i, side)])
+
+    @property
+    def size(self) -> NoReturn:
+        # Scripts divided their penalties by it, which would now weaken them without a word.
+        raise UsageError(
+            "grid.size is gone. If it divides a term of the loss, delete the division: every term now counts once. "
+            "The number of ranks is grid.world_size"
+        )
 
     def close(self) -> None:
         """Leave the job."""

@@ -29,7 +29,7 @@ def distribute_data(data: Any, grid: Grid, split: int, task: Task | None, option
         x, y = _tensor(data, "x"), _tensor(data, "y")
         masks = _masks(data, size, split)
         # Alone, a rank keeps the original order, so that a stray data.y or data.train_mask still lines up.
-        order = "natural" if grid.size == 1 else "balanced"
+        order = "natural" if grid.world_size == 1 else "balanced"
         sources, destinations, values, features, labels = map(_array, (*edges, weights, x, y))
         source = from_arrays(size, sources, destinations, values, features, labels, task=task, order=order)
     digests = {name: int((mask * torch.arange(1, size + 1).square()).sum()) for name, mask in masks.items()}

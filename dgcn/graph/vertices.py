@@ -26,7 +26,7 @@ class Vertices:
     ) -> None:
         self.grid = grid
         self.facts = facts = source.facts
-        self.layout = Layout(grid.shape, tuple(source.slice_bounds(grid.size)), facts.num_edges)
+        self.layout = Layout(grid.shape, tuple(source.slice_bounds(grid.world_size)), facts.num_edges)
         self.positions = span = range(*self.layout.bounds[grid.rank : grid.rank + 2])
         """The slice, in the source's vertex order."""
 

@@ -36,7 +36,7 @@ def explaining_shortage(
             advice = advise_on_shortage(SampledGraph(source, workload, START_UP_ENTRIES), grid.shape, room, wanted)
         except (DgcnError, RuntimeError, MemoryError):  # a model that cannot be traced, or a device that has given up
             raise error from None
-        who = f"rank {grid.rank}: " if grid.size > 1 else ""
+        who = f"rank {grid.rank}: " if grid.world_size > 1 else ""
         raise DgcnError(f"{who}out of GPU memory during {grid.world.traffic.phase}: {advice}") from error
 
 

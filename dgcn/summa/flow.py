@@ -122,7 +122,7 @@ class MessageFlow:
 
     def _make_plan(self, weighted: bool, transposed: bool) -> Plan:
         adjacency, (rows, columns) = self.adjacency, self.routes
-        if transposed and adjacency.symmetric and adjacency.grid.size == 1:  # the one block is its own transpose
+        if transposed and adjacency.symmetric and adjacency.grid.world_size == 1:  # the one block is its own transpose
             rows, columns, transposed = columns, rows, False
         block = adjacency.block if weighted else adjacency.pattern
         return Plan.cut(block, rows, columns, adjacency.rows.communities, adjacency.columns.communities, transposed)

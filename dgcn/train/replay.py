@@ -82,7 +82,7 @@ class Replay:
             return "the device is not a GPU"
         if not self._config.product.cuda_graph:
             return "--no-cuda-graph"
-        if self._grid.size > 1:
+        if self._grid.world_size > 1:
             # Over gloo and MPI the host takes part in the step. NCCL's watchdog does not see recorded collectives.
             return "a replayed exchange between ranks would have no deadline"
         if self._config.product.schedule == "classic":

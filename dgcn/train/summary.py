@@ -33,7 +33,7 @@ def describe_job(grid: Grid, kernel: Kernel, setup_sent: Counter[str]) -> dict[s
         "setup_bytes": {kind: sum(rank["setup"].get(kind, 0) for rank in ranks) for kind in BYTE_KINDS},
         "peak_memory_bytes": [rank["memory"] for rank in ranks],
         **({"peak_device_memory_bytes": [rank["device_memory"] for rank in ranks]} if on_gpu else {}),
-        "world_size": grid.size,
+        "world_size": grid.world_size,
         "grid": str(grid.shape),
         "kernel": kernel.name,
         "kernel_description": kernel.description,
