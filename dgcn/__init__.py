@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dgcn.errors import CommunicationError, DataError, DgcnError, UsageError
+from dgcn.errors import AssemblyWarning, CommunicationError, DataError, DgcnError, UsageError
 
 if TYPE_CHECKING:
     from dgcn import nn, reducers
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "AssemblyWarning",
     "CommunicationError",
     "DataError",
     "DgcnError",

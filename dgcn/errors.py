@@ -19,6 +19,10 @@ class CommunicationError(DgcnError, RuntimeError):
     """A collective that failed or passed its deadline."""
 
 
+class AssemblyWarning(UserWarning):
+    """An operation cannot run on sharded rows, so every rank assembles its operands. The result is right."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _OUT_OF_MEMORY)

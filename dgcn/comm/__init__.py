@@ -3,6 +3,7 @@
 from dgcn.comm.base import Communicator, Done, Kind, Reduction, Traffic, Work, bytes_of
 from dgcn.comm.control import all_equal, gather_json, require_same, together
 from dgcn.comm.local import LocalCommunicator
+from dgcn.comm.lockstep import meet
 from dgcn.comm.uneven import exchange, exchange_bytes
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "exchange",
     "exchange_bytes",
     "gather_json",
+    "meet",
     "require_same",
     "together",
 ]

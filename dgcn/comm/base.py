@@ -40,6 +40,8 @@ class Traffic:
 
     sent: Counter[str] = field(default_factory=Counter)
     collectives: int = 0
+    has_met: bool = False
+    """Whether the ranks check that they are in step, as those of a script do."""
     phase: str = "start-up"
     """What the rank is doing, for error messages."""
 

@@ -44,7 +44,7 @@ class Progress:
     """The operations in flight on one rank. In the `background`, a thread keeps them moving while it computes."""
 
     def __init__(self, timeout: float, background: bool) -> None:
-        self._timeout = timeout
+        self.timeout = timeout
         self._pending: list[Operation] = []
         self._failure: str | None = None
         self._closed = False
@@ -71,8 +71,8 @@ class Progress:
             if self._failure:
                 raise CommunicationError(self._failure)
             waited = time.monotonic() - start
-            if waited > self._timeout:
-                self._fail(f"timed out after {self._timeout:g} s during {operation.phase}")
+            if waited > self.timeout:
+                self._fail(f"timed out after {self.timeout:g} s during {operation.phase}")
             elif waited > _SPIN_SECONDS:
                 time.sleep(min(waited / 50, _LONGEST_PAUSE))
             else:

@@ -6,7 +6,10 @@ rank the same bits, and in Open MPI take no GPU memory unless they block.
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -17,7 +20,9 @@ from torch import Tensor
 
 from dgcn.comm.base import Communicator, Reduction, Traffic, Work, bytes_of
 from dgcn.comm.local import LocalCommunicator
+from dgcn.comm.lockstep import meet
 from dgcn.comm.mpi_progress import Progress, Stages
+from dgcn.errors import UsageError
 
 Memory = Any
 """A vector of bytes: a tensor on a GPU, and on the host a NumPy array, whose small operations are much quicker."""
@@ -65,11 +70,20 @@ class MpiCommunicator(Communicator):
 
     def close(self) -> None:
         if self._outermost:
+            self._say_farewell()
             self._progress.close()
         while self._parts:
             self._parts.pop().close()
         if self._comm and not self._progress.failed and not MPI.Is_finalized():
             self._comm.Free()
+
+    def _say_farewell(self) -> None:
+        """MPI has no closed socket by which a rank that still waits would learn that this one has ended."""
+        is_failing = sys.exc_info()[0] not in (None, SystemExit) or hasattr(sys, "last_value")
+        if self.traffic.has_met and self._comm and not (is_failing or self._progress.failed or MPI.Is_finalized()):
+            self._progress.timeout = math.inf  # Another rank may have hours of work of its own left.
+            with suppress(UsageError):  # The ranks that waited report it.
+                meet(self, "the end of the job")
 
     def _all_reduce(self, tensor: Tensor, reduction: Reduction) -> Work:
         """Each rank combines one shard, in rank order, and hands it back."""

@@ -20,13 +20,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dgcn.api import distribute
 from dgcn.comm.local import LocalCommunicator
 from dgcn.cost.workload import Operation, Trace
 from dgcn.errors import UsageError
+from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from dgcn.kernels import make_kernel
-from dgcn.nn.convert import convert
 from dgcn.partition import from_arrays
 
 _VERTICES = 271
@@ -40,7 +39,7 @@ def trace_model(
 ) -> Trace:
     """The products, collectives and live matrices of `model(graph.x, graph.prune(mask))` and its backward pass.
 
-    The model is any that `dgcn.convert` takes. A copy of it runs, in this process alone, so the model and torch's
+    The model is made of `dgcn.nn`'s layers. A copy of it runs, in this process alone, so the model and torch's
     random state stay as they were. Only the dense products that run on the graph's kernel are seen.
 
     Args:
@@ -56,8 +55,8 @@ def trace_model(
     recorder = _Recorder(model, real_width)
     grid, kernel = Grid(_RecordingWorld(recorder)), cast(Any, _RecordingKernel(recorder))
     try:
-        model = convert(copy.deepcopy(model).cpu(), grid).train()
-        graph = distribute(source, grid, seed=0, kernel=kernel, keep_features=keep_features)
+        model = copy.deepcopy(model).cpu().train()
+        graph = LocalGraph(grid, source, kernel=kernel, keep_features=keep_features)
         pruned = graph.prune(torch.from_numpy(path < _TRAINING_VERTICES))
 
         def step() -> list[Operation]:

@@ -59,9 +59,8 @@ class CsrProduct(TorchProduct):
         values = torch.ones_like(block.columns, dtype=torch.float32) if block.values is None else block.values
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-            self._matrix = torch.sparse_csr_tensor(
-                block.offsets.to(index_type), block.columns.to(index_type), values, self._shape, check_invariants=False
-            )
+            parts = block.offsets.to(index_type), block.columns.to(index_type), values
+            self._matrix = torch.sparse_csr_tensor(*parts, self._shape, device=values.device, check_invariants=False)
 
     def _times(self, x: Tensor) -> Tensor:
         return self._matrix @ x

@@ -65,7 +65,10 @@ def connect(options: LaunchOptions | None = None) -> Communicator:
     finally:
         heartbeat.close()
     # Peers learn of an early exit from the closed sockets; MPI's finalisation would keep them open for ever.
-    atexit.register(_close_if_alive, weakref.ref(world))
+    if world.transport == "mpi":  # MPI's ranks wait for each other's farewell, so none may just be collected.
+        atexit.register(world.close)
+    else:
+        atexit.register(_close_if_alive, weakref.ref(world))
     return world
 
 

@@ -1,9 +1,9 @@
-"""From a PyG model to one that runs on a distributed graph. Classes are told by name, so PyG is never imported."""
+"""From a PyG model to one on the fused products. Classes are told by name, so PyG is never imported."""
 
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any, TypeVar, cast
@@ -14,50 +14,41 @@ from torch import Tensor, nn
 import dgcn.nn.conv as layers
 import dgcn.nn.models as models
 from dgcn.errors import UsageError
+from dgcn.graph import CannotFuse
+from dgcn.graph.fusing import ShardedView
 from dgcn.graph.vertices import check_kind
 from dgcn.grid import Grid
-from dgcn.nn.layer import GraphLayer
-from dgcn.nn.norms import graph_layer_norm, run_batch_norm
-from dgcn.nn.watch import watched_forward
+from dgcn.nn.layer import Fused, GraphLayer
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_WIDTHS = ("in_channels", "out_channels")
 _NORMALISED = ("cached", "add_self_loops", "normalize")
 _ARGUMENTS = {
-    "GCNConv": ("in_channels", "out_channels", "improved", *_NORMALISED),
-    "SAGEConv": ("in_channels", "out_channels", "normalize", "root_weight", "project"),
-    "GraphConv": ("in_channels", "out_channels"),
-    "GINConv": (),
-    "SGConv": ("in_channels", "out_channels", "K", "cached", "add_self_loops"),
     "APPNP": ("K", "alpha", "dropout", *_NORMALISED),
+    "ARMAConv": (*_WIDTHS, "num_stacks", "num_layers", "shared_weights", "act", "dropout"),
+    "ChebConv": (*_WIDTHS, "normalization"),
+    "DirGNNConv": ("alpha", "root_weight"),
     "GCN2Conv": ("channels", "alpha", *_NORMALISED),
+    "GCNConv": (*_WIDTHS, "improved", *_NORMALISED),
+    "GINConv": (),
+    "GraphConv": _WIDTHS,
+    "LGConv": ("normalize",),
+    "MixHopConv": (*_WIDTHS, "powers", "add_self_loops"),
+    "SAGEConv": (*_WIDTHS, "normalize", "root_weight", "project"),
+    "SGConv": (*_WIDTHS, "K", "cached", "add_self_loops"),
+    "SimpleConv": ("combine_root",),
+    "SSGConv": (*_WIDTHS, "alpha", "K", "cached", "add_self_loops"),
+    "TAGConv": (*_WIDTHS, "K", "normalize"),
 }
-"""For each layer, the arguments that PyG keeps as attributes."""
-
-_HARMLESS = frozenset(
-    {
-        *("Linear", "MLP", "Identity", "BatchNorm", "LayerNorm", "MessageNorm", "JumpingKnowledge", "TrimToLayer"),
-        *("Sequential", "DeepGCNLayer", "BasicGNN", "GCN", "GraphSAGE", "GIN", "GAT", "PNA", "EdgeCNN"),
-    }
-)
-"""PyG's modules that treat each vertex alone, are handled here, or only hold other modules."""
-
-_MIXES_ROWS = (
-    nn.modules.instancenorm._InstanceNorm,
-    nn.BatchNorm2d,
-    nn.BatchNorm3d,
-    nn.MultiheadAttention,
-    nn.DataParallel,
-    nn.parallel.DistributedDataParallel,
-    torch.jit.ScriptModule,
-)
+"""For each layer that has a fused twin, the arguments that PyG keeps as attributes."""
+_MESSAGE_HOOKS = ("_propagate_", "_message_", "_aggregate_")
 
 
 def convert(model: Model, grid: Grid) -> Model:
-    """A model that takes a `Graph` for `edge_index`, with global norms and dropout keyed by vertex.
+    """A model whose layers run on the fused products wherever they can, and as PyG's own elsewhere.
 
     It shares its parameters and buffers with the original, so training it trains the original, which stays plain PyG.
-    One `UsageError` names every layer and argument that cannot be distributed.
 
     Args:
         model: any `torch.nn.Module`.
@@ -66,161 +57,119 @@ def convert(model: Model, grid: Grid) -> Model:
     if not isinstance(model, nn.Module):
         raise UsageError(f"a model is a torch.nn.Module, not a {type(model).__name__}")
     check_kind(grid, Grid, "dgcn.start")
-    conversion = _Conversion(grid)
-    with torch.random.fork_rng(devices=[]):
-        converted = conversion.of(model, "model")
-    if conversion.problems:
-        raise UsageError("\n  ".join(["parts of the model cannot be distributed:", *conversion.problems]))
-    return cast(Model, converted)
+    with torch.random.fork_rng(devices=[]):  # the twins' own weights are thrown away
+        return cast(Model, _converted(model, {}, outermost=True))
 
 
-@dataclass(frozen=True)
-class _GlobalNorm:
-    """The `forward` of a norm, over all ranks."""
-
-    module: Any
-    grid: Grid
-
-    def __call__(self, x: Tensor, batch: Tensor | None = None, batch_size: int | None = None) -> Tensor:
-        if batch is not None:
-            raise UsageError("cannot distribute the argument batch of a norm: there is only one graph")
-        if _pyg_class(self.module) == "LayerNorm":
-            return graph_layer_norm(self.grid, x, self.module.weight, self.module.bias, self.module.eps)
-        return run_batch_norm(self.module, x, self.grid)
-
-
-class _Conversion:
-    def __init__(self, grid: Grid) -> None:
-        self.problems: list[str] = []
-        self._grid = grid
-        self._converted: dict[nn.Module, nn.Module] = {}
-
-    def of(self, module: nn.Module, path: str) -> nn.Module:
-        if module not in self._converted:
-            try:
-                self._converted[module] = self._convert(module, path)
-            except UsageError as error:
-                self.problems.append(f"{path}: {error}")
-                self._converted[module] = module
-        return self._converted[module]
-
-    def _convert(self, module: Any, path: str) -> nn.Module:
-        if isinstance(module, models.Model):
-            return module
-        origin = _pyg_class(module)
-        _refuse_unsupported(module, origin)
-        converted = _distributed_layer(module, origin) if origin in _ARGUMENTS else _copy(module)
-        converted._modules = {
-            name: None if child is None else self.of(child, f"{path}.{name}")
-            for name, child in module._modules.items()
-            if not (origin in _ARGUMENTS and name == "aggr_module")
-        }
-        is_batch_norm = isinstance(module, nn.BatchNorm1d | nn.SyncBatchNorm)
-        if is_batch_norm or (origin == "LayerNorm" and module.mode == "graph"):
-            if not type(module).forward.__module__.startswith(("torch.", "torch_geometric.")):
-                raise UsageError(f"{type(module).__name__} is a norm over the vertices with a forward of its own")
-            vars(converted)["forward"] = _GlobalNorm(converted, self._grid)
-        elif origin == "BatchNorm":
-            vars(converted)["allow_single_element"] = False  # it would count one rank's rows
-        elif (fused := _fused_model(converted, origin)) is not None:
-            return fused
-        elif _should_watch(converted, path):
-            vars(converted)["forward"] = partial(watched_forward, converted.forward)
-        return converted
+def _converted(module: Any, done: dict[nn.Module, nn.Module], *, outermost: bool = False) -> nn.Module:
+    if module in done:
+        return done[module]
+    # A lazy module's hook belongs to that very object.
+    is_lazy = any(map(nn.parameter.is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False))))
+    if is_lazy or isinstance(module, Fused | torch.jit.ScriptModule):
+        return module
+    generic = _copy(module)
+    generic._modules = {
+        name: None if child is None else _converted(child, done) for name, child in module._modules.items()
+    }
+    twin = _fused_layer(generic) or _fused_model(generic)
+    # Any module that holds a fused layer may be the one that is called, as `model.encoder(x, pruned)` is.
+    may_be_called = outermost or any(isinstance(part, Fused) for part in generic.modules())
+    if twin is not None:
+        vars(twin)["generic"] = generic
+    elif may_be_called and type(module).forward is not nn.Module.forward:
+        vars(generic)["forward"] = partial(_forward_or_prune, generic.forward)
+    done[module] = generic if twin is None else twin
+    return done[module]
 
 
-def _pyg_class(module: nn.Module) -> str | None:
-    """The nearest of PyG's classes that the module derives from."""
-    return next((kind.__name__ for kind in type(module).__mro__ if _is_pyg(kind)), None)
+def _forward_or_prune(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Given a pruned graph, a model of the user's computes all rows, and the wanted ones are returned."""
+    view = next(
+        (value for value in (*args, *kwargs.values()) if isinstance(value, ShardedView) and value.pruning), None
+    )
+    if view is None:
+        return forward(*args, **kwargs)
+
+    def wanted(result: Any) -> Any:
+        if type(result) in (tuple, list):
+            return type(result)(map(wanted, result))
+        if not isinstance(result, Tensor) or result.shape[:1] != (view.num_rows,):
+            raise UsageError("with a pruned graph, a model must return tensors that have a row for each vertex")
+        return view.wanted(result)
+
+    args = tuple(view.owner if value is view else value for value in args)
+    return wanted(forward(*args, **{name: view.owner if value is view else value for name, value in kwargs.items()}))
 
 
-def _is_pyg(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] == "torch_geometric"
+def _pyg_name(module: nn.Module) -> str | None:
+    """A subclass of the user's may pass other messages, and so has none."""
+    is_own = type(module).__module__.partition(".")[0] == "torch_geometric" and "forward" not in vars(module)
+    return type(module).__name__ if is_own else None
 
 
-def _refuse_unsupported(module: Any, origin: str | None) -> None:
-    name = type(module).__name__
-    if origin in _ARGUMENTS and not _is_pyg(type(module)):
-        raise UsageError(f"{name} is a subclass of {origin}, and may pass other messages; derive from dgcn.nn.{origin}")
-    if origin is not None and origin not in _ARGUMENTS and origin not in _HARMLESS:
-        passes_messages = hasattr(module, "propagate")
-        raise UsageError(
-            f"{name} has no distributed version"
-            + (f"; the layers are {', '.join(_ARGUMENTS)}" if passes_messages else "")
-        )
-    if isinstance(module, _MIXES_ROWS):
-        raise UsageError(f"{name} has no distributed version")
-    if isinstance(module, nn.Softmax | nn.LogSoftmax) and module.dim in (0, -2):
-        raise UsageError(f"{name} with dim={module.dim} would see only one rank's vertices")
-    if origin == "DeepGCNLayer" and module.ckpt_grad:
-        raise UsageError("DeepGCNLayer with ckpt_grad=True would not replay dropout and batch statistics")
-    if any(map(nn.parameter.is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False)))):
-        raise UsageError(f"{name} is lazy; give its input width, or run the model once before converting it")
-
-
-def _copy(module: nn.Module) -> nn.Module:
+def _copy(module: nn.Module) -> Any:
     """With the very same tables of parameters and buffers, so that moving one module to a device moves both."""
     converted = object.__new__(type(module))
     for name, value in vars(module).items():
         if isinstance(value, MethodType) and value.__self__ is module:
             value = MethodType(value.__func__, converted)
-        elif name == "forward" and isinstance(value, partial) and value.func is watched_forward:
-            value = MethodType(value.args[0].__func__, converted)  # converted before
+        elif name == "forward" and isinstance(value, partial) and value.func is _forward_or_prune:
+            continue  # converted before
         elif name.endswith("_hooks") or "_hooks_" in name:
             value = copy.copy(value)
         vars(converted)[name] = value
     return converted
 
 
-def _distributed_layer(layer: Any, name: str) -> nn.Module:
-    arguments = {key: getattr(layer, key) for key in (*_ARGUMENTS[name], "aggr", "flow", "node_dim")}
-    if "in_channels" in arguments:
-        # The weights know the width of a lazy layer that has run.
-        weight = next(child.weight for key, child in layer.named_children() if key.startswith("lin"))
-        if not nn.parameter.is_lazy(weight) and layer.in_channels in (-1, (-1, -1)):
-            arguments["in_channels"] = weight.shape[1]
+def _fused_layer(layer: Any) -> nn.Module | None:
+    name = _pyg_name(layer)
+    watches_messages = any(value for key, value in vars(layer).items() if key.startswith(_MESSAGE_HOOKS))
+    if name not in _ARGUMENTS or watches_messages or any(map(nn.parameter.is_lazy, layer.parameters())):
+        return None
+    try:
+        twin = getattr(layers, name)(**_arguments(layer, name))
+    except CannotFuse:
+        return None
+    for key, value in vars(layer).items():
+        if key in ("_parameters", "_buffers", "_modules", "training", "beta"):
+            vars(twin)[key] = value
+        elif key.startswith(("_forward_", "_backward_", "_state_dict_", "_load_state_dict_")):
+            vars(twin)[key] = copy.copy(value)
+    for key in (*layer._parameters, *layer._modules):
+        vars(twin).pop(key, None)
+    if isinstance(twin, GraphLayer):
+        vars(twin)["reset_parameters"] = twin.reset_as_pyg
+    return twin
+
+
+def _arguments(layer: Any, name: str) -> dict[str, Any]:
+    arguments = {key: getattr(layer, key) for key in _ARGUMENTS[name]}
+    if name == "DirGNNConv":
+        return arguments | {"conv": layer.conv_in}
+    if arguments.get("in_channels") in (-1, (-1, -1)):  # The weights know the width of a lazy layer that has run.
+        weights = (tensor for key, tensor in layer.named_parameters() if key.endswith(".weight"))
+        arguments["in_channels"] = (layer.init_weight if name == "ARMAConv" else next(weights)).shape[1]
     if name == "GINConv":
         arguments |= {"nn": nn.Identity() if isinstance(layer.nn, nn.Module) else layer.nn, "eps": layer.initial_eps}
-    converted = getattr(layers, name)(**arguments)
-    for key, value in vars(layer).items():
-        if key in ("_parameters", "_buffers", "training", "beta"):
-            vars(converted)[key] = value
-        elif key.startswith(("_forward_", "_backward_")):
-            vars(converted)[key] = copy.copy(value)
-    for key in layer._parameters:
-        vars(converted).pop(key, None)
-    return converted
+    if name == "ChebConv":
+        arguments["K"] = len(layer.lins)
+    return arguments | {key: getattr(layer, key) for key in ("aggr", "flow", "node_dim")}
 
 
-def _fused_model(converted: Any, origin: str | None) -> nn.Module | None:
-    """The library's own model in place of a plain one of PyG's, since it fuses and prunes."""
+def _fused_model(model: Any) -> nn.Module | None:
+    """The library's own model in place of a plain one of PyG's, since it fuses across layers and prunes."""
     kinds = {"GCN": (models.GCN, layers.GCNConv), "GraphSAGE": (models.GraphSAGE, layers.SAGEConv)}
-    if origin not in kinds or not _is_pyg(type(converted)):
+    if (name := _pyg_name(model)) not in kinds:
         return None
-    kind, layer = kinds[origin]
-    plain = (
-        type(converted.act) is nn.ReLU
-        and converted.jk_mode is None
-        and all(type(norm) is nn.Identity for norm in converted.norms)
-    )
-    hooked = any(module._forward_hooks or module._forward_pre_hooks for module in converted.modules())
-    if not plain or hooked or converted.dropout.p == 1 or any(type(conv) is not layer for conv in converted.convs):
+    kind, layer = kinds[name]
+    plain = type(model.act) is nn.ReLU and model.jk_mode is None and all(type(n) is nn.Identity for n in model.norms)
+    hooked = any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    other_layers = any(type(conv) is not layer or getattr(conv, "cached", False) for conv in model.convs)
+    if not plain or hooked or other_layers or model.dropout.p == 1:
         return None
-    model = kind(
-        converted.convs[0].in_channels,
-        converted.hidden_channels,
-        converted.num_layers,
-        converted.out_channels,
-        converted.dropout.p,
+    twin = kind(
+        model.convs[0].in_channels, model.hidden_channels, model.num_layers, model.out_channels, model.dropout.p
     )
-    model.convs = converted.convs
-    return model.train(converted.training)
-
-
-def _should_watch(converted: nn.Module, path: str) -> bool:
-    """Any module that holds a graph layer may be the one that is called, as `model.encoder(x, graph)` is."""
-    if isinstance(converted, GraphLayer):
-        return path == "model" and isinstance(converted, layers.GINConv)
-    if type(converted).forward is nn.Module.forward:
-        return False
-    return path == "model" or any(isinstance(part, GraphLayer | models.Model) for part in converted.modules())
+    twin.convs = model.convs
+    return twin.train(model.training)

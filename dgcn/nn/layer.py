@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -10,15 +12,59 @@ from torch.nn import Linear, Module
 from torch.nn.modules.module import _has_any_global_hook
 
 from dgcn.errors import UsageError
-from dgcn.graph import GraphView
+from dgcn.graph import CannotFuse, Edges, Graph, GraphView, LocalGraph, sharded_view
 from dgcn.kernels import Epilogue
-from dgcn.summa import DenseStep, MeanAggregation, Normalised, Operator, SparseStep, SumAggregation
+from dgcn.summa import BySource, DenseStep, MeanAggregation, Normalised, Operator, SparseStep, SumAggregation
 
 Channels = int | tuple[int, int]
+Forward = TypeVar("Forward", bound=Callable[..., Tensor])
 
 
-class GraphLayer(Module):
-    """Takes the arguments of PyG's `MessagePassing`, and refuses the values that cannot be distributed."""
+class Fused(Module):
+    """A module on the fused products. One that `convert` made keeps PyG's own beside it, for what it cannot fuse."""
+
+    generic: Any = None
+    """It has the same parameters and sub-modules, and is no sub-module itself."""
+
+
+def or_generic(forward: Forward) -> Forward:
+    """Leave a call that raises `CannotFuse` to PyG's module, if there is one."""
+
+    @wraps(forward)
+    def either(self: Fused, *args: Any, **kwargs: Any) -> Tensor:
+        try:
+            return forward(self, *args, **kwargs)
+        except CannotFuse:
+            values = (*args, *kwargs.values())
+            graphs = [value for value in values if isinstance(value, Graph)]
+            has_no_tensors = any(isinstance(value, GraphView) for value in values)
+            if self.generic is None or has_no_tensors or any(graph.edge_weight is not None for graph in graphs):
+                raise
+        for module in (self.generic, *set(self.generic.children()) - set(self.children())):
+            module.training = self.training
+        return self.generic.forward(*map(_as_pyg, args), **{name: _as_pyg(value) for name, value in kwargs.items()})
+
+    return cast(Forward, either)
+
+
+def view_of(edges: Edges, edge_weight: Tensor | None = None, *, pruned: bool = False) -> GraphView:
+    """From what a layer gets for `edge_index` and `edge_weight`. Only a model may get a `pruned` graph."""
+    view = edges.adj_t if isinstance(edges, LocalGraph) else edges
+    if not isinstance(view, GraphView) or edge_weight is not None:
+        view = sharded_view(view, edge_weight)
+    if view.pruning is not None and not pruned:
+        raise UsageError(
+            "a pruned graph goes to a model of dgcn.nn, or one from dgcn.convert or dgcn.wrap, not a layer"
+        )
+    return view
+
+
+def _as_pyg(value: Any) -> Any:
+    return value.edge_index if isinstance(value, Graph) else value
+
+
+class GraphLayer(Fused):
+    """Takes the arguments of PyG's `MessagePassing`, and refuses the values that cannot be fused."""
 
     aggregations: tuple[str, ...] = ("add", "sum")
 
@@ -36,8 +82,14 @@ class GraphLayer(Module):
                 raise self._refusal(f"{name}={value!r}", "there is no such argument")
         self.aggr: str = aggr
 
+    def reset_as_pyg(self) -> None:
+        """What `reset_parameters` is in a converted layer: the very draws of PyG's."""
+        vars(self).pop("_first_view", None)
+        vars(self).pop("_cache", None)
+        self.generic.reset_parameters()
+
     def _refusal(self, argument: str, advice: str) -> UsageError:
-        return UsageError(f"cannot distribute {type(self).__name__} with {argument}: {advice}")
+        return CannotFuse(f"cannot fuse {type(self).__name__} with {argument}: {advice}")
 
     def _width(self, channels: Channels) -> int:
         first, second = channels if isinstance(channels, tuple | list) else (channels, channels)
@@ -47,19 +99,22 @@ class GraphLayer(Module):
             raise self._refusal(f"in_channels={channels}", "give the width, since lazy layers are not supported")
         return first
 
-    def _check(self, x: Tensor, width: int | None = None) -> None:
+    def _check(self, x: Tensor, width: int | None = None, size: Any = None) -> None:
+        if size is not None:
+            raise self._refusal(f"size={size}", "bipartite graphs are not supported")
         if not isinstance(x, Tensor):
             raise self._refusal(
                 f"a {type(x).__name__} for x", "it takes one matrix; bipartite graphs are not supported"
             )
         if x.dim() != 2 or x.layout != torch.strided or width not in (None, x.shape[1]):
             columns = "" if width is None else f" of {width} columns"
-            raise UsageError(f"{type(self).__name__} takes a dense matrix{columns}, not {x.layout} {list(x.shape)}")
+            raise CannotFuse(f"{type(self).__name__} takes a dense matrix{columns}, not {x.layout} {list(x.shape)}")
+        check_type(x)
 
     def _aggregation(self, view: GraphView, *, takes_weights: bool) -> Operator:
         """A layer with no `edge_weight` argument still sees the values of a torch sparse matrix."""
-        weighted = _uses_weights(view) and (takes_weights or view.graph.form == "torch.sparse")
-        return MeanAggregation(weighted) if self.aggr == "mean" else SumAggregation(weighted)
+        weighted = uses_weights(view) and (takes_weights or view.graph.form == "torch.sparse")
+        return _oriented(MeanAggregation(weighted) if self.aggr == "mean" else SumAggregation(weighted), view)
 
     def _aggregate(self, x: Tensor, view: GraphView, operator: Operator) -> Tensor:
         return view.run(x, [SparseStep(view.flow, operator)], training=self.training)
@@ -79,19 +134,50 @@ class GraphLayer(Module):
             out = view.run(x, self._project(x, view, operator, lin.weight, Epilogue(lin.bias)), training=self.training)
         else:
             out = apply_linear(lin, self._aggregate(x, view, operator), view)
-        return out if root is None else out + apply_linear(root, view.flow.keep(root_x), view)
+        return out if root is None else out + apply_linear(root, view.keep(root_x), view)
 
 
 class NormalisedLayer(GraphLayer):
-    """A layer on D^-1/2 (A + I) D^-1/2. `cached` is accepted for PyG's sake; the graph always keeps its scales."""
+    """A layer on D^-1/2 (A + I) D^-1/2."""
+
+    _first_view: GraphView | None = None
+    _cache: tuple[Any, Tensor] | None = None
 
     def __init__(self, cached: bool, add_self_loops: bool, normalize: bool, improved: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.cached, self.add_self_loops, self.normalize, self.improved = cached, add_self_loops, normalize, improved
 
+    def _view(self, edge_index: Edges, edge_weight: Tensor | None) -> GraphView:
+        """With `cached`, PyG's layer stays with the edges of its first call, and so does one that stands for it."""
+        if self.generic is None or not (self.cached and self.normalize):
+            return view_of(edge_index, edge_weight)
+        if any(value is not None for name, value in vars(self.generic).items() if name.startswith("_cached_")):
+            raise self._refusal("cached=True", "it has run on other edges")
+        self._first_view = self._first_view or view_of(edge_index, edge_weight)
+        return self._first_view
+
+    def _cached(self, view: GraphView, compute: Callable[[], Tensor]) -> Tensor:
+        """The result of the first call on a graph. Only that call is differentiable, as in PyG."""
+        if self._cache is not None and self._cache[0] is view.graph:
+            return self._cache[1]
+        learns = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(learns):
+            x = compute()
+        self._cache = view.graph, x.detach()
+        return x
+
+    def _hops(self, x: Tensor, view: GraphView) -> Iterator[Tensor]:
+        """x, Â·x, Â²·x and so on, each computed when it is asked for."""
+        while True:
+            yield x
+            x = self._aggregate(x, view, self._operator(view))
+
     def _operator(self, view: GraphView) -> Operator:
-        """PyG's `gcn_norm`, which treats self-loops differently in each form of edges."""
-        weighted, added, form = _uses_weights(view), 2.0 if self.improved else 1.0, view.graph.form
+        return _oriented(self._gcn_norm(view), view)
+
+    def _gcn_norm(self, view: GraphView) -> Operator:
+        """PyG treats self-loops differently in each form of edges."""
+        weighted, added, form = uses_weights(view), 2.0 if self.improved else 1.0, view.graph.form
         if not self.normalize:
             return SumAggregation(weighted)
         if not self.add_self_loops:
@@ -101,7 +187,16 @@ class NormalisedLayer(GraphLayer):
         return Normalised(weighted, added if weighted else 1.0)  # without weights, PyG ignores `improved`
 
 
-def _uses_weights(view: GraphView) -> bool:
+def _oriented(operator: Operator, view: GraphView) -> Operator:
+    return BySource(operator, reverses=True) if view.is_reversed else operator
+
+
+def check_type(x: Tensor) -> None:
+    if x.dtype not in (torch.float32, torch.bfloat16):
+        raise CannotFuse(f"fused layers take float32 or bfloat16, not {x.dtype}")
+
+
+def uses_weights(view: GraphView) -> bool:
     return view.weighted and view.graph.facts.weights == "given"
 
 
@@ -115,6 +210,10 @@ def is_plain(module: Module, name: str = "Linear") -> bool:
 
 def apply_linear(lin: Any, x: Tensor, view: GraphView) -> Tensor:
     return view.linear(x, lin.weight, lin.bias) if is_plain(lin) else lin(x.float()).to(x.dtype)
+
+
+def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias.to(x.dtype)
 
 
 def reset_children(module: Module) -> None:

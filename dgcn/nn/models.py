@@ -11,19 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from dgcn.errors import UsageError
-from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
+from dgcn.graph import CannotFuse, Edges, GraphView
 from dgcn.layout import DEEP_PRUNING
 from dgcn.nn.conv import APPNP, GCN2Conv, GCNConv, GINConv, SAGEConv
-from dgcn.nn.dropout import activate
-from dgcn.nn.layer import apply_linear, is_plain, reset_children
+from dgcn.nn.layer import Fused, apply_linear, check_type, is_plain, or_generic, reset_children, view_of
 from dgcn.nn.mlp import MLP
 from dgcn.nn.norms import make_norms
 from dgcn.nn.recompute import State, run_stages
-from dgcn.summa import DenseStep, SparseStep, select_rows
+from dgcn.summa import DenseStep, SparseStep
 
 
-class Model(nn.Module):
-    """`model(x, graph)` gives a row per vertex of the slice; `model(x, graph.prune(mask))` gives those in `mask`."""
+class Model(Fused):
+    """`model(x, graph)` gives a row per vertex; `model(x, graph.prune(mask))` gives those in `mask`."""
 
     relu = True
 
@@ -54,13 +53,26 @@ class Model(nn.Module):
     def reset_parameters(self) -> None:
         reset_children(self)
 
-    def forward(self, x: Tensor, edge_index: Graph | GraphView, edge_weight: EdgeWeights | None = None) -> Tensor:
+    @or_generic
+    def forward(
+        self,
+        x: Tensor,
+        edge_index: Edges,
+        edge_weight: Tensor | None = None,
+        edge_attr: Tensor | None = None,
+        batch: Tensor | None = None,
+        batch_size: int | None = None,
+        num_sampled_nodes_per_hop: list[int] | None = None,
+        num_sampled_edges_per_hop: list[int] | None = None,
+    ) -> Tensor:
+        if num_sampled_nodes_per_hop is not None or num_sampled_edges_per_hop is not None:
+            raise CannotFuse("a fused model runs on the whole graph, which has no sampled hops")
         view = view_of(edge_index, edge_weight, pruned=True)
         path = view.layers(self._depth, *self._prunable())
         out = self._outputs(self._inputs(x, path[0]), path)
-        return out if view.pruning is None or path[-1].flow.outputs is not None else view.pruning.select(out)
+        return out if path[-1].flow.outputs is not None else view.wanted(out)
 
-    def embed(self, x: Tensor, edge_index: Graph | GraphView, edge_weight: EdgeWeights | None = None) -> Tensor:
+    def embed(self, x: Tensor, edge_index: Edges, edge_weight: Tensor | None = None) -> Tensor:
         """The last hidden layer, which is the input of the output layer.
 
         Args:
@@ -70,8 +82,7 @@ class Model(nn.Module):
         if not self._has_hidden_layer:
             raise UsageError("a model of one layer has no hidden layer to take embeddings from")
         path = view.layers(self._depth)
-        hidden = self._hidden(self._inputs(x, path[0]), path)
-        return hidden if view.pruning is None else view.pruning.select(hidden)
+        return view.wanted(self._hidden(self._inputs(x, path[0]), path))
 
     @property
     def _depth(self) -> int:
@@ -101,18 +112,18 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def _inputs(self, x: Tensor, view: GraphView) -> Tensor:
-        expected = (len(view.graph.origins), self.in_channels)
+        expected = (view.num_rows, self.in_channels)
         if not isinstance(x, Tensor) or x.shape != expected:
             found = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
-            raise UsageError(f"the model takes this rank's features, of shape {list(expected)}, not {found}")
-        if view.flow.inputs is not None:
-            x = select_rows(x, view.flow.inputs, view.graph.kernel)
+            raise CannotFuse(f"the model takes features of shape {list(expected)}, not {found}")
+        check_type(x)
+        x = view.inputs_of(x)
         if not (self.training and self.input_dropout):
             return x
-        return activate(x, view, view.flow.input_origins, self.input_dropout, relu=False)
+        return view.activate(x, view.flow.input_origins, self.input_dropout, relu=False)
 
     def _activate(self, x: Tensor, norm: nn.Module, view: GraphView, origins: Tensor) -> Tensor:
-        return activate(norm(x, view.graph.grid), view, origins, self._rate, relu=self.relu)
+        return view.activate(norm(x, view.graph.grid), origins, self._rate, relu=self.relu)
 
 
 class _Stack(Model):
@@ -167,7 +178,7 @@ class _Stack(Model):
         if not self.residual:
             return (self._activate(conv(x, view), norm, view, flow.output_origins),)
         activated = self._activate(x, norm, view, flow.input_origins)
-        return (flow.keep(x) + conv(activated, view),)
+        return (view.keep(x) + conv(activated, view),)
 
     def _hidden(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
         stages, last = [partial(self._layer, index, view) for index, view in enumerate(path)], path[-1]
@@ -198,8 +209,10 @@ class GCN(_Stack):
         **kwargs: for each layer.
 
     Shapes:
-        x `[n, in_channels]`, for the n vertices of the rank's slice; edge_index, a `Graph`, its `edge_index` or
-        `graph.prune(mask)`; edge_weight, the graph's `edge_weight` or None.
+        x `[n, in_channels]`, for the graph's n vertices; edge_index, a `Graph`, its `edge_index` or
+        `graph.prune(mask)`; edge_weight, the graph's `edge_weight` or None. As in PyG's models of these layers and
+        norms, edge_attr, batch and batch_size have no effect. num_sampled_nodes_per_hop and num_sampled_edges_per_hop
+        must be None.
         The output is `[n, out_channels]`, or only the rows in `mask`.
     """
 
@@ -229,7 +242,8 @@ class GraphSAGE(_Stack):
         norm, residual, input_dropout, recompute, **kwargs: as for `GCN`.
 
     Shapes:
-        x, edge_index, edge_weight and the output are as for `GCN`.
+        x, edge_index, edge_weight, edge_attr, batch, batch_size, num_sampled_nodes_per_hop, num_sampled_edges_per_hop
+        and the output are as for `GCN`.
     """
 
     def _make_conv(self, in_channels: int, out_channels: int, **kwargs: Any) -> nn.Module:
@@ -244,7 +258,8 @@ class GIN(_Stack):
         norm, residual, input_dropout, recompute, **kwargs: as for `GCN`.
 
     Shapes:
-        x, edge_index, edge_weight and the output are as for `GCN`.
+        x, edge_index, edge_weight, edge_attr, batch, batch_size, num_sampled_nodes_per_hop, num_sampled_edges_per_hop
+        and the output are as for `GCN`.
     """
 
     def _make_conv(self, in_channels: int, out_channels: int, **kwargs: Any) -> nn.Module:
@@ -263,7 +278,8 @@ class APPNPNet(Model):
         K, alpha: as for `APPNP`.
 
     Shapes:
-        x, edge_index, edge_weight and the output are as for `GCN`.
+        x, edge_index, edge_weight, edge_attr, batch, batch_size, num_sampled_nodes_per_hop, num_sampled_edges_per_hop
+        and the output are as for `GCN`.
     """
 
     def __init__(
@@ -310,7 +326,8 @@ class GCNII(Model):
         alpha, theta: as for `GCN2Conv`.
 
     Shapes:
-        x, edge_index, edge_weight and the output are as for `GCN`.
+        x, edge_index, edge_weight, edge_attr, batch, batch_size, num_sampled_nodes_per_hop, num_sampled_edges_per_hop
+        and the output are as for `GCN`.
     """
 
     def __init__(
@@ -342,14 +359,14 @@ class GCNII(Model):
         return (0 if self._needs_all_rows else min(self.num_layers, DEEP_PRUNING)), True
 
     def _layer(self, index: int, view: GraphView, x: Tensor, start: Tensor) -> State:
-        start = view.flow.keep(start)
+        start = view.keep(start)
         out = self.convs[index](x, start, view)
         return self._activate(out, self.norms[index], view, view.flow.output_origins), start
 
     def _hidden(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
         first, origins = path[0], path[0].flow.input_origins
-        start = activate(apply_linear(self.lin_in, x, first), first, origins, 0.0, relu=True)
-        state = activate(start, first, origins, self._rate, relu=False), start
+        start = first.activate(apply_linear(self.lin_in, x, first), origins, 0.0, relu=True)
+        state = first.activate(start, origins, self._rate, relu=False), start
         stages = [partial(self._layer, index, view) for index, view in enumerate(path)]
         return run_stages(stages, state, self, first.graph, self.recompute)[0]
 

@@ -10,53 +10,18 @@ from torch.nn import functional
 
 from dgcn.errors import UsageError
 from dgcn.grid import Grid
-from dgcn.summa import unwatched
+from dgcn.sharded import ShardedTensor
 
 
-def batch_norm(
-    grid: Grid,
-    x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    """`torch.nn.functional.batch_norm` on the rows of all ranks together. Collective in training."""
-    if x.dim() != 2:
-        raise UsageError(f"batch norm over a graph takes one row per vertex, not shape {list(x.shape)}")
-    with unwatched(), grid.timer.phase("normalisation"):
-        if not training:
-            return functional.batch_norm(x, running_mean, running_var, weight, bias, False, 0.0, eps)
-        count, mean, variance = _moments(x.detach(), grid)
-        if running_mean is not None and running_var is not None:
-            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-            running_var.lerp_((variance * count / (count - 1)).to(running_var.dtype), momentum)
-        return _Standardise.apply(x, weight, bias, mean.float(), variance.float(), count, eps, grid)
-
-
-def run_batch_norm(module: nn.BatchNorm1d, x: Tensor, grid: Grid) -> Tensor:
-    """What calling the module does, over all ranks."""
-    tracking = module.training and module.track_running_stats
-    momentum = module.momentum or 0.0
-    if tracking and module.num_batches_tracked is not None:
-        module.num_batches_tracked += 1
-        if module.momentum is None:
-            momentum = 1 / float(module.num_batches_tracked)
-    running = (module.running_mean, module.running_var) if tracking or not module.training else (None, None)
-    from_batch = module.training or module.running_mean is None
-    return batch_norm(grid, x, *running, module.weight, module.bias, from_batch, momentum, module.eps)
-
-
-def graph_layer_norm(grid: Grid, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    """PyG's `LayerNorm(mode="graph")`: one mean and one deviation for the whole matrix. Collective."""
-    with unwatched(), grid.timer.phase("normalisation"):
-        size, total = _Total.apply(torch.stack([x.new_tensor(x.numel(), dtype=torch.float64), x.sum().double()]), grid)
-        x = x - total / size
-        out = x / ((_Total.apply(x.square().sum().double(), grid) / size).sqrt() + eps)
-        return out if weight is None or bias is None else torch.addcmul(bias, out, weight).to(x.dtype)
+def _batch_norm(module: nn.BatchNorm1d, x: Tensor, grid: Grid) -> Tensor:
+    """What calling the module in training does, on the rows of all ranks together."""
+    assert module.running_mean is not None and module.running_var is not None and module.momentum is not None
+    assert module.num_batches_tracked is not None
+    count, mean, variance = _moments(x.detach(), grid)
+    module.num_batches_tracked += 1
+    module.running_mean.lerp_(mean.float(), module.momentum)
+    module.running_var.lerp_((variance * count / (count - 1)).float(), module.momentum)
+    return _Standardise.apply(x, module.weight, module.bias, mean.float(), variance.float(), count, module.eps, grid)
 
 
 def _moments(x: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
@@ -109,21 +74,6 @@ class _Standardise(torch.autograd.Function):
         return x_gradient, *shares, None, None, None, None, None
 
 
-class _Total(torch.autograd.Function):
-    """A sum over ranks that every rank's share of the loss depends on."""
-
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, grid: Grid) -> Tensor:
-        ctx.grid = grid
-        total = value.clone(memory_format=torch.contiguous_format)
-        grid.world.all_reduce(total, kind="activations").wait()
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Total.apply(gradient, ctx.grid), None
-
-
 class _BatchNorm(nn.Module):
     """Under the keys of PyG's `BatchNorm`."""
 
@@ -132,7 +82,9 @@ class _BatchNorm(nn.Module):
         self.module = nn.BatchNorm1d(channels)
 
     def forward(self, x: Tensor, grid: Grid) -> Tensor:
-        return run_batch_norm(self.module, x, grid)
+        with grid.timer.phase("normalisation"):
+            takes_own_rows = self.module.training and not isinstance(x, ShardedTensor)
+            return _batch_norm(self.module, x, grid) if takes_own_rows else self.module(x)
 
 
 class _VertexNorm(nn.LayerNorm):

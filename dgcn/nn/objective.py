@@ -1,4 +1,4 @@
-"""Losses and metrics over the vertices of all ranks."""
+"""Losses and metrics over the vertices of all ranks, from each rank's own rows."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from dgcn._util.metric_names import chosen_metric
 from dgcn.comm import Communicator
 from dgcn.errors import DataError, UsageError
-from dgcn.graph.vertices import Vertices, check_kind
+from dgcn.graph.vertices import Vertices
 from dgcn.nn.ranking import ranking_tallies
 from dgcn.nn.tasks import Columns, Multiclass, Task
 
@@ -32,33 +32,23 @@ _TALLY_OF = {
 }
 
 
-class Objective:
+class SliceObjective:
     """The loss and metrics of a graph's task, with the labels counted once. Building one is collective.
 
-    The loss is the mean cross-entropy, binary cross-entropy or squared error, over the labelled vertices of all ranks.
-
-    Args:
-        graph: from `dgcn.distribute`.
-        mask: a bool for each vertex of the slice; by default all count.
-        class_weights: "balanced", or a number for each class: torch's `weight`, or `pos_weight` for multiple labels.
-
-    Shapes:
-        outputs `[n, classes]`, for the n vertices of the slice or only for those in `mask`. Two classes may have one
-        logit.
+    Outputs have a row for each vertex of the slice, or only for those in `mask`.
     """
 
     def __init__(self, graph: Vertices, mask: Tensor | None = None, *, class_weights: ClassWeights = None) -> None:
-        check_kind(graph, Vertices, "dgcn.distribute")
         self._facts = facts = graph.facts
         self._world = graph.grid.world
         if facts.task == "unlabelled":
-            raise DataError("the graph has no labels; for a loss of your own, use dgcn.mean_loss")
+            raise DataError("the graph has no labels; write a loss of your own in plain torch")
         self._task: Task = (
             Multiclass(facts.num_classes, graph.kernel, graph.positive_class)
             if facts.task == "multiclass"
             else Columns(facts.num_classes, facts.task == "regression")
         )
-        self._mask = torch.ones_like(graph.train_mask) if mask is None else graph.check_mask(mask).clone()
+        self._mask = torch.ones_like(graph.train_mask) if mask is None else mask.clone()
         self._targets = self._task.targets(graph.y)[self._mask]
         (census,) = _add_up([self._task.census(self._targets)], self._world)
         self._known, self._sums, self._squares = census
@@ -135,11 +125,6 @@ class Objective:
         return targets
 
     def _checked_outputs(self, outputs: Tensor) -> Tensor:
-        if outputs.dim() not in (1, 2) or len(outputs) not in (len(self._mask), len(self._targets)):
-            raise UsageError(
-                f"the outputs need a row for each of this rank's {len(self._mask)} vertices, or for the "
-                f"{len(self._targets)} in the mask, not shape {list(outputs.shape)}"
-            )
         return self._task.outputs((outputs[:, None] if outputs.dim() == 1 else outputs).float())
 
     def _checked_weights(self, weights: ClassWeights) -> Tensor | None:
@@ -163,7 +148,7 @@ class Objective:
 
 def rarer_class(graph: Vertices) -> int:
     """Of two, among the training vertices; the second in a tie. Collective."""
-    first, second = Objective(graph, graph.train_mask).class_counts
+    first, second = SliceObjective(graph, graph.train_mask).class_counts
     return int(second <= first)
 
 

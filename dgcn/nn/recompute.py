@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dgcn.graph import Graph
+from dgcn.graph import LocalGraph
 
 State = tuple[Tensor, ...]
 Stage = Callable[..., State]
 
 
-def run_stages(stages: Sequence[Stage], state: State, model: nn.Module, graph: Graph, recompute: bool) -> State:
+def run_stages(stages: Sequence[Stage], state: State, model: nn.Module, graph: LocalGraph, recompute: bool) -> State:
     """With `recompute`, keep only every √n-th state of n stages; backward computes the others again."""
     if not (recompute and stages and torch.is_grad_enabled()):
         return _run(stages, state)
@@ -38,7 +38,7 @@ def _run(stages: Sequence[Stage], state: State) -> State:
 class _Segment(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, stages: Sequence[Stage], model: nn.Module, graph: Graph, count: int, *inputs: Tensor
+        ctx: Any, stages: Sequence[Stage], model: nn.Module, graph: LocalGraph, count: int, *inputs: Tensor
     ) -> State:
         ctx.save_for_backward(*inputs[:count])
         ctx.arguments = stages, model, graph, inputs[count:]
@@ -73,7 +73,7 @@ def _leaves(state: Sequence[Tensor]) -> State:
 
 
 @contextmanager
-def _rewound(graph: Graph, positions: tuple[tuple[int, int], tuple[int, int]]) -> Iterator[None]:
+def _rewound(graph: LocalGraph, positions: tuple[tuple[int, int], tuple[int, int]]) -> Iterator[None]:
     dropout, rounding = graph.dropout_keys, graph.rounding_keys
     now = dropout.position, rounding.position
     dropout.position, rounding.position = positions

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from dgcn._util.arguments import options_from
-from dgcn.api import distribute
 from dgcn.comm import Communicator, gather_json, together
 from dgcn.comm.transfer import broadcast_bytes
 from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, UsageError
-from dgcn.graph import Graph
+from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from dgcn.launch import outside_timeout
 from dgcn.nn import probabilities
@@ -75,7 +74,7 @@ def predict(world: Communicator, config: PredictConfig) -> None:
         source = PreparedGraph(store, run.record.scaling, Seen.decode(broadcast_bytes(world, seen.encode())))
         flags = {**run.flags, "kernel": options.kernel, "split": split}
         stack.enter_context(explaining_shortage(grid, store, flags, facts["num_classes"], training=False))
-        graph = distribute(source, grid, kernel=options.kernel, dtype=dtype, split=split)
+        graph = LocalGraph(grid, source, kernel=options.kernel, dtype=dtype, split=split)
         with torch.no_grad(), grid.timer.phase("inference"):
             outputs = model.embed(graph.x, graph) if options.output == "embeddings" else model(graph.x, graph)
         if options.output == "classes" and (units := target_units(run.record.scaling, grid.device)):
@@ -110,7 +109,9 @@ def _check_graph(run: StoredRun, store: Store, options: ResultOptions) -> Seen:
     return Seen() if settled_flags(store)["split_fractions"] else seen_by(run, store)
 
 
-def _own_rows(store: Store, graph: Graph, outputs: Tensor, task: str, options: ResultOptions, in_splits: bool) -> Rows:
+def _own_rows(
+    store: Store, graph: LocalGraph, outputs: Tensor, task: str, options: ResultOptions, in_splits: bool
+) -> Rows:
     if not outputs.isfinite().all():
         raise DataError(f"the model's outputs are not finite: the features in {store.path} are too large for it")
     tensors = {"origins": graph.origins}

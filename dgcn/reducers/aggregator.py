@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dgcn.comm import all_equal
-from dgcn.comm.sharded import replicated_parameters, whole_shape
+from dgcn.comm import all_equal, meet
+from dgcn.comm.sharded import has_met_rows, is_replica, replicated_parameters, whole_shape
 from dgcn.errors import DataError, UsageError
 from dgcn.reducers.buckets import plan_buckets
 from dgcn.reducers.compressor import AllReduce, require
@@ -62,6 +62,8 @@ class Aggregator:
     """
 
     _counts_users = False
+    _on_sharded_rows = False
+    """Whether the model computes on sharded tensors. A plain gradient is then whole already, and not a rank's share."""
 
     def __init__(
         self,
@@ -88,6 +90,7 @@ class Aggregator:
         self._sharded = {name: tensor for name, tensor in trainable.items() if name not in replicas}
         require(not (self._sharded and reducer.average), "a sharded parameter's gradient is a sum; leave out average=")
         self._sharded_is_due = False
+        self._on_sharded_rows = self._on_sharded_rows or any(map(has_met_rows, self._sharded.values()))
         self._like = next(iter((self._parameters or self._sharded).values()))
         """Headers take its device and precision."""
         self._overlap = overlap
@@ -109,7 +112,7 @@ class Aggregator:
         layout = [(name, whole_shape(tensor), tensor.dtype) for name, tensor in everything]
         reducer.group.follow(self._like.device)
         reducer.agree_on(layout, overlap=overlap, double_buffer=double_buffer, parameters=list(self._parameters))
-        broadcast_from_first(reducer.group, [*replicas.values(), *model.buffers()])
+        broadcast_from_first(reducer.group, [*replicas.values(), *filter(is_replica, model.buffers())])
         self._plan()
 
     def begin(self, header: Header | None = None, *, flush: bool | None = None, aggregate: bool | None = None) -> None:
@@ -120,6 +123,7 @@ class Aggregator:
         if self._cap != self.reducer.bucket_cap:
             self._plan()
         header = header or Header()
+        self._look_for_rows()
         if self._sharded and self._double_buffer and header.samples is not None:
             raise UsageError("with double buffering, the samples are counted too late for a sharded parameter's update")
         encoded = encode_header(header, self._like)
@@ -138,7 +142,7 @@ class Aggregator:
         if gradient.shape != expected.shape or gradient.dtype != expected.dtype:
             found, wanted = (f"{tensor.dtype}{list(tensor.shape)}" for tensor in (gradient, expected))
             raise UsageError(f"the gradient of {name!r} is {found}, but the parameter is {wanted}")
-        backward.gradients[name] = gradient
+        backward.gradients[name] = self._as_share(gradient)
         if self._overlap_is_safe is None:
             backward.arrivals.append((name, self.reducer.group.traffic.collectives - backward.collectives))
         elif self._overlap_is_safe:
@@ -153,6 +157,7 @@ class Aggregator:
         backward = self._backward
         if backward is None:
             raise UsageError("finish() needs begin() first")
+        self._look_for_rows()
         self._collect_missing(backward)
         self._sharded_is_due = bool(self._sharded)
         if self.alone:
@@ -160,6 +165,7 @@ class Aggregator:
         if self._overlap_is_safe is None:
             # Backward may run collectives of its own, and ours can go between them only if all ranks reach the
             # same places. The first step is a rehearsal that finds out.
+            self._meet()
             self._overlap_is_safe = all_equal(self.reducer.group, backward.arrivals)
         while backward.launched < len(self._buckets):
             self._launch(backward)
@@ -291,6 +297,15 @@ class Aggregator:
     def _local_gradient(self, name: str) -> Tensor | None:
         return self._parameters[name].grad
 
+    def _look_for_rows(self) -> None:
+        """A parameter that meets sharded rows gets a hook, which may be after the aggregator was built."""
+        hooked = (parameter for parameter in self._parameters.values() if parameter._backward_hooks)
+        self._on_sharded_rows = self._on_sharded_rows or any(map(has_met_rows, hooked))
+
+    def _as_share(self, gradient: Tensor) -> Tensor:
+        ranks = self.reducer.group.size
+        return gradient / ranks if self._on_sharded_rows and ranks > 1 else gradient
+
     def _collect_missing(self, backward: _Backward) -> None:
         unused = []
         for name, parameter in self._parameters.items():
@@ -300,7 +315,7 @@ class Aggregator:
                     unused.append(name)
                     gradient = torch.zeros_like(parameter)
                 check_gradient(name, gradient)
-                backward.gradients[name] = gradient
+                backward.gradients[name] = self._as_share(gradient)
         if self._counts_users and not self.alone:
             used = encode_flags([name not in unused for name in self._parameters], self._like)
             backward.encoded = used if backward.encoded is None else torch.cat([backward.encoded, used])
@@ -319,7 +334,12 @@ class Aggregator:
         header = Header() if backward.encoded is None else decode_header(backward.encoded, backward.header)
         return Aggregate({} if header.samples == 0 else backward.gradients, header)
 
+    def _meet(self) -> None:
+        if self._on_sharded_rows:
+            meet(self.reducer.group, "summing a model's gradients")
+
     def _launch(self, backward: _Backward) -> None:
+        self._meet()
         if backward.step is None:
             self._settle()  # this step's input includes the last one's residual
             backward.step = self.reducer.begin(*backward.mode)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from dgcn.comm.sharded import ShardedParameter
+from dgcn.comm.sharded import is_replica
 from dgcn.reducers.compressor import Compressor, require
 from dgcn.reducers.reducer import Reducer
 from dgcn.reducers.step import ReductionStep, check_gradient
@@ -88,7 +88,7 @@ def register_ddp_hook(
         The `Reducer`, for its statistics and state.
     """
     require(isinstance(model, DistributedDataParallel), "wrap the model in DistributedDataParallel first")
-    sharded = [name for name, tensor in model.module.named_parameters() if isinstance(tensor, ShardedParameter)]
+    sharded = [name for name, tensor in model.module.named_parameters() if not is_replica(tensor)]
     require(not sharded, f"DistributedDataParallel would treat the sharded {sharded} as replicas; use dgcn.wrap")
     require("bucket_bytes" not in settings, "DistributedDataParallel makes the buckets; set its bucket_cap_mb")
     built = Reducer(reducer, model.process_group, **{"average": True, **settings})

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dgcn.comm import gather_json, require_same
-from dgcn.comm.sharded import ShardedParameter
+from dgcn.comm.sharded import is_replica
 from dgcn.errors import UsageError
 from dgcn.reducers import saving
 from dgcn.reducers.buckets import plan_buckets
@@ -237,7 +237,7 @@ class Reducer(ReducerCore):
 
 
 def _is_replicated(group: dict[str, Any]) -> bool:
-    kinds = {isinstance(parameter, ShardedParameter) for parameter in group["params"]}
+    kinds = {not is_replica(parameter) for parameter in group["params"]}
     if len(kinds) > 1 and (group["weight_decay"] or group.get("momentum")):
         raise UsageError(
             "the reducer takes over weight decay and momentum, but not for sharded parameters such as a "

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dgcn.comm.sharded import replicated_parameters
+from dgcn.comm.sharded import Spread, TakesShares, replicated_parameters
 from dgcn.reducers.aggregator import Aggregate, Aggregator, laid_out_like
 from dgcn.reducers.compressor import Compressor, require
 from dgcn.reducers.reducer import Reducer
@@ -23,7 +23,8 @@ class Synchroniser(Aggregator):
 
     _counts_users = True
 
-    def __init__(self, model: nn.Module, reducer: Reducer, **options: Any) -> None:
+    def __init__(self, model: nn.Module, reducer: Reducer, *, on_sharded_rows: bool = False, **options: Any) -> None:
+        self._on_sharded_rows = on_sharded_rows
         self._at_end: weakref.ref[Any] | None = None
         self._earlier: dict[str, Tensor] = {}
         """Sums of earlier passes, kept out of `.grad` during this one so that they are not summed again."""
@@ -55,19 +56,28 @@ class Synchroniser(Aggregator):
         if self._hooks or self.alone:
             return
         for name, parameter in self._parameters.items():
-            self._hooks.append(parameter.register_hook(partial(self._arriving, name)))
+            self._hooks.append(parameter.register_hook(TakesShares(self._arriving, name)))
             self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._accumulated, name)))
 
-    def _arriving(self, name: str, gradient: Tensor) -> None:
+    def _arriving(self, name: str, gradient: Tensor) -> Tensor:
+        parameter = self._parameters[name]
+        if not _accumulates(parameter):
+            return gradient.as_plain() if isinstance(gradient, Spread) else gradient
         # Autograd drops the callback of a pass that fails, which is how we learn of the failure.
         if self._at_end is None or self._at_end() is None:
             self._abandon()
+            self._look_for_rows()
             at_end = partial(self._end_pass)
             self._at_end = weakref.ref(at_end)
             torch.autograd.Variable._execution_engine.queue_callback(at_end)
-        parameter = self._parameters[name]
         if name not in self._fresh and parameter.grad is not None:
             self._earlier[name], parameter.grad = parameter.grad, None
+        if isinstance(gradient, Spread):
+            return gradient.as_share(self.reducer.group.size)
+        return super()._as_share(gradient)
+
+    def _as_share(self, gradient: Tensor) -> Tensor:
+        return gradient  # it became one as it arrived
 
     def _accumulated(self, name: str, parameter: Tensor) -> None:
         if self._backward is None:
@@ -81,7 +91,6 @@ class Synchroniser(Aggregator):
 
     def _end_pass(self) -> None:
         self._at_end = None
-        # torch.autograd.grad accumulates nothing, and so begins no step.
         stepped = self._backward is not None
         sums = self.finish() if stepped else None
         for name in self._fresh:
@@ -95,7 +104,7 @@ class Synchroniser(Aggregator):
         self._earlier, self._fresh = {}, set()
         require(not repeated, "accumulating passes would repeat the weight decay or momentum; leave out optimizer=")
         thawed = ", ".join(name for name, tensor in self._frozen.items() if tensor.requires_grad)
-        require(not thawed, f"{thawed} became trainable after synchronise(); call it again")
+        require(not thawed or self._on_sharded_rows, f"{thawed} became trainable after synchronise(); call it again")
         if stepped:
             self._check_now_and_then()
 
@@ -109,6 +118,14 @@ class Synchroniser(Aggregator):
         if self._backward is not None and self._backward.step is not None:
             self.reducer.failure = "backward failed after some gradients were sent"
         self._backward, self._earlier, self._fresh = None, {}, set()
+
+
+def _accumulates(parameter: Tensor) -> bool:
+    """Whether this pass adds to the parameter's `.grad`. Under `torch.autograd.grad`, torch refuses the question."""
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
+    except RuntimeError:
+        return False
 
 
 def _attached_to(model: nn.Module) -> set[Synchroniser]:
@@ -144,7 +161,10 @@ def synchronise(
     Returns:
         An `Aggregator` that drives itself, for its statistics and state.
     """
-    built = Reducer(reducer, group, **settings)
+    return attach(model, Reducer(reducer, group, **settings), optimizer, overlap=overlap, double_buffer=double_buffer)
+
+
+def attach(model: nn.Module, reducer: Reducer, optimizer: torch.optim.Optimizer | None, **options: Any) -> Synchroniser:
     if optimizer is not None:
-        built.take_over(optimizer, model.named_parameters())
-    return Synchroniser(model, built, overlap=overlap, double_buffer=double_buffer)
+        reducer.take_over(optimizer, model.named_parameters())
+    return Synchroniser(model, reducer, **options)

@@ -1,11 +1,12 @@
 """The stationary schedule: routes that move rows, and the SUMMA product on them. Others import only these names."""
 
+from dgcn.summa.activation import activate
 from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.blocks import deliver_block, rows_on, swap
 from dgcn.summa.entries import BlockEntries
 from dgcn.summa.flow import MessageFlow, Pruning
-from dgcn.summa.operators import Incoming, MeanAggregation, Normalised, Operator, SumAggregation
-from dgcn.summa.product import ConstantProducts, DenseStep, SparseStep, run_steps, unwatched
+from dgcn.summa.operators import BySource, Incoming, Laplacian, MeanAggregation, Normalised, Operator, SumAggregation
+from dgcn.summa.product import ConstantProducts, DenseStep, SparseStep, run_steps
 from dgcn.summa.routes import Route, Wire
 from dgcn.summa.routing import route_to
 from dgcn.summa.selection import select_rows
@@ -13,9 +14,11 @@ from dgcn.summa.selection import select_rows
 __all__ = [
     "Adjacency",
     "BlockEntries",
+    "BySource",
     "ConstantProducts",
     "DenseStep",
     "Incoming",
+    "Laplacian",
     "MeanAggregation",
     "MessageFlow",
     "Normalised",
@@ -25,11 +28,11 @@ __all__ = [
     "SparseStep",
     "SumAggregation",
     "Wire",
+    "activate",
     "deliver_block",
     "route_to",
     "rows_on",
     "run_steps",
     "select_rows",
     "swap",
-    "unwatched",
 ]

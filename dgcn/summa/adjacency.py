@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
+from dgcn.comm import gather_json
 from dgcn.grid import Grid
-from dgcn.kernels import Scales
 from dgcn.layout import Layout
 from dgcn.partition.source import EdgeRows, GraphFacts
 from dgcn.summa.blocks import deliver_block, rows_on, swap
-from dgcn.summa.operators import Incoming, Operator
+from dgcn.summa.operators import Incoming
 from dgcn.summa.plan import Plan
 from dgcn.summa.routes import Wire
 from dgcn.summa.routing import Axis
@@ -38,7 +38,7 @@ class Adjacency:
             torch.from_numpy(part).to(grid.device) for part in (edges.loop_rows, edges.loop_weights)
         )
         own = rows_on(grid.device, edges, facts.num_vertices)
-        self._incoming = {
+        self.incoming = {
             weighted: Incoming.tally(own, edges, facts, weighted) for weighted in {False, self.has_weights}
         }
         self.spare_plans: dict[tuple[bool, bool], Plan] = {}
@@ -57,8 +57,11 @@ class Adjacency:
             )
         )
 
-    def scales(self, operator: Operator) -> Scales:
-        return operator.scales(self._incoming[operator.weighted and self.has_weights])
+    @cached_property
+    def has_negative_weights(self) -> bool:
+        """Loops apart. Collective at first use."""
+        values = self.block.values
+        return any(gather_json(self.grid.world, values is not None and bool((values < 0).any())))
 
 
 def _place_in_column_block(layout: Layout, positions: Tensor, column: int) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
@@ -16,7 +16,7 @@ from dgcn.kernels import NO_EPILOGUE, Epilogue, Scales, row_major
 from dgcn.layout import WHOLE_GRAPH_SHARE
 from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.entries import BlockEntries, list_entries
-from dgcn.summa.operators import Operator
+from dgcn.summa.operators import BySource, Incoming, Operator, WithoutLoops
 from dgcn.summa.plan import Plan
 from dgcn.summa.routes import Route, RowWork
 from dgcn.summa.routing import Demand
@@ -94,8 +94,9 @@ class MessageFlow:
             raise UsageError(f"a layer needs a row for each of this rank's {rows} vertices, not shape {list(x.shape)}")
         if x.dtype not in (torch.float32, torch.bfloat16):
             raise UsageError(f"layers take float32 or bfloat16, not {x.dtype}")
-        plan = self._plan(operator.weighted and self.adjacency.has_weights, transposed)
         scales, x = self._operator_scales(operator, transposed), row_major(x)
+        reverses = isinstance(operator, BySource) and operator.reverses
+        plan = self._plan(operator.weighted and self.adjacency.has_weights, transposed != reverses)
         out = self.adjacency.wire.kernel.empty(plan.targets.height, x.shape[1])
         for span in plan.sources.passes(x.shape[1]):
             first = produce if span.start == 0 else None
@@ -132,7 +133,9 @@ class MessageFlow:
             return None if vector is None else (vector if rows is None else vector[rows]).float()
 
         if (operator, transposed) not in self._scales:
-            whole = self.adjacency.scales(operator)
+            weighted = operator.weighted and self.adjacency.has_weights
+            tallies = self._outgoing(weighted) if isinstance(operator, BySource) else self.adjacency.incoming[weighted]
+            whole = operator.scales(tallies)
             left, right = restrict(whole.left, self.outputs), restrict(whole.right, self.inputs)
             if transposed:
                 scales = Scales(right, left, restrict(whole.diagonal, self.inputs), self._output_row_of_inputs())
@@ -140,6 +143,15 @@ class MessageFlow:
                 scales = Scales(left, right, restrict(whole.diagonal, self.outputs), self._kept)
             self._scales[operator, transposed] = scales
         return self._scales[operator, transposed]
+
+    def _outgoing(self, weighted: bool) -> Incoming:
+        """What flows into each vertex of the reversed graph. Only the whole graph's flow can tell. Collective."""
+        incoming, plain = self.adjacency.incoming[weighted], self.adjacency.incoming[False]
+        if self.adjacency.symmetric:
+            return incoming
+        ones = torch.ones(len(self.output_origins), 1, device=self.output_origins.device)
+        edges, count = (self.multiply(ones, WithoutLoops(w), transposed=True)[:, 0].double() for w in (weighted, False))
+        return replace(incoming, edges=edges, count=count + plain.loops)
 
     def _output_row_of_inputs(self) -> Tensor | None:
         if self._kept is None:

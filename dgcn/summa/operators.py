@@ -93,5 +93,44 @@ class SumAggregation:
         return Scales(None, None, incoming.loops)
 
 
+@dataclass(frozen=True)
+class WithoutLoops:
+    """The sum over incoming edges that are no loops."""
+
+    weighted: bool = True
+
+    def scales(self, incoming: Incoming) -> Scales:
+        return Scales()
+
+
+@dataclass(frozen=True)
+class Laplacian:
+    """factor·L − I, for L = I − D^-1/2 A D^-1/2 ("sym") or I − D^-1 A ("rw", scaled by source), without A's loops."""
+
+    weighted: bool
+    normalization: Literal["sym", "rw"]
+    factor: float
+
+    def scales(self, incoming: Incoming) -> Scales:
+        right = _zero_where_infinite(incoming.edges.pow(-0.5 if self.normalization == "sym" else -1))
+        left = right if self.normalization == "sym" else torch.ones_like(right)
+        return Scales(-self.factor * left, right, torch.full_like(right, self.factor - 1))
+
+
+@dataclass(frozen=True)
+class BySource:
+    """An operator whose vectors come from what flows out of each vertex. With `reverses`, it is on A's transpose."""
+
+    operator: Operator
+    reverses: bool
+
+    @property
+    def weighted(self) -> bool:
+        return self.operator.weighted
+
+    def scales(self, incoming: Incoming) -> Scales:
+        return self.operator.scales(incoming)
+
+
 def _zero_where_infinite(values: Tensor) -> Tensor:
     return values.masked_fill(values.isinf(), 0)

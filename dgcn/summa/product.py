@@ -17,9 +17,6 @@ from dgcn.summa.flow import MessageFlow
 from dgcn.summa.operators import Operator
 from dgcn.summa.routes import Wire
 
-unwatched = torch._C.DisableTorchFunction
-"""Hides the library's own operations from the mode that watches a converted model."""
-
 
 @dataclass(frozen=True)
 class DenseStep:
@@ -43,12 +40,11 @@ def run_steps(x: Tensor, steps: Sequence[DenseStep | SparseStep], wire: Wire, *,
     if steps and (steps[-1].epilogue.relu or steps[-1].epilogue.dropout):
         raise ValueError("a chain cannot end with an activation")
     before = NO_EPILOGUE
-    with unwatched():
-        for dense, sparse in _stages(steps):
-            stage = _Stage(before, dense, sparse, wire, wire.bits(training), torch.is_grad_enabled())
-            parameters = [tensor for step in dense for tensor in (step.weight, step.epilogue.bias)]
-            x = _Products.apply(stage, sparse.epilogue.bias if sparse else None, x, *parameters)
-            before = (sparse or dense[-1]).epilogue
+    for dense, sparse in _stages(steps):
+        stage = _Stage(before, dense, sparse, wire, wire.bits(training), torch.is_grad_enabled())
+        parameters = [tensor for step in dense for tensor in (step.weight, step.epilogue.bias)]
+        x = _Products.apply(stage, sparse.epilogue.bias if sparse else None, x, *parameters)
+        before = (sparse or dense[-1]).epilogue
     return x
 
 
@@ -168,7 +164,7 @@ class ConstantProducts:
 
     def of(self, features: Tensor, flow: MessageFlow, operator: Operator) -> Tensor:
         """Shared, so do not change it. Collective at first use."""
-        with unwatched(), torch.inference_mode(False):
+        with torch.inference_mode(False):
             if not self.has(features, operator):
                 with self._whole.used_once():
                     self._products[self._whole][operator] = self._compute(features, operator)

@@ -118,6 +118,14 @@ class Route:
         rows = rows if counts is None else (rows * counts).to(rows.dtype)
         return _Adjoint.apply(rows, partial(self._reduce, "sum", bits), partial(self._gather, bits))
 
+    def deliver(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """All ranks' `rows` that stand for this rank's, uncombined, after the row that each stands for. No autograd."""
+        own, *others = _as_matrix(rows).contiguous().split(list(map(len, self.parts)))
+        arrivals = [self.start_reduce(*pair, EXACT_BITS) for pair in zip(self.panels, others, strict=True)]
+        own_rows = torch.arange(self.height, device=rows.device) if self.own_rows is None else self.own_rows
+        terms = torch.cat([own, *(arrival() for arrival in arrivals)])
+        return torch.cat([own_rows, *(panel.rows for panel in self.panels)]), _shaped(terms, rows)
+
     # The halves of both operations, outside autograd, between which a fused product does its own work.
 
     def passes(self, width: int) -> list[slice]:

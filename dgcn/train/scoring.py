@@ -12,8 +12,7 @@ from dgcn._util.metric_names import LOWER_IS_BETTER, chosen_metric, usual_metric
 from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, UsageError
 from dgcn.graph import Vertices
-from dgcn.nn import Objective
-from dgcn.nn.objective import rarer_class
+from dgcn.nn.objective import SliceObjective, rarer_class
 from dgcn.runs.record import RunRecord
 from dgcn.runs.scaling import target_units
 
@@ -38,7 +37,7 @@ class Scoring:
         self.positive_class = _choose_positive_class(vertices, names, options.positive_class)
         self._metric = chosen_metric(options.metric, facts.task, facts.num_classes)
         self._weighted = options.parsed_class_weights is not None
-        self.training = Objective(vertices, vertices.train_mask, class_weights=options.parsed_class_weights)
+        self.training = SliceObjective(vertices, vertices.train_mask, class_weights=options.parsed_class_weights)
         if not self.training.size:
             raise DataError("the graph has no training vertices")
         present = [name for name, count in zip(names, self.training.class_counts, strict=False) if count]
@@ -49,9 +48,9 @@ class Scoring:
         if self._units is not None:
             rescaled = copy.copy(vertices)
             rescaled.y = (vertices.y - self._units[0]) / self._units[1]
-            self._rescaled = Objective(rescaled, vertices.train_mask)
+            self._rescaled = SliceObjective(rescaled, vertices.train_mask)
         held_out = {
-            split: Objective(vertices, mask, class_weights=self.training.class_weights)
+            split: SliceObjective(vertices, mask, class_weights=self.training.class_weights)
             for split, mask in (("val", vertices.val_mask), ("test", vertices.test_mask))
         }
         self._splits = {"train": self.training} | {split: part for split, part in held_out.items() if part.size}

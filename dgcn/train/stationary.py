@@ -1,11 +1,11 @@
-"""Learning under the stationary schedule, written on the public API."""
+"""Learning under the stationary schedule."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from dgcn.api import distribute
+from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from dgcn.partition.source import GraphSource
 from dgcn.runs.models import keeps_features, make_model
@@ -17,9 +17,9 @@ from dgcn.train.scoring import Scoring, Validation
 class StationaryLearner:
     def __init__(self, grid: Grid, source: GraphSource, config: TrainConfig, record: RunRecord | None) -> None:
         product, options = config.product, config.model
-        self._graph = graph = distribute(
-            source,
+        self._graph = graph = LocalGraph(
             grid,
+            source,
             split=options.split,
             seed=config.loop.seed,
             kernel=product.kernel,
@@ -30,7 +30,9 @@ class StationaryLearner:
         )
         self.kernel = graph.kernel
         self.scoring = Scoring(graph, options, record)
-        self.model = make_model(options, graph.num_features, graph.num_classes, config.loop.seed).to(grid.device)
+        self.model = make_model(options, source.facts.num_features, source.facts.num_classes, config.loop.seed).to(
+            grid.device
+        )
         self._training, self._validation = graph.prune(graph.train_mask), graph.prune(graph.val_mask)
 
     def begin_epoch(self, epoch: int) -> None:

@@ -1,4 +1,4 @@
-"""The epoch time of converted PyG GCNs in a plain training loop, beside that of the command line.
+"""The epoch time of wrapped PyG GCNs in an ordinary training loop, beside that of the command line.
 
 Run it alone, or under a launcher.
 """
@@ -6,6 +6,7 @@ Run it alone, or under a launcher.
 import argparse
 import tempfile
 import time
+from collections import defaultdict
 from statistics import median
 
 import torch
@@ -28,15 +29,16 @@ class HandWritten(torch.nn.Module):
         return self.conv2(x, edge_index)
 
 
-def time_loop(model: torch.nn.Module, graph: dgcn.Graph, edges: object, epochs: int) -> float:
+def time_loop(model: torch.nn.Module, data: dgcn.Graph, prunes: bool, epochs: int) -> float:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    seconds = []
+    seconds, pruned = [], data.prune(data.train_mask) if prunes else None
     for _ in range(1 + epochs):
         start = time.perf_counter()
         optimizer.zero_grad()
-        dgcn.loss(model(graph.x, edges), graph, graph.train_mask).backward()
+        out = model(data.x, pruned) if prunes else model(data.x, data.edge_index)[data.train_mask]
+        functional.cross_entropy(out, data.y[data.train_mask]).backward()
         optimizer.step()
-        graph.grid.world.barrier()
+        data.grid.world.barrier()
         seconds.append(time.perf_counter() - start)
     return median(seconds[1:])
 
@@ -53,22 +55,26 @@ def main() -> None:
     parser.add_argument("store")
     parser.add_argument("--hidden", type=int, nargs="+", default=[16, 256])
     parser.add_argument("--epochs", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=3, help="each row keeps its best")
     options = parser.parse_args()
     with dgcn.start() as grid:
-        graph = dgcn.distribute(options.store, grid)
-        views = {"`graph`": graph, "`graph.prune(mask)`": graph.prune(graph.train_mask)}
+        data = dgcn.distribute(options.store, grid)
         rows: dict[tuple[str, str], list[str]] = {}
         for hidden in options.hidden:
-            command = time_command(grid, options.store, hidden, options.epochs)
-            rows.setdefault(("`dgcn train`", ""), []).append(f"{command:.3f} s")
-            models = {
-                "PyG's `GCN`": GCN(graph.num_features, hidden, 2, graph.num_classes, dropout=0.5),
-                "two `GCNConv`, by hand": HandWritten(graph.num_features, hidden, graph.num_classes),
-            }
-            for name, model in models.items():
-                for view, edges in views.items():
-                    seconds = time_loop(dgcn.wrap(model, grid), graph, edges, options.epochs)
-                    rows.setdefault((name, view), []).append(f"{seconds:.3f} s ({seconds / command:.2f}×)")
+            sizes = data.num_features, hidden, data.num_classes
+            turns: dict[tuple[str, str], list[float]] = defaultdict(list)
+            for _ in range(options.turns):
+                turns["`dgcn train`", ""].append(time_command(grid, options.store, hidden, options.epochs))
+                for name, model, prunes in (
+                    ("PyG's `GCN`", GCN(*sizes[:2], 2, sizes[2], dropout=0.5), False),
+                    ("PyG's `GCN`", GCN(*sizes[:2], 2, sizes[2], dropout=0.5), True),
+                    ("two `GCNConv`, by hand", HandWritten(*sizes), False),
+                ):
+                    edges = "`data.prune(mask)`" if prunes else "`data.edge_index`"
+                    turns[name, edges].append(time_loop(dgcn.wrap(model, grid), data, prunes, options.epochs))
+            for key, seconds in turns.items():
+                ratio = min(seconds) / min(turns["`dgcn train`", ""])
+                rows.setdefault(key, []).append(f"{1000 * min(seconds):.1f} ms ({ratio:.2f}×)")
         if grid.rank == 0:
             header = ["Model", "Called with", *(f"Hidden {hidden}" for hidden in options.hidden)]
             print_table(header, ([*key, *cells] for key, cells in rows.items()))

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from dgcn.graph import view_of
+from dgcn.nn.layer import view_of
 
 
 class MaxConv(nn.Module):

@@ -4,6 +4,7 @@ import torch
 
 import dgcn
 from dgcn.comm import LocalCommunicator
+from dgcn.sharded import assembled
 from tests.support.graphs import assert_matches
 
 
@@ -32,16 +33,25 @@ def observe(model, call, x, vertices):
     if out.requires_grad:
         probe(out, vertices).backward()
     return {
-        "vertices": vertices,
-        "out": out.detach(),
-        "x": x.grad,
-        "gradients": {name: parameter.grad for name, parameter in model.named_parameters()},
+        "vertices": assembled(vertices, asked=True),
+        "out": assembled(out.detach(), asked=True),
+        "x": assembled(x.grad, asked=True),
+        "gradients": {
+            name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None
+        },
         "buffers": {name: buffer.clone() for name, buffer in model.named_buffers()},
     }
 
 
+def agreed(by_rank):
+    """The list of observations on sharded tensors, which is the same on every rank."""
+    for results in by_rank[1:]:
+        torch.testing.assert_close(results, by_rank[0], rtol=0, atol=0)
+    return by_rank[0]
+
+
 def joined(by_rank):
-    """From each rank's list of observations, the list that one process would have made."""
+    """From each rank's list of observations on a `LocalGraph`, the list that one process would have made."""
 
     def rows(parts, name):
         if parts[0][name] is None:

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from torch_geometric import EdgeIndex
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Data
 from torch_geometric.datasets import KarateClub
 from torch_geometric.nn.models import GCN
 
@@ -55,7 +55,7 @@ def disagree(world, store):
         lambda: dgcn.distribute(Case(seed=world.rank).build().as_pyg(), grid),
         lambda: dgcn.distribute(data.update({"val_mask": data.val_mask.roll(world.rank)}), grid),
         lambda: dgcn.distribute(store / "missing" if world.rank else store, grid),
-        lambda: graph.gather(graph.x[world.rank :]),
+        lambda: dgcn.distribute(data.update({"val_mask": None, "extra": torch.ones(2) * world.rank}), grid),
         lambda: graph.gather(graph.x[:, world.rank :]),
     ]
     messages = []
@@ -69,9 +69,9 @@ def disagree(world, store):
 def test_one_ranks_mistake_is_an_error_on_all(ranks):
     store = ensure_store(GraphRequest(graph="synthetic"))
     (first, rows), (second, more_rows) = ranks.run(2, disagree, store.path)
-    assert first == second and rows + more_rows == store.facts.num_vertices
+    assert first == second and rows == more_rows == store.facts.num_vertices
     for message, words in zip(
-        first, ["different graphs", "val_mask", "missing", "a row for each", "different rows"], strict=True
+        first, ["different graphs", "val_mask", "missing", "data.extra", "parted ways"], strict=True
     ):
         assert words in message
 
@@ -80,16 +80,12 @@ def test_one_ranks_mistake_is_an_error_on_all(ranks):
     ("data", "options", "message"),
     [
         (KarateClub(), {}, r"dataset\[0\]"),
-        (HeteroData(), {}, "not a HeteroData"),
         (Data(torch.ones(3, 2)), {}, "neither edge_index nor adj_t"),
         (Data(torch.ones(3, 2), torch.eye(3)), {}, r"dense \[3, 3\]"),
         (Data(torch.ones(2, 2), EDGES), {}, "vertex 2"),
         (Data(torch.ones(2, 2), adj_t=torch.eye(3).to_sparse()), {}, "has 2 vertices"),
-        (Data(torch.ones(3, 2), EDGES, edge_weight=torch.ones(2, requires_grad=True)), {}, "require a gradient"),
-        (Data(torch.ones(3, 2), EDGES, train_mask=torch.tensor([0, 2])), {}, "train_mask must be a bool"),
-        (Data(torch.ones(3, 2), EDGES, y=torch.tensor([1])), {}, "labels must be numbers in 3 rows"),
-        (Data(torch.ones(3, 2), EDGES, y=["a", "b", "c"]), {}, "data.y must be a tensor"),
         (Data(torch.ones(3, 2), EDGES), {"split": 1}, "no split 1"),
+        ("store", {"split": None}, "one split"),
         ("store", {"task": "regression"}, "fixed when it is written"),
     ],
 )
@@ -123,10 +119,11 @@ def reset_after_wrapping(world):
             dgcn.loss(model(graph.x, graph), graph, graph.train_mask).backward()
 
     torch.manual_seed(world.rank)
-    for allowed in (1, 32):  # before the first pass, and after one
+    passes(1)
+    for _ in range(2):
         model.convs[1].reset_parameters()
-        with pytest.raises(dgcn.UsageError, match=r"different values of convs\.1\.lin\.weight; .* dgcn\.wrap"):
-            passes(allowed)
+        with pytest.raises(dgcn.UsageError, match=r"different values of .* dgcn\.wrap"):
+            passes(1)
         model = dgcn.wrap(model, grid)
         with torch.no_grad():
             model.convs[0].lin.weight.mul_(1 + 1e-6 * world.rank)  # as rounding on another kind of host
@@ -138,19 +135,12 @@ def test_weights_that_are_reset_apart_are_an_error_until_wrapped_again(ranks):
     assert torch.equal(*ranks.run(2, reset_after_wrapping))
 
 
-def test_a_twin_can_be_copied_and_says_what_to_save():
+def test_a_twin_can_be_copied_and_saved():
     graph = dgcn.distribute(Case().build().as_pyg(), alone())
     model = dgcn.wrap(GCN(5, 4, 2, 3, norm="batch_norm"), graph.grid)
     best = copy.deepcopy(model)
     assert torch.equal(best(graph.x, graph), model(graph.x, graph))
     assert best.norms[0].module.num_batches_tracked == model.norms[0].module.num_batches_tracked == 1
-    with pytest.raises(dgcn.UsageError, match="state_dict"):
-        torch.save(model, io.BytesIO())
-
-
-def test_num_nodes_points_to_both_counts():
-    data = Case().build().as_pyg()
-    graph = dgcn.distribute(data, alone())
-    assert (graph.num_vertices, graph.num_node_features) == (data.num_nodes, data.num_node_features)
-    with pytest.raises(AttributeError, match=r"len\(graph.x\) .* graph.num_vertices"):
-        _ = graph.num_nodes
+    torch.save(model, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert torch.equal(loaded(graph.x, graph), model(graph.x, graph))

@@ -6,10 +6,12 @@ import torch_geometric.nn as pyg
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-from torch_geometric.utils import dropout_edge
+from torch_geometric.utils import dropout_edge, to_undirected
 
 import dgcn
-from tests.nn.support import alone, assert_same, joined, observe, randomised
+from tests.nn.support import agreed, alone, assert_same, observe, randomised
+from tests.reducers.support import on_ranks
+from tests.sharded.support import assert_equal, both
 from tests.support.graphs import Case, assert_matches
 
 CASE = Case(weighted=True, seed=2)
@@ -48,14 +50,16 @@ MODELS = {
 
 
 def caller(model, graph):
-    return lambda x: model(graph, x) if isinstance(model, Net) else model(x, graph.edge_index)
+    return lambda x: model(graph, x) if isinstance(model, Net) else model(x, getattr(graph, "edge_index", graph))
 
 
 def observe_converted(world, shape, case, states):
     grid = dgcn.Grid(world, shape)
     graph = dgcn.distribute(case.build().as_pyg(), grid)
-    pruned, results = graph.prune(graph.train_mask), []
+    unweighted, results = copy.copy(graph), []
+    unweighted.edge_weight = None
     for name, state in states.items():
+        pruned = (graph if name == "hand-written" else unweighted).prune(graph.train_mask)
         model = dgcn.convert(MODELS[name](), grid)
         model.load_state_dict(state)
         for training in (True, False):
@@ -71,7 +75,7 @@ def test_converted_models_equal_pyg_on_a_directed_graph(ranks, size, shape, case
     data = case.build().as_pyg()
     models = {name: randomised(make()) for name, make in MODELS.items()}
     states = {name: model.state_dict() for name, model in models.items()}
-    results = iter(joined(ranks.run(size, observe_converted, shape, case, states)))
+    results = iter(agreed(ranks.run(size, observe_converted, shape, case, states)))
     vertices = torch.arange(case.vertices)
     for name, model in models.items():
         call = caller(model, data)
@@ -130,33 +134,84 @@ def test_a_plain_gcn_becomes_the_fused_one_and_drops_the_same_elements():
     hooked = dgcn.convert(dgcn.convert(original, grid), grid)
     assert type(fused) is dgcn.nn.GCN and type(hooked) is pyg.GCN
     graphs = [dgcn.distribute(CASE.build().as_pyg(), grid, seed=3) for _ in range(2)]
-    assert_matches(fused(graphs[0].x, graphs[0]), hooked(graphs[1].x, graphs[1]), "outputs")
+    assert_matches(
+        *(one.gather(model(one.x, one)) for model, one in zip((fused, hooked), graphs, strict=True)), "outputs"
+    )
     assert seen == [True]
 
 
-def test_everything_that_cannot_be_distributed_is_named():
-    class Custom(pyg.GCNConv):
-        pass
+class Custom(pyg.GCNConv):
+    def message(self, x_j, edge_weight):
+        return x_j.sin()
 
-    parts = {
-        "GATConv has no distributed version": pyg.GATConv(5, 3),
-        "aggr='max'": pyg.SAGEConv(5, 3, aggr="max"),
-        "flow='target_to_source'": pyg.GCNConv(5, 3, flow="target_to_source"),
-        "dropout=0.5": pyg.APPNP(2, 0.1, dropout=0.5),
-        "in_channels=-1": pyg.GraphConv(-1, 3),
-        "Linear is lazy": pyg.Linear(-1, 3),
-        "Custom is a subclass": Custom(5, 3),
-        "GraphNorm": pyg.GraphNorm(5),
-        "PairNorm": pyg.PairNorm(),
-        "TopKPooling": pyg.TopKPooling(5),
-        "InstanceNorm1d": nn.InstanceNorm1d(5),
-        "Softmax with dim=0": nn.Softmax(0),
-        "ckpt_grad": pyg.DeepGCNLayer(pyg.GCNConv(5, 5), ckpt_grad=True),
-    }
-    with pytest.raises(dgcn.UsageError) as caught:
-        dgcn.convert(nn.ModuleList([*parts.values(), pyg.GCNConv(5, 3)]), alone())
-    for index, (words, line) in enumerate(zip(parts, str(caught.value).splitlines()[1:], strict=True)):
-        assert line.strip().startswith(f"model.{index}: ") and words in line
+
+def hooked_messages():
+    layer = pyg.GCNConv(5, 3)
+    layer.register_message_forward_hook(lambda layer, inputs, messages: messages.sin())
+    return layer
+
+
+def cached_on(first, second):
+    return lambda layer, d: layer(d.x, d.edge_index[:, first]) + layer(d.x.cos(), d.edge_index[:, second])
+
+
+def changed_in_place(layer, d):
+    d.edge_index[0, 0] += 1
+    return layer(d.x, d.edge_index)
+
+
+def usual(layer, d):
+    return layer(d.x, d.edge_index)
+
+
+LEFT_TO_PYG = [
+    (lambda: pyg.SAGEConv(5, 3, aggr="max"), usual),
+    (lambda: pyg.GCNConv(5, 3, flow="target_to_source"), usual),
+    (lambda: pyg.GraphConv(-1, 3), usual),
+    (lambda: Custom(5, 3), usual),
+    (hooked_messages, usual),
+    (lambda: pyg.DirGNNConv(pyg.GATConv(5, 3)), usual),
+    (lambda: pyg.DeepGCNLayer(pyg.GCNConv(5, 5), pyg.GraphNorm(5), nn.Softmax(0), ckpt_grad=True), usual),
+    (lambda: pyg.GCNConv(5, 3), lambda layer, d: layer(d.x, d.edge_index, d.edge_weight.sqrt())),
+    (lambda: pyg.GCNConv(5, 3), lambda layer, d: layer(d.x, dropout_edge(d.edge_index)[0])),
+    (lambda: pyg.GCNConv(5, 3).double(), lambda layer, d: layer(d.x.double(), d.edge_index)),
+    (lambda: pyg.GCNConv(5, 3, cached=True), cached_on(slice(9), ...)),
+    (lambda: pyg.GCNConv(5, 3, cached=True), lambda layer, d: usual(layer, d) + layer(d.x, d.edge_index[:, :9])),
+    (lambda: pyg.SAGEConv(5, 3), lambda layer, d: layer((d.x, d.x.cos()), d.edge_index)),
+    (lambda: pyg.ChebConv(5, 3, 3), lambda layer, d: layer(d.x, d.edge_index, lambda_max=torch.ones(2), batch=d.y % 2)),
+    (lambda: pyg.GCN(5, 4, 2, 3), lambda model, d: model(d.x, to_undirected(d.edge_index))),
+    (lambda: pyg.GCN(5, 4, 2, 3), lambda model, d: model(d.x, d.edge_index, edge_attr=None, batch=None)),
+    (lambda: pyg.GCNConv(5, 3), changed_in_place),
+]
+
+
+@on_ranks(1, 2)
+def test_what_cannot_be_fused_gives_pygs_result(world):
+    data, graph = both(world, data=CASE.build().as_pyg())
+    for index, (make, call) in enumerate(LEFT_TO_PYG):
+        results = []
+        for edges in (data, graph):
+            torch.manual_seed(0)
+            model = make() if edges is data else dgcn.wrap(make(), graph.grid)
+            out = call(model, edges)
+            out.square().sum().backward()
+            results.append([out, [parameter.grad for parameter in model.parameters()]])
+        assert_equal(results[1], results[0], graph, f"case {index}")
+
+
+@on_ranks(2)
+def test_a_converted_layer_resets_as_pygs_does(world):
+    data, graph = both(world, data=CASE.build().as_pyg())
+    results = []
+    for edges, layer in (
+        (data, pyg.SGConv(5, 3, cached=True)),
+        (graph, dgcn.convert(pyg.SGConv(5, 3, cached=True), graph.grid)),
+    ):
+        layer(edges.x, edges.edge_index)
+        torch.manual_seed(0)
+        layer.reset_parameters()
+        results.append(layer(edges.x.sin(), edges.edge_index))
+    assert_equal(results[1], results[0], graph)
 
 
 def test_a_lazy_layer_that_has_run_is_converted():
@@ -164,43 +219,6 @@ def test_a_lazy_layer_that_has_run_is_converted():
     expected = layer(data.x, data.edge_index)
     graph = dgcn.distribute(data, alone())
     assert_matches(dgcn.convert(layer, graph.grid)(graph.x, graph), expected, "output")
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x, edge_index):
-        return self.function(x, edge_index)
-
-
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda x, edges: x - x.mean(0), r"mean\(\) over the vertices"),
-        (lambda x, edges: x / torch.max(x), r"max\(\) over the vertices"),
-        (lambda x, edges: functional.softmax(x, dim=0), r"softmax\(\) over the vertices"),
-        (lambda x, edges: functional.normalize(x, dim=0), r"normalize\(\) over the vertices"),
-        (lambda x, edges: pyg.global_mean_pool(x, None), r"mean\(\) over the vertices"),
-        (lambda x, edges: x[edges[0]], "indexing on the edges"),
-        (lambda x, edges: dropout_edge(edges), "on the edges"),
-        (lambda x, edges: edges.t(), "t on the edges"),
-        (lambda x, edges: torch.sparse.mm(edges, x), "on the edges"),
-    ],
-)
-def test_a_forward_that_needs_the_whole_graph_is_stopped(function, message):
-    graph = dgcn.distribute(CASE.build().as_pyg(), alone())
-    with pytest.raises(dgcn.UsageError, match=message):
-        dgcn.convert(Calls(function), graph.grid)(graph.x, graph.edge_index)
-
-
-def test_reductions_within_a_vertex_are_left_alone():
-    def function(x, edges):
-        return torch.stack([x, x.softmax(-1)]).sum(0) + torch.max(x, x.mean(1, keepdim=True))
-
-    graph = dgcn.distribute(CASE.build().as_pyg(), alone())
-    assert torch.equal(dgcn.convert(Calls(function), graph.grid)(graph.x, graph), function(graph.x, None))
 
 
 class Checkpointed(nn.Module):

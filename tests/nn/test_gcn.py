@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch_geometric.nn.models import GCN as PygGCN
 
-from dgcn.graph import Graph
+from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from dgcn.layout import GridShape
-from dgcn.nn import GCN, Objective
+from dgcn.nn import GCN
+from dgcn.nn.objective import SliceObjective
 from tests.support.graphs import GRIDS, Case, assemble, assert_matches, cut_finely
 
 # (graph, hidden width, layers): the widths put the sparse product on either side of the dense one.
@@ -37,10 +38,10 @@ def differentiate(world, shape, states, kernel, in_panels):
 def differentiate_on(grid, states, kernel):
     results = []
     for (case, hidden, layers), state in zip(CASES, states, strict=True):
-        graph = Graph(grid, case.source(), kernel=kernel)
+        graph = LocalGraph(grid, case.source(), kernel=kernel)
         model = GCN(case.features, hidden, layers, case.classes)
         model.load_state_dict(state)
-        objective = Objective(graph, graph.train_mask)
+        objective = SliceObjective(graph, graph.train_mask)
         variants = {}
         for variant in ("whole", "pruned", "learned features"):
             x = graph.x.clone().requires_grad_() if variant == "learned features" else graph.x

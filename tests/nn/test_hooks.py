@@ -5,7 +5,7 @@ import torch
 import torch_geometric.nn as pyg
 
 import dgcn
-from tests.nn.support import alone, assert_same, joined, observe, randomised
+from tests.nn.support import agreed, alone, assert_same, observe, randomised
 from tests.support.graphs import Case
 
 CASE = Case()
@@ -65,4 +65,4 @@ def hooked_after_conversion(world, name):
 def test_hooks_that_change_outputs_give_pygs_result(ranks, name):
     whole, model = CASE.build(), hooked(pyg_model(name))
     expected = observe(model, lambda x: model(x, whole.edge_index), whole.x, torch.arange(CASE.vertices))
-    assert_same(*joined(ranks.run(4, hooked_after_conversion, name)), expected, name)
+    assert_same(*agreed(ranks.run(4, hooked_after_conversion, name)), expected, name)

@@ -7,7 +7,7 @@ import torch_geometric.nn as pyg
 from torch_geometric.data import Data
 
 import dgcn
-from tests.nn.support import alone, assert_same, joined, observe, randomised
+from tests.nn.support import agreed, alone, assert_same, observe, randomised
 from tests.support.graphs import Case
 
 WIDTH = 5
@@ -30,6 +30,20 @@ LAYERS = [
     ("APPNP", (2, 0.2), {"normalize": False}),
     ("GCN2Conv", (WIDTH, 0.2), {}),
     ("GCN2Conv", (WIDTH, 0.2, 0.5, 2), {"shared_weights": False}),
+    ("SimpleConv", (), {}),
+    ("SimpleConv", ("mean", "cat"), {}),
+    ("SimpleConv", ("sum", "self_loop"), {}),
+    ("LGConv", (), {}),
+    ("TAGConv", (WIDTH, 3, 2), {}),
+    ("TAGConv", (WIDTH, 3, 1), {"normalize": False, "bias": False}),
+    ("SSGConv", (WIDTH, 3, 0.2, 2), {"cached": True}),
+    ("ARMAConv", (WIDTH, 3, 2, 3), {}),
+    ("ARMAConv", (WIDTH, 3, 1, 2), {"shared_weights": True, "act": None, "bias": False}),
+    ("MixHopConv", (WIDTH, 3, [2, 0]), {}),
+    ("ChebConv", (WIDTH, 3, 4), {}),
+    ("ChebConv", (WIDTH, 3, 3, "rw"), {"bias": False}),
+    ("DirGNNConv", ("GCNConv", 0.3), {}),
+    ("DirGNNConv", ("SAGEConv", 0.3), {"root_weight": False}),
 ]
 NEEDS_TORCH_SPARSE = pytest.mark.skipif(not importlib.util.find_spec("torch_sparse"), reason="needs torch-sparse")
 FORMS = ["repeated edges", "weights passed", "weights left out", "torch.sparse"]
@@ -38,7 +52,20 @@ FORMS = ["repeated edges", "weights passed", "weights left out", "torch.sparse"]
 def make_layer(library, name, args, options):
     if name == "GINConv":
         args = (torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(WIDTH, 4)),)
+    if name == "DirGNNConv":
+        args = (getattr(library, args[0])(WIDTH, 3), *args[1:])
     return getattr(library, name)(*args, **options)
+
+
+def layers_for(form):
+    """PyG has no ARMAConv, ChebConv or DirGNNConv on a matrix, and its added loops depend on the kind of matrix."""
+    if form not in ("torch.sparse", "SparseTensor"):
+        return LAYERS
+    return [
+        recipe
+        for recipe in LAYERS
+        if recipe[0] not in ("ARMAConv", "ChebConv", "DirGNNConv") and "self_loop" not in recipe[1]
+    ]
 
 
 def make_data(form):
@@ -71,9 +98,11 @@ def run_layers(world, shape, form, states):
     grid = dgcn.Grid(world, shape)
     graph = dgcn.distribute(make_data(form), grid)
     results = []
-    for recipe, state in zip(LAYERS, states, strict=True):
+    for recipe, state in zip(layers_for(form), states, strict=True):
         built, converted = make_layer(dgcn.nn, *recipe), dgcn.convert(make_layer(pyg, *recipe), grid)
         for layer, x in ((built, graph.x.clone().requires_grad_()), (converted, graph.x)):
+            assert type(layer) is getattr(dgcn.nn, recipe[0])
+            vars(layer)["generic"] = None  # so that nothing but the fused products can give the result
             layer.load_state_dict(state)
             results.append(observe(layer, caller(layer, graph, form), x, graph.origins))
     return results
@@ -84,13 +113,13 @@ def run_layers(world, shape, form, states):
 def test_layers_equal_pyg_on_a_directed_graph(ranks, form):
     torch.manual_seed(0)
     data, states, expected = make_data(form), [], []
-    for recipe in LAYERS:
+    for recipe in layers_for(form):
         layer = randomised(make_layer(pyg, *recipe))
         states.append(layer.state_dict())
         for x in (data.x.clone().requires_grad_(), data.x):
             expected.append((recipe, observe(layer, caller(layer, data, form), x, torch.arange(len(x)))))
     for size, shape in ((1, "1x1"), (6, "2x3")):
-        results = joined(ranks.run(size, run_layers, shape, form, states))
+        results = agreed(ranks.run(size, run_layers, shape, form, states))
         for actual, (recipe, reference) in zip(results, expected, strict=True):
             assert_same(actual, reference, f"{recipe} on {shape}")
 
@@ -99,8 +128,8 @@ def test_layers_equal_pyg_on_a_directed_graph(ranks, form):
 def test_arguments_and_defaults_are_pygs(name):
     for method in ("__init__", "forward"):
         ours, theirs = (inspect.signature(getattr(getattr(library, name), method)) for library in (dgcn.nn, pyg))
-        assert [(p.name, p.default) for p in ours.parameters.values()] == [
-            (p.name, p.default) for p in theirs.parameters.values()
+        assert [(p.name, repr(p.default)) for p in ours.parameters.values()] == [
+            (p.name, repr(p.default)) for p in theirs.parameters.values()
         ]
 
 
@@ -116,7 +145,7 @@ def test_arguments_and_defaults_are_pygs(name):
         (lambda graph: dgcn.nn.SAGEConv(5, 3)((graph.x, graph.x), graph), "bipartite"),
         (lambda graph: dgcn.nn.GCNConv(5, 3)(graph.x, torch.zeros(2, 3)), "dgcn.distribute"),
         (lambda graph: dgcn.nn.GCNConv(5, 3)(graph.x, graph, torch.ones(9)), "edge_weight"),
-        (lambda graph: dgcn.nn.GCNConv(5, 3)(graph.x, graph.prune(graph.train_mask)), "pruned graph"),
+        (lambda graph: dgcn.nn.GCNConv(5, 3)(graph.x, graph.prune(graph.origins < 5)), "pruned graph"),
     ],
 )
 def test_misuse_is_named(call, message):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch_geometric.nn import SAGEConv
 
-from dgcn.graph import Graph
+from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from dgcn.layout import GridShape
 from dgcn.partition import from_arrays
@@ -36,7 +36,7 @@ def on_grid(world, shape):
     with cut_finely():
         for merged in (False, True):
             source = from_arrays(VERTICES, *edges.numpy(), features=x.numpy(), merge_duplicates=merged)
-            graph = Graph(grid, source, activation_bits=2)  # which must not touch a maximum
+            graph = LocalGraph(grid, source, activation_bits=2)  # which must not touch a maximum
             assert (graph.adj_t.entries().multiplicities is not None) == merged
             results.append(
                 observe(layer, lambda x, graph=graph: layer(x, graph), graph.x.requires_grad_(), graph.origins)

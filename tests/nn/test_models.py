@@ -7,9 +7,10 @@ import torch
 
 import dgcn
 from dgcn.config.model import MODELS, ModelOptions
+from dgcn.graph import LocalGraph
 from dgcn.runs.models import make_model
 from examples.pyg_models import make_pyg_model
-from tests.nn.support import alone, assert_same, joined, observe, randomised
+from tests.nn.support import agreed, alone, assert_same, observe, randomised
 from tests.support.graphs import Case, assert_matches
 
 CASE = Case(vertices=90, edges=130, train_share=0.15, seed=3)
@@ -44,7 +45,7 @@ def observe_models(world, shape, changes, bits=32):
 @pytest.mark.parametrize(("size", "shape"), [(1, "1x1"), (6, "2x3")])
 def test_pruned_models_equal_their_pyg_twins(ranks, size, shape):
     data = CASE.build().as_pyg()
-    results = iter(joined(ranks.run(size, observe_models, shape, {})))
+    results = iter(agreed(ranks.run(size, observe_models, shape, {})))
     for options in OPTIONS:
         twin = make_pyg_model(asdict(options), CASE.features, CASE.classes)
         twin.load_state_dict(build(options).state_dict())
@@ -66,21 +67,21 @@ def test_dropout_is_where_the_pyg_twins_have_it():
         graph.begin_epoch(1)
         out = model(graph.x, graph.prune(graph.train_mask))
         graph.begin_epoch(1)
-        assert_matches(out, dgcn.convert(twin, graph.grid)(graph.x, graph)[graph.train_mask], str(options), 1e-4)
+        assert_matches(out, twin(graph.x, graph.edge_index)[graph.train_mask], str(options), 1e-4)
 
 
 def test_recomputation_changes_nothing_on_another_grid_or_with_quantised_rows(ranks):
     noisy = {"dropout": 0.3, "input_dropout": 0.2}
     again = {**noisy, "recompute": True}
     for first, second in (((1, "1x1", noisy), (2, "2x1", again)), ((2, "1x2", noisy, 8), (2, "1x2", again, 8))):
-        plain, recomputed = (joined(ranks.run(size, observe_models, *rest)) for size, *rest in (first, second))
+        plain, recomputed = (agreed(ranks.run(size, observe_models, *rest)) for size, *rest in (first, second))
         for index, (expected, actual) in enumerate(zip(plain, recomputed, strict=True)):
             assert_same(actual, expected, f"{OPTIONS[index // 2]} {second}", 1e-4)
 
 
 @pytest.mark.parametrize("model", ["gcn", "gcn2"])
 def test_recomputation_keeps_far_fewer_activations(model):
-    graph = dgcn.distribute(CASE.build().as_pyg(), alone())
+    graph = LocalGraph(alone(), CASE.source())
 
     def count_saved(recompute):
         out = build(replace(BASE, model=model, layers=64, recompute=recompute))(graph.x, graph)

@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 import dgcn
 from dgcn.nn import Objective, probabilities
 from tests.nn.support import alone
-from tests.support.graphs import assemble, assert_matches
+from tests.support.graphs import assert_matches
 
 SIZE = 80
 CLASSIFICATION = ["accuracy", "micro_f1", "macro_f1", "roc_auc", "average_precision"]
@@ -44,14 +44,14 @@ def evaluate(world, shape):
     for kind, weights in PROBLEMS:
         whole, data = make_problem(kind)
         graph = dgcn.distribute(data, grid)
-        names = ["rmse", "mae", "r2"] if graph.facts.task == "regression" else CLASSIFICATION
+        names = ["rmse", "mae", "r2"] if kind in ("regression", "one target") else CLASSIFICATION
         objective = Objective(graph, graph.train_mask, class_weights=weights)
         for rows in (slice(None), graph.train_mask):
             outputs = whole[graph.origins].requires_grad_()
             loss = objective.loss(outputs[rows])
             (2 * loss).backward()
             results.append(
-                (loss.item(), (graph.origins, outputs.grad / 2), objective.scores(outputs[rows], [*names, "loss"]))
+                (loss.item(), graph.gather(outputs.grad / 2), objective.scores(outputs[rows], [*names, "loss"]))
             )
     return results
 
@@ -91,8 +91,7 @@ def test_losses_and_scores_equal_torch_and_scikit_learn(ranks, size, shape):
         loss, scores = reference(kind, weights, outputs.requires_grad_()[rows], data.y[rows])
         loss.backward()
         for variant in (2 * index, 2 * index + 1):
-            value, _, found = by_rank[0][variant]
-            gradient = assemble([results[variant][1] for results in by_rank], SIZE)
+            value, gradient, found = by_rank[0][variant]
             assert all(results[variant][::2] == (value, found) for results in by_rank)
             assert value == pytest.approx(loss.item(), rel=1e-5), (kind, weights)
             assert found == pytest.approx({**scores, "loss": loss.item()}, rel=1e-5), (kind, weights)
@@ -147,13 +146,13 @@ def test_defaults_follow_the_task_and_undefined_scores_are_nan():
         (lambda out, graph: dgcn.loss(out[:, :3], graph), "4 classes, but the model has 3"),
         (lambda out, graph: dgcn.loss(out[:7], graph, graph.train_mask), "a row for each"),
         (lambda out, graph: dgcn.loss(out, graph, torch.tensor([1, 2])), "torch.isin"),
-        (lambda out, graph: dgcn.loss(out, graph, graph.test_mask), "no vertex in the mask"),
+        (lambda out, graph: dgcn.loss(out, graph, graph.y > 9), "no vertex in the mask"),
         (lambda out, graph: dgcn.loss(out, graph, class_weights=[1, 2]), "2 class weights"),
         (lambda out, graph: dgcn.loss(out, graph, class_weights=[1, 2, -1, 1]), "not negative"),
         (lambda out, graph: dgcn.loss(out, graph, class_weights=[0] * 4), "non-zero weight"),
         (lambda out, graph: dgcn.score(out, graph, metric="rmse"), "does not fit a multiclass task"),
-        (lambda out, graph: dgcn.loss(out, graph.y), "dgcn.distribute returns, not a Tensor"),
-        (lambda out, graph: dgcn.wrap(torch.nn.Identity(), graph), "dgcn.start returns, not a Graph"),
+        (lambda out, graph: dgcn.loss(out, graph.y), "dgcn.distribute returns, not a ShardedTensor"),
+        (lambda out, graph: dgcn.wrap(torch.nn.Identity(), graph), "dgcn.start returns, not a Data"),
         (lambda out, graph: dgcn.mean_loss(out.sum(), graph), "reduction='none'"),
     ],
 )

@@ -5,10 +5,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from dgcn.graph import Graph
+from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from dgcn.layout import GridShape, Layout
-from dgcn.nn import GCN, Objective
+from dgcn.nn import GCN
+from dgcn.nn.objective import SliceObjective
 from tests.support.graphs import Case, assemble, assert_matches, cut_finely
 
 CASES = [Case(vertices=90, edges=900, features=70), Case(vertices=90, edges=900, features=70, directed=False, seed=1)]
@@ -20,9 +21,9 @@ def learn(world, shape, overlap, dtype):
     grid, results = Grid(world, shape), []
     with cut_finely():
         for case in CASES:
-            graph = Graph(grid, case.source(), overlap=overlap, dtype=dtype)
+            graph = LocalGraph(grid, case.source(), overlap=overlap, dtype=dtype)
             assert graph.adj_t.flow.travels_in_panels == overlap
-            objective, training = Objective(graph, graph.train_mask), graph.prune(graph.train_mask)
+            objective, training = SliceObjective(graph, graph.train_mask), graph.prune(graph.train_mask)
             for hidden, layers, frozen in MODELS:
                 torch.manual_seed(0)
                 model = GCN(case.features, hidden, layers, case.classes, 0.5, input_dropout=0.2 * (hidden > 8))
@@ -63,7 +64,7 @@ def events_of_a_step(world):
         return patch.object(owner, method, lambda *args, **options: events.append(letter) or call(*args, **options))
 
     with cut_finely():
-        graph = Graph(grid, case.source())
+        graph = LocalGraph(grid, case.source())
         model = GCN(case.features, 8, 2, case.classes)
         model(graph.x, graph).sum().backward()
         with noting(grid.column_group, "all_to_all", "s"), noting(graph.kernel, "linear", "d"):

@@ -1,9 +1,11 @@
-"""Models of a user's own."""
+"""Models that the commands do not have."""
 
 import torch
 from torch import nn
 
 from dgcn.nn import GCNConv, SAGEConv, SGConv
+from dgcn.nn.layer import view_of
+from dgcn.nn.norms import make_norms
 
 
 class HandWritten(nn.Module):
@@ -11,13 +13,15 @@ class HandWritten(nn.Module):
 
     def __init__(self, features, hidden, classes):
         super().__init__()
-        self.first, self.norm = GCNConv(features, hidden), nn.BatchNorm1d(hidden)
+        self.first, self.norm = GCNConv(features, hidden), make_norms("batch", hidden, 1)[0]
         self.second, self.last = SAGEConv(hidden, 2 * hidden), SGConv(3 * hidden, classes, K=2)
 
     def forward(self, x, edge_index):
-        x = self.norm(self.first(x, edge_index)).relu()
+        view = view_of(edge_index, pruned=True)
+        (whole,) = view.layers(1)
+        x = self.norm(self.first(x, whole), view.graph.grid).relu()
         x = x + torch.randn_like(x)
-        return self.last(torch.cat([x, self.second(x, edge_index).tanh()], 1), edge_index)
+        return view.wanted(self.last(torch.cat([x, self.second(x, whole).tanh()], 1), whole))
 
 
 class Untraceable(nn.Module):

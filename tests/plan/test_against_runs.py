@@ -12,6 +12,7 @@ from dgcn.cost.sampling import SampledGraph
 from dgcn.cost.trace import trace_model
 from dgcn.cost.workload import Workload
 from dgcn.errors import DataError
+from dgcn.graph import LocalGraph
 from dgcn.layout import GridShape
 from dgcn.partition import ensure_store
 from dgcn.runs.workload import workload_of
@@ -64,7 +65,7 @@ def test_predicted_bytes_are_the_counted_ones(ranks, graph, tmp_path, flags):
 
 def bytes_of_second_step(world, shape):
     grid = dgcn.Grid(world, shape)
-    graph, model = dgcn.distribute(CASE.source(), grid), dgcn.convert(HandWritten(CASE.features, 6, CASE.classes), grid)
+    graph, model = LocalGraph(grid, CASE.source()), HandWritten(CASE.features, 6, CASE.classes)
     pruned = graph.prune(graph.train_mask)
     for _ in range(2):
         before = world.traffic.sent["activations"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dgcn
-from dgcn.graph import Graph
+from dgcn.graph import LocalGraph, local_graph
 from dgcn.grid import Grid
 from dgcn.kernels.torch_kernel import TorchKernel
 from dgcn.nn import GCN
@@ -18,7 +18,7 @@ CASE = Case(vertices=90, edges=300, train_share=0.1)
 
 
 def sums_on_both_paths(world):
-    graph = Graph(Grid(world), CASE.source(), kernel="torch")
+    graph = LocalGraph(Grid(world), CASE.source(), kernel="torch")
     entries, x = graph.adj_t.entries(), random_rows(CASE, 5, 0)[graph.origins].requires_grad_()
 
     def there_and_back():
@@ -49,8 +49,9 @@ def keys_of_entries(world):
         return prepare(kernel, block)
 
     with patch.object(TorchKernel, "prepare", noting), cut_finely():
-        graph = dgcn.distribute(cliques(), Grid(world), kernel="torch")
-        model = GCN(graph.num_features, 7, 3, 3)
+        graph = local_graph(dgcn.distribute(cliques(), Grid(world), kernel="torch"))
+        graph.x = cliques().x[graph.origins]
+        model = GCN(graph.x.shape[1], 7, 3, 3)
         for edges in (graph, graph.prune(graph.origins < 2)):
             model(graph.x, edges).sum().backward()
     return torch.cat(keys, 1)

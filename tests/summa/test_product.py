@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dgcn.graph import Graph
+from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from dgcn.kernels import DropoutMask, Epilogue
 from dgcn.layout import GridShape
@@ -24,7 +24,7 @@ def products(world, shape, overlap):
     grid, results = Grid(world, shape), {}
     with cut_finely():
         for case in CASES:
-            graph = Graph(grid, case.source(), overlap=overlap)
+            graph = LocalGraph(grid, case.source(), overlap=overlap)
             inner, last = graph.prune(graph.train_mask).layers(2, 2, prune_features=True)
             for reach, view in ((None, graph.adj_t), (0, last), (1, inner)):
                 for name, operator in OPERATORS.items():
@@ -78,7 +78,7 @@ def test_products_equal_dense_algebra_and_send_only_the_rows_needed(ranks, shape
 def with_epilogue(world, shape, overlap):
     case = CASES[0]
     with cut_finely():
-        graph = Graph(Grid(world, shape), case.source(), overlap=overlap)
+        graph = LocalGraph(Grid(world, shape), case.source(), overlap=overlap)
         origins = graph.origins
         mask = DropoutMask(0.5, torch.tensor(7), origins)
         epilogue = Epilogue(random_rows(case, WIDTH, 2)[0], True, mask, random_rows(case, WIDTH, 3)[origins], 3.0)
@@ -113,7 +113,7 @@ class Watched:
 def events_of_a_product(world, overlap):
     grid, case, events = Grid(world, "2x3"), CASES[1], []
     with cut_finely():
-        graph = Graph(grid, case.source(), overlap=overlap)
+        graph = LocalGraph(grid, case.source(), overlap=overlap)
         view, x = graph.adj_t, random_rows(case, 8, 0)[graph.origins]
         propagate(view, x, OPERATORS["sum"])
         for name, group in (("row", grid.row_group), ("column", grid.column_group)):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from dgcn.graph import Graph
+from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from tests.summa.oracle import OPERATORS, operator_matrix, random_rows, rows_needed
 from tests.summa.support import propagate
@@ -19,7 +19,7 @@ BITS = (16, 8, 4, 2)
 def draw_products(world):
     grid, operator, results = Grid(world, "2x2"), OPERATORS["symmetric"], {}
     for bits in BITS:
-        graph = Graph(grid, CASE.source(), activation_bits=bits)
+        graph = LocalGraph(grid, CASE.source(), activation_bits=bits)
         view, origins = graph.adj_t, graph.origins
         x = random_rows(CASE, WIDTH, 0)[origins].requires_grad_()
         upstream, draws = random_rows(CASE, WIDTH, 1)[origins], []

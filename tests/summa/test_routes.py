@@ -5,7 +5,7 @@ import torch
 from torch_geometric.data import Data
 
 import dgcn
-from dgcn.graph import Graph
+from dgcn.graph import LocalGraph, local_graph
 from dgcn.grid import Grid
 from dgcn.layout import GridShape
 from tests.summa.oracle import adjacency, random_rows, rows_needed
@@ -24,7 +24,7 @@ def sums_over_entries(world, shape):
     grid, results = Grid(world, shape), {}
     with cut_finely():
         for case in CASES:
-            graph = Graph(grid, case.source())
+            graph = LocalGraph(grid, case.source())
             for pruned, view in enumerate((graph.adj_t, *graph.prune(graph.train_mask).layers(1, 1, True))):
                 entries, flow = view.entries(), view.flow
                 x = random_rows(case, WIDTH, 0)[flow.input_origins].requires_grad_()
@@ -68,7 +68,7 @@ def multigraph(weighted):
 
 def identities(world, shape, weighted):
     data = multigraph(weighted)
-    entries = dgcn.distribute(data, Grid(world, shape)).adj_t.entries()
+    entries = local_graph(dgcn.distribute(data, Grid(world, shape))).adj_t.entries()
     with pytest.raises(dgcn.UsageError, match="edge_index lacks"):
         entries.positions_in(data.edge_index[:, :3])
     return entries.origins, entries.weights, entries.positions_in(data.edge_index, data.edge_weight)
@@ -91,7 +91,7 @@ def wanted_by(rank, case):
 
 def look_up(world, shape, case):
     with cut_finely():
-        graph = Graph(Grid(world, shape), case.source())
+        graph = LocalGraph(Grid(world, shape), case.source())
         wanted = wanted_by(world.rank, case)
         route = graph.adj_t.lookup(wanted)
     x, before = random_rows(case, WIDTH, 0)[graph.origins].requires_grad_(), world.traffic.sent["activations"]
@@ -123,7 +123,7 @@ def test_a_look_up_indexes_the_whole_matrix_and_sends_each_row_once(ranks, shape
 
 def quantised_look_up(world, shape):
     case = CASES[0]
-    graph = Graph(Grid(world, shape), case.source(), activation_bits=8)
+    graph = LocalGraph(Grid(world, shape), case.source(), activation_bits=8)
     route, whole = graph.adj_t.lookup(torch.arange(case.vertices)), random_rows(case, 12, 0)
     x, before = whole[graph.origins].requires_grad_(), world.traffic.sent["activations"]
     rows = route.gather(x, training=True)
@@ -141,7 +141,7 @@ def test_a_route_quantises_both_directions_in_training_only(ranks):
 
 
 def refused(world, shape, vertices):
-    view = Graph(Grid(world, shape), CASES[0].source()).adj_t
+    view = LocalGraph(Grid(world, shape), CASES[0].source()).adj_t
     with pytest.raises(dgcn.UsageError) as error:
         view.lookup(vertices if world.rank == 2 else torch.tensor([0]))
     return str(error.value)

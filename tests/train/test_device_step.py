@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dgcn
-from dgcn.graph import Graph
+from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from dgcn.nn import GCN
 from dgcn.train.config import parse_config
@@ -71,7 +71,7 @@ def plan_with_another_default_device(world):
     results = []
     for default in ("cpu", "meta"):
         with cut_finely():
-            graph = Graph(grid, source, kernel="torch")
+            graph = LocalGraph(grid, source, kernel="torch")
             with torch.device(default):
                 graph.begin_epoch(1)
                 out = model(graph.x, graph.prune(graph.train_mask))

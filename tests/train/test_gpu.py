@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dgcn.comm import LocalCommunicator
-from dgcn.graph import Graph
+from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from dgcn.train.stationary import StationaryLearner
 from tests.summa.oracle import random_rows
@@ -112,7 +112,7 @@ def test_a_run_survives_a_recording_that_fails(usual, tmp_path, wait):
 def test_sums_over_entries_have_the_cpus_bits():
     sums = []
     for device in (torch.device("cpu"), GPU):
-        entries = Graph(Grid(LocalCommunicator(device)), CASE.source(), kernel="torch").adj_t.entries()
+        entries = LocalGraph(Grid(LocalCommunicator(device)), CASE.source(), kernel="torch").adj_t.entries()
         messages = random_rows(CASE, 9, 0).to(device)[entries.origins[0]]
         sums.append(entries.destinations.reduce(messages, "sum").cpu())
     assert torch.equal(*sums)

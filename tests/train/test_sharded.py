@@ -15,6 +15,7 @@ import dgcn
 from dgcn.comm import LocalCommunicator
 from dgcn.config.updates import UpdateOptions
 from dgcn.errors import DataError, DgcnError, UsageError
+from dgcn.graph import LocalGraph
 from dgcn.nn import VertexEmbedding
 from dgcn.reducers import Aggregator, Header, make_reducer, register_ddp_hook, synchronise
 from dgcn.runs import assembly, tensor_file
@@ -97,7 +98,7 @@ def test_initial_values_are_normal_and_follow_the_seed_and_the_vertex_alone(worl
     unordered = Case(order="random", seed=1)
     assert torch.equal(whole_table(unordered), whole_table(USUAL))
 
-    values = graph.gather(VertexEmbedding(graph, 2000, std=0.5, seed=-1).weight)
+    values = graph.gather(VertexEmbedding(graph, 2000, std=0.5, seed=-1).weight).detach()
     assert (values.mean(), values.std()) == pytest.approx((0, 0.5), abs=0.01)
     assert (values.abs() < 0.5).float().mean() == pytest.approx(0.683, abs=0.01)
 
@@ -142,7 +143,7 @@ def test_dropout_on_a_table_is_the_same_on_every_grid(world):
 @on_ranks(1, 3)
 def test_a_table_is_updated_once_in_each_step_whenever_the_sums_come(world):
     """With constant gradients of 1 and a rate of 1, the distance moved counts the updates."""
-    graph = sharded_model(world)[0]
+    graph = LocalGraph(dgcn.Grid(world), USUAL.source())
     for with_replica in (True, False):
         for options in ({}, {"double_buffer": True}, {"reducer": "true-topk:k=999", "aggregate_every": 2}):
             embedding, replicas = VertexEmbedding(graph, 2, std=0), torch.nn.ParameterList([torch.zeros(2, 2)])
@@ -161,7 +162,7 @@ def test_a_table_is_updated_once_in_each_step_whenever_the_sums_come(world):
 
 @on_ranks(2)
 def test_a_table_steps_on_all_ranks_or_on_none(world):
-    embedding = VertexEmbedding(sharded_model(world)[0], 2)
+    embedding = VertexEmbedding(LocalGraph(dgcn.Grid(world), USUAL.source()), 2)
     aggregator = Aggregator(embedding, make_reducer("dense", world))
     for samples, due in ((0, False), (world.rank, True)):
         aggregator.begin(Header(samples=samples))
@@ -180,6 +181,7 @@ def test_what_would_treat_a_table_as_a_replica_is_refused(world):
         synchronise(model, world, average=True)
     with pytest.raises(UsageError, match="counted too late"):
         Aggregator(model, make_reducer("dense", world), double_buffer=True).begin(Header(samples=1))
+    model.embedding = VertexEmbedding(LocalGraph(graph.grid, USUAL.source()), USUAL.features)
     with default_group(world), pytest.raises(UsageError, match=r"embedding\.weight.*use dgcn\.wrap"):
         register_ddp_hook(torch.nn.parallel.DistributedDataParallel(model))
     with pytest.raises(UsageError, match="width of at least 1"):
@@ -196,7 +198,7 @@ def test_a_saved_table_that_is_too_long_or_cannot_be_read_stops_every_rank(world
             raise OSError("the disk has failed")
         return torch.empty(0, 5)
 
-    model = sharded_model(world)[1]
+    model = Embedded(VertexEmbedding(LocalGraph(dgcn.Grid(world), USUAL.source()), USUAL.features), pyg_body())
     for saved, kind, symptom in (
         (LazyTensor.of(torch.zeros(62, 5)), DataError, r"saved as \[62, 5\], but is \[61, 5\] here"),
         (LazyTensor(torch.Size([61, 5]), torch.float32, unreadable), DgcnError, "the disk has failed"),
@@ -207,15 +209,15 @@ def test_a_saved_table_that_is_too_long_or_cannot_be_read_stops_every_rank(world
 
 def _train_embedded(world, argv, after):
     """The trainer, with a table in its model. No rank may get more than a chunk of it at once."""
-    graphs, distribute, exchange = [], dgcn.distribute, assembly.exchange
+    graphs, exchange = [], assembly.exchange
 
     def remembered(*args, **options):
-        graphs.append(distribute(*args, **options | {"keep_features": True}))
+        graphs.append(LocalGraph(*args, **options | {"keep_features": True}))
         return graphs[-1]
 
     def make_model(*_):
         (graph,) = graphs
-        return dgcn.convert(Embedded(VertexEmbedding(graph, graph.num_features, seed=3), pyg_body()), graph.grid)
+        return Embedded(VertexEmbedding(graph, USUAL.features, seed=3), dgcn.convert(pyg_body(), graph.grid))
 
     def bounded(*args, **options):
         arrived, counts = exchange(*args, **options)
@@ -223,7 +225,7 @@ def _train_embedded(world, argv, after):
         return arrived, counts
 
     with (
-        mock.patch.object(stationary, "distribute", remembered),
+        mock.patch.object(stationary, "LocalGraph", remembered),
         mock.patch.object(stationary, "make_model", make_model),
         mock.patch.object(tensor_file, "CHUNK_BYTES", CHUNK_BYTES),
         mock.patch.object(assembly, "exchange", bounded),

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
-from dgcn.nn.layer import NormalisedLayer
+from dgcn.graph import Edges, GraphView
+from dgcn.nn.layer import NormalisedLayer, or_generic
 
 
 class APPNP(NormalisedLayer):
@@ -20,13 +20,13 @@ class APPNP(NormalisedLayer):
         K: the number of hops.
         alpha: the share of X₀ in each.
         dropout: must be 0, since it would drop edges.
-        cached: accepted for PyG's sake; the graph always keeps its normalisation.
+        cached: accepted for PyG's sake; a graph always keeps its normalisation.
         add_self_loops: False leaves out I.
         normalize: False uses A as it is.
-        **kwargs: those of PyG's `MessagePassing`; values that cannot be distributed are refused.
+        **kwargs: those of PyG's `MessagePassing`; values that cannot be fused are refused.
 
     Shapes:
-        x `[n, channels]`, for the n vertices of the rank's slice; edge_index, a `Graph` or its `edge_index`;
+        x `[n, channels]`, for the graph's n vertices; edge_index, a `Graph` or its `edge_index`;
         edge_weight, the graph's `edge_weight` or None.
         The output is `[n, channels]`.
     """
@@ -43,21 +43,20 @@ class APPNP(NormalisedLayer):
     ) -> None:
         super().__init__(cached, add_self_loops, normalize, False, **kwargs)
         if dropout:
-            raise self._refusal(f"dropout={dropout}", "it drops edges, and the distributed adjacency is fixed")
+            raise self._refusal(f"dropout={dropout}", "it drops edges, and the fused adjacency is fixed")
         self.K, self.alpha, self.dropout = K, alpha, dropout
 
     def reset_parameters(self) -> None:
         """There are none."""
 
-    def forward(
-        self, x: Tensor, edge_index: Graph | GraphView | list[GraphView], edge_weight: EdgeWeights | None = None
-    ) -> Tensor:
+    @or_generic
+    def forward(self, x: Tensor, edge_index: Edges | list[GraphView], edge_weight: Tensor | None = None) -> Tensor:
         self._check(x)
         start = x
         # A model that prunes passes a view for each hop.
         for edges in edge_index if isinstance(edge_index, list) else [edge_index] * self.K:
-            view = view_of(edges, edge_weight)
-            start = view.flow.keep(start)
+            view = self._view(edges, edge_weight)
+            start = view.keep(start)
             x = torch.lerp(self._aggregate(x, view, self._operator(view)), start, self.alpha)
         return x
 

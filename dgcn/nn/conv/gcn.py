@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import Linear, Parameter, init
 
 from dgcn.errors import UsageError
-from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
+from dgcn.graph import Edges, GraphView
 from dgcn.kernels import DropoutMask, Epilogue
-from dgcn.nn.layer import NormalisedLayer, apply_linear, is_plain
+from dgcn.nn.layer import NormalisedLayer, apply_linear, is_plain, or_generic
 from dgcn.summa import DenseStep, SparseStep
 
 
@@ -24,14 +24,14 @@ class GCNConv(NormalisedLayer):
         in_channels: the width of the input.
         out_channels: the width of the output.
         improved: add 2·I, where PyG does.
-        cached: accepted for PyG's sake; the graph always keeps its normalisation.
+        cached: accepted for PyG's sake; a graph always keeps its normalisation.
         add_self_loops: False leaves out I; by default as `normalize`.
         normalize: False uses A as it is.
         bias: False leaves out b.
-        **kwargs: those of PyG's `MessagePassing`; values that cannot be distributed are refused.
+        **kwargs: those of PyG's `MessagePassing`; values that cannot be fused are refused.
 
     Shapes:
-        x `[n, in_channels]`, for the n vertices of the rank's slice; edge_index, a `Graph` or its `edge_index`;
+        x `[n, in_channels]`, for the graph's n vertices; edge_index, a `Graph` or its `edge_index`;
         edge_weight, the graph's `edge_weight` or None.
         The output is `[n, out_channels]`.
     """
@@ -60,11 +60,12 @@ class GCNConv(NormalisedLayer):
         if self.bias is not None:
             init.zeros_(self.bias)
 
-    def forward(self, x: Tensor, edge_index: Graph | GraphView, edge_weight: EdgeWeights | None = None) -> Tensor:
-        view = view_of(edge_index, edge_weight)
+    @or_generic
+    def forward(self, x: Tensor, edge_index: Edges, edge_weight: Tensor | None = None) -> Tensor:
+        self._check(x, self.in_channels)
+        view = self._view(edge_index, edge_weight)
         if is_plain(self.lin):
             return view.run(x, self.steps(x, view), training=self.training)
-        self._check(x, self.in_channels)
         product = SparseStep(view.flow, self._operator(view), Epilogue(self.bias))
         return view.run(apply_linear(self.lin, x, view), [product], training=self.training)
 
@@ -72,8 +73,6 @@ class GCNConv(NormalisedLayer):
         self, x: Tensor | None, view: GraphView, relu: bool = False, dropout: DropoutMask | None = None
     ) -> list[DenseStep | SparseStep]:
         # This layer as part of a fused chain, in which only the first layer knows its `x`.
-        if x is not None:
-            self._check(x, self.in_channels)
         return self._project(x, view, self._operator(view), self.lin.weight, Epilogue(self.bias, relu, dropout))
 
     def extra_repr(self) -> str:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import Parameter, init
 
 from dgcn.errors import UsageError
-from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
-from dgcn.nn.layer import NormalisedLayer
+from dgcn.graph import Edges
+from dgcn.nn.layer import NormalisedLayer, or_generic
 
 
 class GCN2Conv(NormalisedLayer):
@@ -24,13 +24,13 @@ class GCN2Conv(NormalisedLayer):
         alpha: the share of X₀.
         theta, layer: give β, with layers counted from 1; without them it is 1.
         shared_weights: False gives X₀ a W of its own.
-        cached: accepted for PyG's sake; the graph always keeps its normalisation.
+        cached: accepted for PyG's sake; a graph always keeps its normalisation.
         add_self_loops: False leaves out I.
         normalize: False uses A as it is.
-        **kwargs: those of PyG's `MessagePassing`; values that cannot be distributed are refused.
+        **kwargs: those of PyG's `MessagePassing`; values that cannot be fused are refused.
 
     Shapes:
-        x, x_0 `[n, channels]`, for the n vertices of the rank's slice; edge_index, a `Graph` or its `edge_index`;
+        x, x_0 `[n, channels]`, for the graph's n vertices; edge_index, a `Graph` or its `edge_index`;
         edge_weight, the graph's `edge_weight` or None.
         The output is `[n, channels]`.
     """
@@ -60,12 +60,11 @@ class GCN2Conv(NormalisedLayer):
         for weight in self.parameters():
             init.xavier_uniform_(weight)
 
-    def forward(
-        self, x: Tensor, x_0: Tensor, edge_index: Graph | GraphView, edge_weight: EdgeWeights | None = None
-    ) -> Tensor:
+    @or_generic
+    def forward(self, x: Tensor, x_0: Tensor, edge_index: Edges, edge_weight: Tensor | None = None) -> Tensor:
         self._check(x, self.channels)
         self._check(x_0, self.channels)
-        view = view_of(edge_index, edge_weight)
+        view = self._view(edge_index, edge_weight)
         x = self._aggregate(x, view, self._operator(view))
         identity = torch.eye(self.channels, device=x.device)
         first = identity.lerp(self.weight1, self.beta).t()

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter, init
 
-from dgcn.graph import Graph, GraphView, view_of
-from dgcn.nn.layer import GraphLayer, reset_children
+from dgcn.graph import Edges
+from dgcn.nn.layer import GraphLayer, or_generic, reset_children, view_of
 from dgcn.nn.mlp import MLP
 
 
@@ -23,10 +23,10 @@ class GINConv(GraphLayer):
         nn: a network that treats each row alone.
         eps: the first value of ε.
         train_eps: learn ε.
-        **kwargs: those of PyG's `MessagePassing`; values that cannot be distributed are refused.
+        **kwargs: those of PyG's `MessagePassing`; values that cannot be fused are refused.
 
     Shapes:
-        x `[n, channels]`, for the n vertices of the rank's slice; edge_index, a `Graph` or its `edge_index`.
+        x `[n, channels]`, for the graph's n vertices; edge_index, a `Graph` or its `edge_index`.
         The output is that of `nn`.
     """
 
@@ -46,9 +46,10 @@ class GINConv(GraphLayer):
         reset_children(self)
         init.constant_(self.eps, self.initial_eps)
 
-    def forward(self, x: Tensor, edge_index: Graph | GraphView, size: None = None) -> Tensor:
-        self._check(x)
+    @or_generic
+    def forward(self, x: Tensor, edge_index: Edges, size: Any = None) -> Tensor:
+        self._check(x, size=size)
         view = view_of(edge_index)
         total = self._aggregate(x, view, self._aggregation(view, takes_weights=False))
-        x = torch.addcmul(total, view.flow.keep(x), (1 + self.eps).to(x.dtype))
+        x = torch.addcmul(total, view.keep(x), (1 + self.eps).to(x.dtype))
         return self.nn(x, view, view.flow.output_origins) if isinstance(self.nn, MLP) else self.nn(x)

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Linear
 
-from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
-from dgcn.nn.layer import Channels, GraphLayer, reset_children
+from dgcn.graph import Edges
+from dgcn.nn.layer import Channels, GraphLayer, or_generic, reset_children, view_of
 
 
 class GraphConv(GraphLayer):
@@ -21,10 +21,10 @@ class GraphConv(GraphLayer):
         out_channels: the width of the output.
         aggr: "add", "sum" or "mean".
         bias: False leaves out b.
-        **kwargs: those of PyG's `MessagePassing`; values that cannot be distributed are refused.
+        **kwargs: those of PyG's `MessagePassing`; values that cannot be fused are refused.
 
     Shapes:
-        x `[n, in_channels]`, for the n vertices of the rank's slice; edge_index, a `Graph` or its `edge_index`;
+        x `[n, in_channels]`, for the graph's n vertices; edge_index, a `Graph` or its `edge_index`;
         edge_weight, the graph's `edge_weight` or None.
         The output is `[n, out_channels]`.
     """
@@ -42,10 +42,9 @@ class GraphConv(GraphLayer):
     def reset_parameters(self) -> None:
         reset_children(self)
 
-    def forward(
-        self, x: Tensor, edge_index: Graph | GraphView, edge_weight: EdgeWeights | None = None, size: None = None
-    ) -> Tensor:
-        self._check(x, self.in_channels)
+    @or_generic
+    def forward(self, x: Tensor, edge_index: Edges, edge_weight: Tensor | None = None, size: Any = None) -> Tensor:
+        self._check(x, self.in_channels, size)
         view = view_of(edge_index, edge_weight)
         operator = self._aggregation(view, takes_weights=True)
         return self._project_with_root(x, x, view, operator, self.lin_rel, self.lin_root)

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Linear, functional
 
-from dgcn.graph import Graph, GraphView, view_of
-from dgcn.nn.layer import Channels, GraphLayer, apply_linear, reset_children
+from dgcn.graph import Edges
+from dgcn.nn.layer import Channels, GraphLayer, apply_linear, or_generic, reset_children, view_of
 
 
 class SAGEConv(GraphLayer):
@@ -24,10 +24,10 @@ class SAGEConv(GraphLayer):
         root_weight: False leaves out W_r.
         project: pass each xⱼ through a linear layer and ReLU first.
         bias: False leaves out b.
-        **kwargs: those of PyG's `MessagePassing`; values that cannot be distributed are refused.
+        **kwargs: those of PyG's `MessagePassing`; values that cannot be fused are refused.
 
     Shapes:
-        x `[n, in_channels]`, for the n vertices of the rank's slice; edge_index, a `Graph` or its `edge_index`.
+        x `[n, in_channels]`, for the graph's n vertices; edge_index, a `Graph` or its `edge_index`.
         The output is `[n, out_channels]`.
     """
 
@@ -56,8 +56,9 @@ class SAGEConv(GraphLayer):
     def reset_parameters(self) -> None:
         reset_children(self)
 
-    def forward(self, x: Tensor, edge_index: Graph | GraphView, size: None = None) -> Tensor:
-        self._check(x, self.in_channels)
+    @or_generic
+    def forward(self, x: Tensor, edge_index: Edges, size: Any = None) -> Tensor:
+        self._check(x, self.in_channels, size)
         view, root = view_of(edge_index), self.lin_r if self.root_weight else None
         sent = apply_linear(self.lin, x, view).relu() if self.project else x
         out = self._project_with_root(sent, x, view, self._aggregation(view, takes_weights=False), self.lin_l, root)

@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Linear
 
-from dgcn.graph import EdgeWeights, Graph, GraphView, view_of
+from dgcn.graph import Edges
 from dgcn.kernels import Epilogue
-from dgcn.nn.layer import NormalisedLayer, apply_linear, is_plain
+from dgcn.nn.layer import NormalisedLayer, apply_linear, is_plain, or_generic
 from dgcn.summa import DenseStep, SparseStep
 
 
@@ -27,10 +26,10 @@ class SGConv(NormalisedLayer):
         cached: keep Â^K·X from the first call on a graph.
         add_self_loops: False leaves out I.
         bias: False leaves out b.
-        **kwargs: those of PyG's `MessagePassing`; values that cannot be distributed are refused.
+        **kwargs: those of PyG's `MessagePassing`; values that cannot be fused are refused.
 
     Shapes:
-        x `[n, in_channels]`, for the n vertices of the rank's slice; edge_index, a `Graph` or its `edge_index`;
+        x `[n, in_channels]`, for the graph's n vertices; edge_index, a `Graph` or its `edge_index`;
         edge_weight, the graph's `edge_weight` or None.
         The output is `[n, out_channels]`.
     """
@@ -48,24 +47,18 @@ class SGConv(NormalisedLayer):
         super().__init__(cached, add_self_loops, True, False, **kwargs)
         self.in_channels, self.out_channels, self.K = self._width(in_channels), out_channels, K
         self.lin = Linear(self.in_channels, out_channels, bias=bias)
-        self._cache: tuple[Tensor, Tensor] | None = None
 
     def reset_parameters(self) -> None:
         self.lin.reset_parameters()
         self._cache = None
 
-    def forward(self, x: Tensor, edge_index: Graph | GraphView, edge_weight: EdgeWeights | None = None) -> Tensor:
+    @or_generic
+    def forward(self, x: Tensor, edge_index: Edges, edge_weight: Tensor | None = None) -> Tensor:
         self._check(x, self.in_channels)
-        view, lin = view_of(edge_index, edge_weight), self.lin
+        view, lin = self._view(edge_index, edge_weight), self.lin
         products = [SparseStep(view.flow, self._operator(view))] * self.K
         if self.cached:
-            if self._cache is None or self._cache[0] is not view.graph.origins:
-                with torch.inference_mode(False):
-                    x = view.run(x, products, training=False)
-                self._cache = view.graph.origins, x.detach()
-            else:
-                x = self._cache[1]
-            return apply_linear(lin, x, view)
+            return apply_linear(lin, self._cached(view, lambda: view.run(x, products, training=False)), view)
         if not is_plain(lin):
             return apply_linear(lin, view.run(x, products, training=self.training), view)
         steps: list[DenseStep | SparseStep] = [*products, DenseStep(lin.weight, Epilogue(lin.bias))]

@@ -1,0 +1,159 @@
+"""The fused products on sharded tensors, and how a layer knows that its edges are still the graph's own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from dgcn.errors import UsageError
+from dgcn.graph.local import GraphView
+from dgcn.kernels import DropoutMask
+from dgcn.sharded import Rows, ShardedTensor, begin, from_local, in_torch_checkpoint, part_of, shared, to_local
+from dgcn.summa import DenseStep, MessageFlow, Operator, Pruning, SparseStep
+
+
+class CannotFuse(UsageError):
+    """What only PyG's own layer can do. It is raised on all ranks, before the layer has computed anything."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ShardedView(GraphView):
+    """Takes tensors with the whole graph's shape, and unwraps them once, around each chain of products."""
+
+    vertices: Rows
+    owner: Any
+    """The `Graph`, whose `x` has a constant product."""
+    _layouts: WeakKeyDictionary[MessageFlow | Pruning, tuple[Rows, Rows]] = field(default_factory=WeakKeyDictionary)
+
+    @property
+    def num_rows(self) -> int:
+        return self.vertices.size
+
+    def inputs_of(self, x: Tensor) -> Tensor:
+        if self.flow.inputs is None:
+            return x
+        self._begin("pruning", x)
+        rows = self._ends(self.flow)[0]
+        return from_local(super().inputs_of(to_local(x, self.vertices)), rows)
+
+    def keep(self, x: Tensor) -> Tensor:
+        if self.flow.outputs is None:
+            return x
+        self._begin("pruning", x)
+        inputs, outputs = self._ends(self.flow)
+        return from_local(super().keep(to_local(x, inputs)), outputs)
+
+    def wanted(self, x: Tensor) -> Tensor:
+        if self.pruning is None:
+            return x
+        self._begin("pruning", x)
+        if self.pruning not in self._layouts:
+            self._layouts[self.pruning] = self.vertices, self.vertices.select(self.pruning.mask).rows
+        return from_local(super().wanted(to_local(x, self.vertices)), self._layouts[self.pruning][1])
+
+    def layers(self, depth: int, pruned: int = 0, prune_features: bool = False) -> list[GraphView]:
+        if self.pruning is not None:
+            self._begin("pruning")
+            self.vertices.family.meet()
+        return super().layers(depth, pruned, prune_features)
+
+    def activate(self, x: Tensor, origins: Tensor, rate: float, *, relu: bool) -> Tensor:
+        if not (rate or relu):
+            return x
+        self._begin("dropout", x)
+        rows = self._rows_of(x)
+        return from_local(super().activate(to_local(x, rows), rows.keys, rate, relu=relu), rows)
+
+    def run(self, x: Tensor, steps: Sequence[DenseStep | SparseStep], *, training: bool) -> Tensor:
+        flows, family = [step.flow for step in steps if isinstance(step, SparseStep)], self.vertices.family
+        parameters = [tensor for step in steps for tensor in (getattr(step, "weight", None), step.epilogue.bias)]
+        self._begin("a fused layer", x, *parameters)
+        inputs, outputs = (self._ends(flows[0])[0], self._ends(flows[-1])[1]) if flows else [self._rows_of(x)] * 2
+        if len(x) != inputs.size:
+            raise CannotFuse(f"a fused layer needs a row for each of {inputs.size} vertices, not {list(x.shape)}")
+        features = self._features(x)
+        local = to_local(x, inputs) if features is None else features
+        steps = [
+            replace(step, epilogue=replace(step.epilogue, bias=shared(step.epilogue.bias, family))) for step in steps
+        ]
+        steps = [replace(s, weight=shared(s.weight, family)) if isinstance(s, DenseStep) else s for s in steps]
+        if flows:
+            family.meet()
+        return from_local(super().run(local, steps, training=training), outputs, meets=bool(flows))
+
+    def is_constant(self, x: Tensor | None, operator: Operator, training: bool) -> bool:
+        return super().is_constant(self._features(x) if isinstance(x, ShardedTensor) else x, operator, training)
+
+    def dropout_mask(self, origins: Tensor, rate: float) -> DropoutMask | None:
+        if rate and in_torch_checkpoint():
+            raise UsageError(
+                "torch.utils.checkpoint would not replay this model's dropout; build it with recompute=True"
+            )
+        return super().dropout_mask(origins, rate)
+
+    def _features(self, x: Tensor) -> Tensor | None:
+        """This rank's rows of `x`, if it is the graph's own, which a script may have replaced."""
+        if x is not self.owner.x or not isinstance(x, ShardedTensor) or x.requires_grad or x.cell.root is not x.cell:
+            return None
+        part = part_of(x)
+        if part.rows is not self.vertices or part.dim:
+            return None
+        self.graph.x = part.local
+        return part.local
+
+    def _begin(self, name: str, *operands: Tensor | None) -> None:
+        begin(self.vertices.family, name, *operands)
+
+    def _rows_of(self, x: Tensor) -> Rows:
+        part = part_of(x)
+        return part.rows if part.rows is not None and part.dim == 0 else self.vertices
+
+    def _ends(self, flow: MessageFlow) -> tuple[Rows, Rows]:
+        """The layouts of the rows that a flow reads, and of those that it writes."""
+
+        def layout(chosen: Tensor | None) -> Rows:
+            if chosen is None:
+                return self.vertices
+            mask = torch.zeros_like(self.graph.origins, dtype=torch.bool).index_fill_(0, chosen, True)
+            return self.vertices.select(mask).rows
+
+        if flow not in self._layouts:
+            self._layouts[flow] = layout(flow.inputs), layout(flow.outputs)
+        return self._layouts[flow]
+
+
+@dataclass(frozen=True, eq=False)
+class _Mark:
+    view: ShardedView
+    role: str
+    state: Any
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # a saved or copied tensor is an ordinary one
+
+
+def mark(edges: Any, view: ShardedView, role: str) -> None:
+    """Remember that this tensor holds the graph's "edges" or "weights", for as long as nothing is written to it."""
+    edges.dgcn_mark = _Mark(view, role, _state(edges))
+
+
+def marked_view(edges: Any, role: str) -> ShardedView | None:
+    found = getattr(edges, "dgcn_mark", None)
+    if not isinstance(found, _Mark) or found.role != role or found.state != _state(edges):
+        return None
+    return found.view
+
+
+def _state(edges: Any) -> Any:
+    if isinstance(edges, ShardedTensor):
+        edges.cell.root.follow_mirror()
+        return edges.cell, edges.cell.root.version, edges.requires_grad
+    if isinstance(edges, Tensor):
+        return id(edges), edges._version, edges.requires_grad
+    values = edges.storage.value()  # torch-sparse's SparseTensor
+    return id(edges.storage), None if values is None else (id(values), values._version, values.requires_grad)

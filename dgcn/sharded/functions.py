@@ -1,0 +1,167 @@
+"""Functions that are met whole, before torch takes them apart. A handler returns None to leave a call to torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dgcn.kernels import DropoutMask, Epilogue
+from dgcn.sharded.boundary import assembled, begin, from_local, in_torch_checkpoint, shared, to_local
+from dgcn.sharded.part import Part
+from dgcn.sharded.rows import Rows, rows_for
+from dgcn.sharded.tensor import Sharded, part_of, wrap
+from dgcn.summa import DenseStep, activate, run_steps
+
+
+def _rows_for_kernel(x: Any, *, any_shape: bool = False) -> Rows | None:
+    """The second run of a checkpointed function may not pass through here, and has to repeat the first."""
+    if not isinstance(x, Sharded) or not (x.dim() == 2 or any_shape) or 0 in x.shape[1:]:
+        return None
+    part = part_of(x)
+    suits = x.dtype in (torch.float32, torch.bfloat16) and x.device == x.cell.family.world.device
+    return part.rows if suits and part.dim == 0 and not in_torch_checkpoint() else None
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
+    """With the keys of the fused models, so that wrapping a model changes no mask."""
+    rows = _rows_for_kernel(input, any_shape=True) if training and 0 < p < 1 else None
+    if rows is None:
+        return None
+    family = rows.family
+    begin(family, "dropout", input)
+    local, mask = to_local(input, rows), DropoutMask(p, family.dropout_keys.draw(), rows.keys)
+    matrix = local.reshape(rows.count, math.prod(local.shape[1:]))
+    out = from_local(activate(matrix, family.wire, Epilogue(dropout=mask)).view(local.shape), rows)
+    return input.copy_(out) if inplace else out
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """Only the kernel multiplies bfloat16 rows by float32 weights."""
+    rows = _rows_for_kernel(input) if input.dtype == torch.bfloat16 and weight.dtype == torch.float32 else None
+    if rows is None or weight.shape[1:] != input.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
+        return None
+    family = rows.family
+    begin(family, "linear", input, weight, bias)
+    step = DenseStep(shared(weight, family), Epilogue(shared(bias, family)))
+    return from_local(run_steps(to_local(input, rows), [step], family.wire, training=False), rows)
+
+
+def _sum(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Backward spreads a plain gradient over all rows, which the next step would make at its whole size."""
+    if not isinstance(input, Sharded) or not (input.requires_grad and torch.is_grad_enabled()):
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        total = input.sum(*args, **kwargs)
+    _, rows, dim, _ = part_of(input)
+    if rows is not None and not isinstance(total, Sharded) and total.grad_fn is not None:
+        total.grad_fn.register_hook(partial(_to_rows, rows, dim, rows.family.operation[1]))
+    return total
+
+
+def _to_rows(rows: Rows, dim: int, history: int, gradients: Any, _: Any) -> Any:
+    if gradients[0] is None or torch.is_grad_enabled():
+        return None
+    rows.family.operation = "the backward of sum", hash((history, 1))
+    if not isinstance(gradients[0], Sharded):
+        rows.family.note(gradients[0])
+    return (wrap(rows.family, Part(part_of(gradients[0]).at(rows, dim), rows, dim)),)
+
+
+def _mean(input: Tensor, dim: Any = None, keepdim: bool = False, **more: Any) -> Tensor | None:
+    """By way of a sum, for its backward."""
+    if more or not input.requires_grad or input.dtype not in (torch.float32, torch.float64) or not input.numel():
+        return None
+    total = input.sum(dim, keepdim)
+    return total / (input.numel() // total.numel())
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor | None:
+    count = input.numel() // max(1, input.shape[1]) if input.dim() >= 2 else 0
+    if not count or (training and count < 2) or (not training and (running_mean is None or running_var is None)):
+        return None
+    dims, shape = [0, *range(2, input.dim())], [-1, *[1] * (input.dim() - 2)]
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    mean: Any = x.sum(dims) / count if training else running_mean
+    x = x - mean.view(shape)
+    variance: Any = x.square().sum(dims) / count if training else running_var
+    if training and running_mean is not None and running_var is not None:
+        running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
+        running_var.lerp_((variance.detach() * count / (count - 1)).to(running_var.dtype), momentum)
+    scale = (variance + eps).rsqrt() if weight is None else (variance + eps).rsqrt() * weight
+    x = x * scale.view(shape)
+    return (x if bias is None else x + bias.view(shape)).to(input.dtype)
+
+
+def _sparse_product(matrix: Any, x: Any, reduce: str = "sum", **more: Any) -> Tensor | None:
+    """A sparse matrix that every rank has, such as `adj_t`, times sharded rows."""
+    if more or not isinstance(matrix, Tensor) or matrix.layout == torch.strided or not isinstance(x, Sharded):
+        return None
+    if matrix.dim() != 2 or x.dim() != 2 or matrix.shape[1] != len(x) or reduce not in ("sum", "mean"):
+        return None
+    entries = matrix.to_sparse_coo().coalesce()
+    targets, sources = entries.indices()
+    return _by_entries(len(matrix), targets, sources, entries.values(), x, reduce == "mean")
+
+
+def torch_sparse_product(name: str, row: Any, rowptr: Tensor, col: Tensor, value: Any, *more: Any) -> Tensor | None:
+    """The same for the operations behind torch-sparse's `SparseTensor`, whose last argument is the rows."""
+    if not isinstance(x := more[-1], Sharded) or x.dim() != 2 or isinstance(value, Sharded):
+        return None
+    values = torch.ones_like(col, dtype=x.dtype) if value is None else value
+    return _by_entries(len(rowptr) - 1, torch.repeat_interleave(rowptr.diff()), col, values, x, name == "spmm_mean")
+
+
+def _by_entries(height: int, targets: Tensor, sources: Tensor, values: Tensor, x: Sharded, mean: bool) -> Tensor:
+    family = x.cell.family
+    begin(family, "a sparse product", x, values)
+    table, rows = part_of(x), rows_for(family, height)
+    inputs = table.rows if table.is_along(0) and table.rows else rows_for(family, len(x))
+    own, positions = rows.pick(targets, wraps=False)
+    route, places = inputs.lookup(Part(sources).at(own, 0), own.size, wraps=False)
+    weights = shared(values, family)[own.ids]
+    if mean:
+        weights = weights / positions.bincount(minlength=rows.count)[positions]
+    needed = route.gather(to_local(x, inputs))
+    ends, shape = torch.stack([positions, places]), (rows.count, len(needed))
+    block = torch.sparse_coo_tensor(ends, weights, shape, check_invariants=False)
+    return from_local(torch.sparse.mm(block, needed), rows, meets=True)
+
+
+def with_assembled(function: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
+    """Run code that reads its operands' memory itself. Writes to the operands would be lost."""
+
+    def whole(value: Any) -> Any:
+        if isinstance(value, Sharded):
+            value.begin(name)
+            return assembled(value)
+        return type(value)(map(whole, value)) if type(value) in (list, tuple) else value
+
+    return function(*map(whole, args), **{key: whole(value) for key, value in kwargs.items()})
+
+
+HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+    functional.dropout: _dropout,
+    functional.linear: _linear,
+    functional.batch_norm: _batch_norm,
+    **dict.fromkeys((torch.sum, Tensor.sum), _sum),
+    **dict.fromkeys((torch.mean, Tensor.mean), _mean),
+    **dict.fromkeys(
+        (torch.sparse.mm, torch.sparse._sparse._sparse_mm, torch.spmm, torch.mm, Tensor.mm), _sparse_product
+    ),
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _sparse_product),
+}
