@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from dgcn.__main__ import main
+from dgcn.errors import UsageError
 from dgcn.train.config import parse_config
 from scripts import reference
 from tests.reducers.support import LOOPBACK
@@ -66,9 +67,22 @@ def test_a_pages_examples_run(ranks, tmp_path, name):
     ranks.run(1, follow, PAGES[name], tmp_path, with_python=name not in TESTED_ELSEWHERE)
 
 
-@pytest.mark.parametrize("name", ["README", "cagnet", "library", "predict", "reducers", "store"])
+@pytest.mark.parametrize("name", ["README", "cagnet", "predict", "reducers", "store"])
 def test_the_first_manuals_examples_still_run(ranks, tmp_path, name):
     ranks.run(1, follow, FIRST_MANUAL / f"{name}.md", tmp_path)
+
+
+def follow_the_changelog(world, folder):
+    with pytest.raises(UsageError, match="delete the division"):
+        follow(world, FIRST_MANUAL / "library.md", folder)
+    upgraded = folder / "upgraded" / "library.md"
+    upgraded.parent.mkdir()
+    upgraded.write_text((FIRST_MANUAL / "library.md").read_text().replace(" / grid.size", ""))
+    follow(world, upgraded, upgraded.parent)
+
+
+def test_the_first_manuals_library_page_fails_loudly_until_its_penalty_is_undivided(ranks, tmp_path):
+    ranks.run(1, follow_the_changelog, tmp_path)
 
 
 def load_in_plain_pyg(world, folder):

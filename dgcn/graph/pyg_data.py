@@ -92,7 +92,7 @@ def _order(grid: Grid) -> str:
 
 
 def _for_kernel(options: dict[str, Any]) -> dict[str, Any]:
-    return options | {"dtype": options["dtype"] or torch.float32}
+    return options | {"dtype": torch.bfloat16 if options["dtype"] == torch.bfloat16 else torch.float32}
 
 
 def _owners(source: GraphSource, grid: Grid) -> Tensor:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from functools import wraps
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -171,6 +173,18 @@ class Kernel(Protocol):
 
     def dequantise_rows(self, packed: Tensor, width: int, bits: int, out: Tensor | None = None) -> Tensor:
         """An unbiased estimate of the rows given to `quantise_rows`."""
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a backward that autograd cannot follow. Torch's `once_differentiable` lets its result pass for a constant."""
+
+    @wraps(backward)
+    def checked(*args: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise UsageError("fused layers and losses have no second derivatives; for create_graph=True, use PyG's own")
+        return backward(*args)
+
+    return checked
 
 
 def row_major(x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dgcn.graph import LocalGraph
+from dgcn.kernels.base import first_order
 
 State = tuple[Tensor, ...]
 Stage = Callable[..., State]
@@ -48,7 +49,7 @@ class _Segment(torch.autograd.Function):
             return tuple(out.detach() for out in _run(stages, _leaves(inputs[:count])))
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         stages, model, graph, parameters = ctx.arguments
         state = _leaves(ctx.saved_tensors)

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from dgcn.errors import UsageError
 from dgcn.kernels import Kernel, row_major
+from dgcn.kernels.base import first_order
 
 
 class Task(Protocol):
@@ -138,7 +139,7 @@ class _CrossEntropy(torch.autograd.Function):
         return loss * scale
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
         (gradient,) = ctx.saved_tensors
         # Looking at the value is free on a CPU only.

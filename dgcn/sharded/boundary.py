@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from dgcn.comm import bytes_of
 from dgcn.comm.sharded import WholeGradient, has_met_rows
+from dgcn.kernels.base import first_order
 from dgcn.sharded.family import Family
 from dgcn.sharded.part import Part
 from dgcn.sharded.rows import Rows
@@ -60,7 +60,9 @@ def to_local(x: Tensor, rows: Rows) -> Tensor:
 
 def from_local(local: Tensor, rows: Rows, *, meets: bool = False) -> Tensor:
     """The tensor whose `rows` are `local`. With `meets`, ranks meet before its backward, which communicates."""
-    return _FromLocal.apply(local, rows, meets)
+    if local.requires_grad and torch.is_grad_enabled():
+        return _FromLocal.apply(local, rows, meets)
+    return wrap(rows.family, Part(local.detach(), rows))
 
 
 def shared(parameter: Tensor | None, family: Family) -> Any:
@@ -96,9 +98,9 @@ class _ToLocal(torch.autograd.Function):
         return part_of(x).at(rows, 0).detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return wrap(_resume(ctx), Part(gradient, ctx.rows)), None
+        _resume(ctx)
+        return from_local(gradient, ctx.rows), None
 
 
 class _FromLocal(torch.autograd.Function):
@@ -108,12 +110,12 @@ class _FromLocal(torch.autograd.Function):
         return wrap(rows.family, Part(local.detach(), rows))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         family = _resume(ctx)
         if not isinstance(gradient, Sharded):
-            family.note(gradient)
-        local = part_of(gradient).at(ctx.rows, 0)
+            adopt(family, [gradient])
+            family.note(gradient.detach())
+        local = to_local(gradient, ctx.rows)
         if ctx.meets:
             family.meet()
         return local, None, None
@@ -126,7 +128,7 @@ class _Shared(torch.autograd.Function):
         return parameter.detach()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return wrap(_resume(ctx), Part(gradient, is_share=True)), None
 
@@ -139,7 +141,8 @@ class _Assembled(torch.autograd.Function):
         return part.local.clone() if part.rows is None else part.whole(asked=asked)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (rows, dim), family = ctx.layout, _resume(ctx)
-        return gradient if rows is None else wrap(family, Part(part_of(gradient).at(rows, dim), rows, dim)), None
+        if rows is None or torch.is_grad_enabled():
+            return gradient, None
+        return wrap(family, Part(part_of(gradient).at(rows, dim), rows, dim)), None

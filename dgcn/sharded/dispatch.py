@@ -61,10 +61,7 @@ class ShardedTensor(Sharded):
         if (is_foreign or is_sparse) and not (name.endswith("_") and isinstance(args[0], Sharded)):
             return with_assembled(function, name, *args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            out = function(*args, **kwargs)
-            if function is torch.autograd.grad:
-                return tuple(one if one is None or part_of(one).rows else part_of(one).local for one in out)
-            return out
+            return function(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -74,8 +71,10 @@ class ShardedTensor(Sharded):
             if rule is None and (out := op.decompose(*args, **kwargs)) is not NotImplemented:
                 return out
             operands = (*args, *kwargs.values())
-            family = next(one.cell.family for one in tensors_in(operands) if isinstance(one, Sharded))
-            family.operation = operation = op._opname, hash((history_of(op._name), *_histories(operands)))
+            families = [one.cell.family for one in tensors_in(operands) if isinstance(one, Sharded)]
+            operation = op._opname, hash((history_of(op._name), *_histories(operands)))
+            for family in reversed(families):  # of several graphs, perhaps
+                family.operation = operation
             call = Call(family, op, args, kwargs)
             _note_plain_operands(call)
             out = NotImplemented if rule is None else rule(call)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,13 +53,15 @@ class Family:
         """What is being done, and the history of its operands."""
         self.adopted = WeakIdKeyDictionary()
         """The parameters that have taken rank 0's value."""
-        self._assemble_limit = assemble_limit
+        self._assemble_limit, self._process = assemble_limit, os.getpid()
         self._kept: list[_Kept] = []
         self._samples: list[Tensor] = []
         self._warned: set[tuple[str, str]] = set()
 
     def meet(self, first: int = 0, second: int = 0) -> list[list[int]]:
         """Check that all ranks are in the same operation. Each group of collectives begins with this."""
+        if os.getpid() != self._process:
+            raise UsageError("a worker process cannot use sharded tensors; give it the result of graph.gather")
         mark = None
         if self._samples:
             values = torch.cat([sample.to(self.world.device, torch.float64) for sample in self._samples])

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dgcn.kernels import DropoutMask, Epilogue
+from dgcn.kernels import DropoutMask, Epilogue, row_major
 from dgcn.sharded.boundary import assembled, begin, from_local, in_torch_checkpoint, shared, to_local
-from dgcn.sharded.part import Part
+from dgcn.sharded.part import Part, summed
 from dgcn.sharded.rows import Rows, rows_for
 from dgcn.sharded.tensor import Sharded, part_of, wrap
-from dgcn.summa import DenseStep, activate, run_steps
+from dgcn.summa import DenseStep, activate, run_steps, select_rows
+
+_USUAL_LOSS = {"size_average": None, "ignore_index": -100, "reduce": None, "reduction": "mean", "label_smoothing": 0}
 
 
 def _rows_for_kernel(x: Any, *, any_shape: bool = False) -> Rows | None:
@@ -50,6 +52,51 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     begin(family, "linear", input, weight, bias)
     step = DenseStep(shared(weight, family), Epilogue(shared(bias, family)))
     return from_local(run_steps(to_local(input, rows), [step], family.wire, training=False), rows)
+
+
+def _masked_rows(input: Tensor, mask: Any) -> Tensor | None:
+    """`out[mask]` on the kernel, whose memory is mapped already."""
+    is_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == input.shape[:1]
+    rows = _rows_for_kernel(input) if is_mask else None
+    if rows is None:
+        return None
+    begin(rows.family, "index", input, mask)
+    chosen, positions = rows.select(part_of(mask).at(rows, 0))
+    return from_local(select_rows(to_local(input, rows), positions, rows.family.wire.kernel), chosen)
+
+
+def _cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+    """With the usual arguments, in one pass on the kernel."""
+    is_usual = all(options.get(name, usual) == usual for name, usual in _USUAL_LOSS.items())
+    suits = options.get("weight") is None and is_usual and target.dtype == torch.int64 and input.dtype == torch.float32
+    rows = _rows_for_kernel(input) if suits and target.shape == input.shape[:1] and len(input) else None
+    if rows is None:
+        return None
+    begin(rows.family, "cross_entropy", input, target)
+    labels = part_of(target).at(rows, 0).to(input.device)
+    lowest, highest = map(int, labels.aminmax()) if rows.count else (0, 0)
+    if any(rows.family.meet(lowest < 0 or highest >= input.shape[1])[0]):  # Torch ignores or refuses those.
+        return None
+    return _CrossEntropy.apply(input, labels, rows)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, rows: Rows) -> Tensor:
+        family = rows.family
+        loss, gradient = family.wire.kernel.cross_entropy(row_major(part_of(logits).local), labels, 1 / rows.size)
+        ctx.save_for_backward(logits, labels, gradient)
+        ctx.rows = rows
+        return summed(family, loss) / rows.size
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        (logits, labels, gradient), rows = ctx.saved_tensors, ctx.rows
+        begin(rows.family, "the backward of cross_entropy", logits, upstream)
+        if torch.is_grad_enabled():  # for a second derivative
+            truth = from_local(functional.one_hot(labels, logits.shape[1]), rows)
+            return (logits.softmax(1) - truth) * upstream / rows.size, None, None
+        return from_local(gradient * part_of(upstream).local, rows), None, None
 
 
 def _sum(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -107,7 +154,7 @@ def _batch_norm(
     return (x if bias is None else x + bias.view(shape)).to(input.dtype)
 
 
-def _sparse_product(matrix: Any, x: Any, reduce: str = "sum", **more: Any) -> Tensor | None:
+def _sparse_product(matrix: Any = None, x: Any = None, reduce: str = "sum", **more: Any) -> Tensor | None:
     """A sparse matrix that every rank has, such as `adj_t`, times sharded rows."""
     if more or not isinstance(matrix, Tensor) or matrix.layout == torch.strided or not isinstance(x, Sharded):
         return None
@@ -156,6 +203,8 @@ def with_assembled(function: Callable[..., Any], name: str, *args: Any, **kwargs
 
 HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     functional.dropout: _dropout,
+    functional.cross_entropy: _cross_entropy,
+    Tensor.__getitem__: _masked_rows,
     functional.linear: _linear,
     functional.batch_norm: _batch_norm,
     **dict.fromkeys((torch.sum, Tensor.sum), _sum),

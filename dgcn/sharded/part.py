@@ -81,9 +81,14 @@ def summed(family: Family, term: Tensor, kind: Kind = "activations") -> Tensor:
 
 def contracted(family: Family, term: Tensor) -> Part:
     """A sum over the sharded dimension. Backward leaves it as shares, so that a reducer can send a parameter's."""
-    if torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled() and term.dim() and family.world.size > 1:
+    if in_backward() and term.dim() and family.world.size > 1:
         return Part(term, is_share=True)
     return Part(summed(family, term))
+
+
+def in_backward() -> bool:
+    """Checkpoints and second derivatives record a graph inside backward, and count as forward."""
+    return torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
 
 
 def _is_uniform(whole: Tensor, dim: int, rows: Rows) -> bool:

@@ -146,13 +146,15 @@ class Rows:
         if outer == inner == 1:
             return self
 
-        def spread(values: Tensor) -> Tensor:
+        def spread(values: Tensor, row_step: int, outer_step: int) -> Tensor:
             before, after = (torch.arange(length, device=values.device) for length in (outer, inner))
-            return ((before[:, None, None] * self.size + values[:, None]) * inner + after).view(-1)
+            return ((before[:, None, None] * outer_step + values[:, None] * row_step) * inner + after).view(-1)
 
         def make() -> Rows:
             sizes = self.size * outer * inner, self.count * outer * inner
-            rows = Rows(self.family, *sizes, lambda: spread(self.ids), lambda: spread(self.keys), [self])
+            rows = Rows(
+                self.family, *sizes, lambda: spread(self.ids, 1, self.size), lambda: spread(self.keys, outer, 1), [self]
+            )
             rows.tiling = self, outer, inner
             return rows
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dgcn.errors import UsageError
 from dgcn.kernels import NO_EPILOGUE, Epilogue, row_major
+from dgcn.kernels.base import first_order
 from dgcn.layout import FEATURE_PANEL_WIDTH
 from dgcn.summa.flow import MessageFlow
 from dgcn.summa.operators import Operator
@@ -107,7 +108,7 @@ class _Products(torch.autograd.Function):
         return sparse.flow.multiply(matrices[-1], sparse.operator, sparse.epilogue, stage.bits, produce=feed)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         stage, saved, gradient = ctx.stage, ctx.saved_tensors, row_major(gradient)
         dense, sparse, kernel, timer = stage.dense, stage.sparse, stage.wire.kernel, stage.wire.timer

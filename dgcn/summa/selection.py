@@ -25,9 +25,10 @@ class _Select(torch.autograd.Function):
         return kernel.take_rows(row_major(x), rows, None)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         shape, rows, kernel = ctx.choice
+        if torch.is_grad_enabled():  # for a second derivative
+            return gradient.new_zeros(shape).index_add(0, rows, gradient), None, None
         spread = kernel.empty(shape[0], shape[1], gradient.dtype).zero_()
         kernel.add_rows(spread, rows, row_major(gradient), None)
         return spread, None, None

@@ -1,4 +1,4 @@
-"""The example script, and the code in docs/library.md and docs/models.md."""
+"""The example scripts, and the code in docs/library.md and docs/models.md."""
 
 import contextlib
 import io
@@ -32,7 +32,7 @@ def run_page(world):
 def run_example_alone(world):
     with mock.patch("torch.set_num_threads"), contextlib.redirect_stdout(io.StringIO()) as printed:
         runpy.run_path(str(EXAMPLE))
-    return printed.getvalue().partition(": ")[2]
+    return printed.getvalue()
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +44,25 @@ def result_alone(ranks):
 
 def test_the_library_page_runs_and_prints_what_it_says(ranks, result_alone):
     assert EXAMPLE.read_text().endswith(blocks(PAGES["library.md"], "python")[0])
-    for rank, printed in enumerate(ranks.run(2, run_page)):
-        assert printed == f"rank {rank}: {result_alone}" + "".join(blocks(PAGES["library.md"], "text"))
+    assert EXAMPLE.read_text().endswith(blocks(PAGES["README.md"], "python")[0])
+    for printed in ranks.run(2, run_page):
+        assert printed == result_alone + "".join(blocks(PAGES["library.md"], "text"))
+
+
+def run_script(world, name, with_dgcn=True):
+    lines = (CHECKOUT / "examples" / name).read_text().splitlines()
+    lines = [line for line in lines if with_dgcn or not re.search(r"import dgcn|dgcn\.", line)]
+    with mock.patch("dgcn.api.connect", return_value=world), contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec("\n".join(lines), {"__name__": "__main__"})
+    return [float(number) for number in re.findall(r"(?<= )\d[\d.]*", printed.getvalue())]
+
+
+@pytest.mark.parametrize("name", ["node_classification.py", "link_prediction.py", "autoencoder.py", "typed_graph.py"])
+def test_a_script_prints_what_it_prints_without_dgcns_lines(ranks, name):
+    (expected,) = ranks.run(1, run_script, name, with_dgcn=False)
+    assert expected[-1] > 0.5
+    for printed in (*ranks.run(1, run_script, name), *ranks.run(3, run_script, name)):
+        assert printed == pytest.approx(expected, abs=2e-4)
 
 
 @pytest.mark.cluster

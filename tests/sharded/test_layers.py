@@ -16,6 +16,7 @@ from tests.reducers.support import case, on_ranks
 from tests.sharded.layers import LAYERS, NAMES, edges, with_mesh
 from tests.sharded.support import WIDTH, assemblies, assert_equal, both, make_data, output_and_gradients
 from tests.support.docs import PAGES
+from tests.support.graphs import Case
 
 HAS_TORCH_SPARSE = importlib.util.find_spec("torch_sparse") is not None
 ASSEMBLING = {"GPSConv", "HEATConv", "PANConv", "WLConv"}
@@ -115,9 +116,8 @@ def test_models_equal_pyg(world):
 @on_ranks(3)
 def test_layers_take_adj_t_in_each_form(world):
     for layout in [torch.sparse_csr, torch.sparse_coo, *[None] * HAS_TORCH_SPARSE]:
-        data = make_data()
-        del data.edge_attr, data.edge_type
-        data, graph = both(world, data=T.ToSparseTensor(layout=layout)(data.coalesce()))
+        data = Case(features=WIDTH, weighted=True).build().as_pyg()
+        data, graph = both(world, data=T.ToSparseTensor(layout=layout)(data))
         makers = [lambda: pyg.GCNConv(WIDTH, 4), lambda: pyg.GINConv(torch.nn.Tanh()), lambda: pyg.GATConv(WIDTH, 2)]
         for make in makers + [lambda: pyg.SAGEConv(WIDTH, 4)] * (layout != torch.sparse_coo):
             with case(layout, make()):

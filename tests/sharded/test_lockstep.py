@@ -70,14 +70,15 @@ def test_one_rank_alone_may_use_results(world):
 
 LEAVES_EARLY = """
 import dgcn
-grid = dgcn.start()
-graph = dgcn.distribute("synthetic", grid)
+from dgcn.partition import from_arrays
+grid = dgcn.start(backend="mpi")
+graph = dgcn.distribute(from_arrays(4, [0], [1]), grid)
 if grid.rank == 0:
-    print(graph.x.sum())
+    print(graph.origins.sum())
 """
 
 
 @pytest.mark.cluster
-def test_a_rank_that_waits_for_one_that_has_ended_fails_at_once():
+def test_over_mpi_a_rank_that_waits_for_one_that_has_ended_fails_at_once():
     done = subprocess.run([*mpirun(2), sys.executable, "-c", LEAVES_EARLY], capture_output=True, text=True, timeout=200)
-    assert done.returncode and re.search(r"parted ways: sum at <string>:6 on rank 0, but the end", done.stderr)
+    assert done.returncode and re.search(r"parted ways: sum at <string>:7 on rank 0, but the end", done.stderr)

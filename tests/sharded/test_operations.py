@@ -88,6 +88,7 @@ DISTRIBUTED = [
     lambda d: utils.to_undirected(d.edge_index, d.edge_attr)[1],
     lambda d: utils.to_dense_adj(d.edge_index)[0][:3, :3] @ d.x[:3],
     # Losses
+    lambda d: F.cross_entropy(d.x, d.y) * F.cross_entropy(d.x, d.y.where(d.y > 0, -100)),
     lambda d: F.cross_entropy(d.x, d.y, TABLE.flatten()[:6].abs(), ignore_index=0, label_smoothing=0.1),
     lambda d: F.nll_loss(d.x, d.y, reduction="none") * F.nll_loss(d.x[INDEX], d.y[INDEX], reduction="sum"),
     lambda d: F.mse_loss(d.x, d.x.sin()) + F.l1_loss(d.x, d.x.cos()) + F.smooth_l1_loss(d.x[:, :3], d.pos),

@@ -106,7 +106,9 @@ def on_pairs(model, original, d):
 def with_a_penalty_on_the_gradient(model, original, d):
     x = d.x.clone().requires_grad_()
     layer = pyg.GATConv(WIDTH, 2)
-    (slope,) = torch.autograd.grad(layer(x, d.edge_index).tanh().sum(), x, create_graph=True)
+    out = layer(x, d.edge_index)
+    loss = out.tanh().sum() + F.cross_entropy(out[d.train_mask], d.y[d.train_mask] % 2)
+    (slope,) = torch.autograd.grad(loss, x, create_graph=True)
     slope.square().sum().backward()
     return [parameter.grad for parameter in layer.parameters()]
 
@@ -146,6 +148,18 @@ def test_users_lines_give_pygs_values_wrapped_or_not(world):
             with case(name, wraps):
                 assert_equal(results[-1], results[0], graph)
                 assert not warned, warned
+
+
+@on_ranks(2)
+def test_second_derivatives_pass_dropout_and_are_refused_by_fused_layers(world):
+    graph = both(world)[1]
+    x = graph.x.clone().requires_grad_()
+    dropped = F.dropout(x, 0.5)
+    (slope,) = torch.autograd.grad(dropped.square().sum(), x, create_graph=True)
+    assert_equal(torch.autograd.grad(slope.sum(), x)[0], 8.0 * (dropped != 0), graph)
+    for out in (dgcn.nn.GCNConv(WIDTH, 2)(x, graph).sum(), dgcn.loss(x, graph)):
+        with pytest.raises(dgcn.UsageError, match="no second derivatives"):
+            torch.autograd.grad(out, x, create_graph=True)
 
 
 @on_ranks(3)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dgcn.sharded.call import Call, changed, table
 from dgcn.sharded.part import Part, resized
-from dgcn.sharded.rows import rows_for
+from dgcn.sharded.rows import Rows, rows_for
 from dgcn.sharded.rules.elementwise import along_other_dims
 from dgcn.sharded.rules.taking import look_up, one_index
 from dgcn.sharded.tensor import part_of
@@ -26,8 +26,7 @@ def _put(
     """`x` with `terms` combined into it at `index`: a vector, or one for each term. `own` counts `x`'s own values."""
     target, asked, given = part_of(x), part_of(index), part_of(terms)
     rows = target.rows if target.is_along(dim) and target.rows else rows_for(call.family, x.shape[dim])
-    out = target.at(rows, dim)
-    out = out if call.in_place and target.rows is rows else out.clone(memory_format=torch.contiguous_format)
+    out = _writable(call, target, rows, dim)
     index_dim = dim if index.dim() == x.dim() else 0
     if asked.rows is None and index.dim() == 1:
         picked, positions = rows.pick(asked.local, wraps=wraps)
@@ -43,6 +42,11 @@ def _put(
     owned, arrived = route.deliver(merged.movedim(dim, 0).to(call.family.world.device))
     _combine(out, dim, owned.to(out.device), arrived.to(out.device).movedim(0, dim), how, own)
     return Part(out, rows, dim)
+
+
+def _writable(call: Call, target: Part, rows: Rows, dim: int) -> Tensor:
+    own = target.at(rows, dim)
+    return own if call.in_place and target.rows is rows else own.clone(memory_format=torch.contiguous_format)
 
 
 def _combine(out: Tensor, dim: int, index: Tensor, terms: Tensor, how: str, own: bool) -> None:
@@ -138,7 +142,7 @@ def _index_put(call: Call) -> Any:
         rows = target.rows or mask.rows or rows_for(call.family, len(index))
         chosen, positions = rows.select(mask.at(rows, 0))
         terms = part_of(_expanded(values, resized(x.shape, dim, chosen.size))).at(chosen, dim)
-        out = target.at(rows, dim).clone(memory_format=torch.contiguous_format)
+        out = _writable(call, target, rows, dim)
         _combine(out, dim, positions.to(x.device), terms, how, True)
         result = Part(out, rows, dim)
     else:

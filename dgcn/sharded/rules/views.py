@@ -13,7 +13,7 @@ from torch.utils._mode_utils import no_dispatch
 
 from dgcn.sharded.call import Call, table
 from dgcn.sharded.cell import View, ViewCell
-from dgcn.sharded.part import Part, resized, summed
+from dgcn.sharded.part import Part, in_backward, resized, summed
 from dgcn.sharded.rows import Rows
 from dgcn.sharded.tensor import Sharded, history_of, on_cell, wrap
 
@@ -24,7 +24,7 @@ ViewRule = Callable[[Call, Part, Rows, torch.Size], View | None]
 def view(call: Call, known: View | None = None) -> Any:
     """Any view of one tensor. `known` is its present value, if the caller has that."""
     x: Sharded = call.args[0]
-    if (share := x.cell.share) is not None and call.name in _OF_SHARES:
+    if (share := x.cell.share) is not None and call.name in _OF_SHARES and in_backward():
         return wrap(call.family, Part(call.op(share, *call.args[1:], **call.kwargs), is_share=True))
     parent = x.cell.root if call.name == "as_strided" else x.cell
     call = Call(call.family, call.op, (x.cell.meta, *call.args[1:]), call.kwargs)  # a view must not keep `x` alive
