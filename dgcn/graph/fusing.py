@@ -34,6 +34,7 @@ class ShardedView(GraphView):
     def num_rows(self) -> int:
         return self.vertices.size
 
+    @torch._disable_dynamo
     def inputs_of(self, x: Tensor) -> Tensor:
         if self.flow.inputs is None:
             return x
@@ -41,6 +42,7 @@ class ShardedView(GraphView):
         rows = self._ends(self.flow)[0]
         return from_local(super().inputs_of(to_local(x, self.vertices)), rows)
 
+    @torch._disable_dynamo
     def keep(self, x: Tensor) -> Tensor:
         if self.flow.outputs is None:
             return x
@@ -48,6 +50,7 @@ class ShardedView(GraphView):
         inputs, outputs = self._ends(self.flow)
         return from_local(super().keep(to_local(x, inputs)), outputs)
 
+    @torch._disable_dynamo
     def wanted(self, x: Tensor) -> Tensor:
         if self.pruning is None:
             return x
@@ -56,12 +59,14 @@ class ShardedView(GraphView):
             self._layouts[self.pruning] = self.vertices, self.vertices.select(self.pruning.mask).rows
         return from_local(super().wanted(to_local(x, self.vertices)), self._layouts[self.pruning][1])
 
+    @torch._disable_dynamo
     def layers(self, depth: int, pruned: int = 0, prune_features: bool = False) -> list[GraphView]:
         if self.pruning is not None:
             self._begin("pruning")
             self.vertices.family.meet()
         return super().layers(depth, pruned, prune_features)
 
+    @torch._disable_dynamo
     def activate(self, x: Tensor, origins: Tensor, rate: float, *, relu: bool) -> Tensor:
         if not (rate or relu):
             return x
@@ -69,6 +74,7 @@ class ShardedView(GraphView):
         rows = self._rows_of(x)
         return from_local(super().activate(to_local(x, rows), rows.keys, rate, relu=relu), rows)
 
+    @torch._disable_dynamo
     def run(self, x: Tensor, steps: Sequence[DenseStep | SparseStep], *, training: bool) -> Tensor:
         flows, family = [step.flow for step in steps if isinstance(step, SparseStep)], self.vertices.family
         parameters = [tensor for step in steps for tensor in (getattr(step, "weight", None), step.epilogue.bias)]

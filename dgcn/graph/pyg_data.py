@@ -20,7 +20,7 @@ from dgcn.graph.vertices import check_split
 from dgcn.grid import Grid
 from dgcn.partition import from_arrays
 from dgcn.partition.source import GraphSource, Task
-from dgcn.sharded import Family, Part, Rows
+from dgcn.sharded import Family, Part, Rows, unwrapped
 
 _MASKS = ("train_mask", "val_mask", "test_mask")
 
@@ -115,7 +115,7 @@ def _shard(store: Any, prefix: str, layouts: list[Rows], grid: Grid, dtype: torc
         if not isinstance(value, Tensor) or value.layout != torch.strided or value.requires_grad or not value.dim():
             store[name] = value.to(grid.device) if hasattr(value, "sparse_sizes") or torch.is_tensor(value) else value
             continue
-        value, dim = _plain(value), int(name == "edge_index" and value.dim() == 2)
+        value, dim = unwrapped(value), int(name == "edge_index" and value.dim() == 2)
         fitting = [rows for rows in layouts if rows.size == value.shape[dim]]
         if not fitting:
             store[name] = value.to(grid.device)
@@ -139,7 +139,7 @@ def _edges(data: Any) -> tuple[Form, tuple[Tensor, Tensor], Tensor | None]:
         form, shape, entries = "torch.sparse", edges.shape, edges.to_sparse_coo().coalesce()
         (destinations, sources), weights = entries.indices()[:2], entries.values()
     elif name == "edge_index" and _is_edge_index(edges):
-        ends = _plain(edges)
+        ends = unwrapped(edges)
         return "edge_index", (ends[0], ends[1]), getattr(data, "edge_weight", None)
     else:
         found = f"a dense {list(edges.shape)}" if isinstance(edges, Tensor) else f"a {type(edges).__name__}"
@@ -184,15 +184,11 @@ def _dense_parts(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor) and value.layout != torch.strided:
         entries = value.detach().to_sparse_coo().coalesce()
         return [entries.indices(), entries.values()]
-    return [_plain(value)] if isinstance(value, Tensor) else []
+    return [unwrapped(value)] if isinstance(value, Tensor) else []
 
 
 def _digest(tensor: Tensor) -> str:
     return f"{tensor.dtype}{list(tensor.shape)} {xxh3_64_hexdigest(bytes_of(tensor.cpu().contiguous()).numpy().data)}"
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "as_tensor", lambda: tensor)()  # PyG's EdgeIndex
 
 
 def _array(tensor: Any) -> Any:

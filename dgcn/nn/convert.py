@@ -64,9 +64,11 @@ def convert(model: Model, grid: Grid) -> Model:
 def _converted(module: Any, done: dict[nn.Module, nn.Module], *, outermost: bool = False) -> nn.Module:
     if module in done:
         return done[module]
+    if isinstance(module, torch.jit.ScriptModule):  # Its indexing overlooks sharded indices, and crashes.
+        raise UsageError("TorchScript cannot run on sharded tensors; use the model that it was made from")
     # A lazy module's hook belongs to that very object.
     is_lazy = any(map(nn.parameter.is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False))))
-    if is_lazy or isinstance(module, Fused | torch.jit.ScriptModule):
+    if is_lazy or isinstance(module, Fused):
         return module
     generic = _copy(module)
     generic._modules = {

@@ -5,7 +5,7 @@ from dgcn.sharded.dispatch import ShardedTensor
 from dgcn.sharded.family import Family
 from dgcn.sharded.part import Part
 from dgcn.sharded.rows import Rows, rows_for
-from dgcn.sharded.tensor import deferred, history_of, part_of, wrap
+from dgcn.sharded.tensor import deferred, history_of, part_of, unwrapped, wrap
 
 __all__ = [
     "Family",
@@ -22,5 +22,6 @@ __all__ = [
     "rows_for",
     "shared",
     "to_local",
+    "unwrapped",
     "wrap",
 ]

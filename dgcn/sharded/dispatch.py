@@ -17,7 +17,7 @@ from dgcn.sharded.call import Call, Rule, mapped, tensors_in
 from dgcn.sharded.functions import HANDLERS, torch_sparse_product, with_assembled
 from dgcn.sharded.part import Part
 from dgcn.sharded.rules import elementwise, products, putting, reductions, taking, views
-from dgcn.sharded.tensor import Sharded, history_of, part_of
+from dgcn.sharded.tensor import Sharded, history_of, part_of, unwrapped
 
 _RULES: dict[str, Rule] = {
     name: rule
@@ -37,6 +37,7 @@ class ShardedTensor(Sharded):
     """A tensor with the whole graph's shape and order, of which each rank holds only its rows."""
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         if function is Tensor.backward:  # Checkpoints run inside backward, and must find this method switched on.
@@ -64,8 +65,9 @@ class ShardedTensor(Sharded):
             return function(*args, **kwargs)
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
+        args, kwargs = mapped(args, unwrapped) if len(types) > 1 else args, kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             rule = _rule_for(op)
             if rule is None and (out := op.decompose(*args, **kwargs)) is not NotImplemented:

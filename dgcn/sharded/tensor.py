@@ -118,10 +118,13 @@ def _may_become(tensor: Tensor, source: Tensor) -> bool:
 
 
 def part_of(tensor: Tensor) -> Part:
-    if isinstance(tensor, Sharded):
-        return tensor.cell.read()
-    is_pygs_index = hasattr(type(tensor), "as_tensor")  # an `Index` or an `EdgeIndex`
-    return Part(tensor.as_tensor() if is_pygs_index else tensor)  # type: ignore[attr-defined]
+    tensor = unwrapped(tensor)
+    return tensor.cell.read() if isinstance(tensor, Sharded) else Part(tensor)
+
+
+def unwrapped(tensor: Any) -> Tensor:
+    """What PyG's `Index` or `EdgeIndex` holds, which may be sharded."""
+    return tensor.as_tensor() if hasattr(type(tensor), "as_tensor") else tensor
 
 
 def wrap(family: Family, part: Part, history: int | None = None) -> Sharded:

@@ -214,6 +214,11 @@ def test_a_converted_layer_resets_as_pygs_does(world):
     assert_equal(results[1], results[0], graph)
 
 
+def test_torchscript_is_refused():
+    with pytest.raises(dgcn.UsageError, match="TorchScript"):
+        dgcn.wrap(nn.Sequential(torch.jit.script(nn.Linear(2, 2))), alone())
+
+
 def test_a_lazy_layer_that_has_run_is_converted():
     data, layer = CASE.build().as_pyg(), pyg.SAGEConv((-1, -1), 3)
     expected = layer(data.x, data.edge_index)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 import torch_geometric.transforms as T
+from torch_geometric import EdgeIndex
 from torch_geometric.data import HeteroData
 
 import dgcn
@@ -93,6 +94,7 @@ def corrected(model, d):
 
 MODELS = [
     (Own, lambda model, d: model(d.x, d.edge_index, d.edge_attr)),
+    (lambda: pyg.SAGEConv(WIDTH, 2), lambda layer, d: layer(d.x, EdgeIndex(d.edge_index))),
     (lambda: pyg.GAE(pyg.GCNConv(WIDTH, 4)), autoencoder),
     (infomax, lambda model, d: model.loss(*model(d.x, d.edge_index))),
     (lambda: pyg.LabelPropagation(3, 0.9), lambda model, d: model(d.y, d.edge_index, d.train_mask) * d.x[:, :3]),
@@ -109,7 +111,7 @@ def test_models_equal_pyg(world):
     for index, (make, call) in enumerate(MODELS):
         with case(index):
             warned = compare(make, call, data, graph)
-            assert not warned or index >= 6, warned
+            assert not warned or index >= 7, warned
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

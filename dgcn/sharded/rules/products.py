@@ -39,6 +39,8 @@ def _added_product(call: Call) -> Any:
     if call.name == "addmm" and left.is_along(0) and right.rows is None and left.rows is not None:
         local = call.op(added.at(left.rows, term.dim() - 2), left.local, right.local, beta=beta, alpha=alpha)
         return left._replace(local=local)
+    if not term.is_floating_point():
+        return NotImplemented
     product = (first @ second) * alpha
     return torch.add(product, term, alpha=beta) if beta else product
 

@@ -94,7 +94,9 @@ def _is_across(call: Call, dim: int) -> bool:
 
 def _scatter(call: Call) -> Any:
     x, index = call["self"], call["index"]
-    dim = call["dim"] % max(1, x.dim())
+    if not x.dim() or not index.dim():
+        return NotImplemented
+    dim = call["dim"] % x.dim()
     if not _is_across(call, dim):
         return along_other_dims(call)
     terms = call["src"] if "src" in call else torch.full_like(index, call["value"], dtype=x.dtype)
@@ -112,7 +114,9 @@ def _scatter(call: Call) -> Any:
 def _by_vector(call: Call) -> Any:
     """`index_add`, `index_copy`, `index_fill` and `index_reduce`."""
     x, index = call["self"], call["index"]
-    dim = call["dim"] % max(1, x.dim())
+    if not x.dim() or not index.dim():
+        return NotImplemented
+    dim = call["dim"] % x.dim()
     if not _is_across(call, dim):
         return along_other_dims(call) if index.dim() != x.dim() else NotImplemented
     if index.dim() != 1:
@@ -170,8 +174,8 @@ def _expanded(values: Tensor, shape: Any) -> Tensor:
 
 
 def _masked_scatter(call: Call) -> Any:
-    x = call["self"]
-    mask = call["mask"].expand(x.shape)
+    x, mask = torch.broadcast_tensors(call["self"], call["mask"])
+    x = call["self"] if call.in_place else x
     return (x if call.in_place else x.clone()).index_put_([mask], call["source"].reshape(-1)[: int(mask.sum())])
 
 

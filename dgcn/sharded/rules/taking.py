@@ -121,7 +121,9 @@ def _nonzero(call: Call) -> Any:
 
 def _gather(call: Call) -> Any:
     x, table, asked = call["self"], call.part(), call.part("index")
-    dim = call["dim"] % max(1, x.dim())
+    if not x.dim():
+        return NotImplemented
+    dim = call["dim"] % x.dim()
     if not table.is_along(dim):
         if table.rows is None and asked.rows is not None and asked.dim == dim:
             require_inside(call["index"], x.shape[dim], False)
