@@ -42,7 +42,6 @@ _ARGUMENTS = {
     "TAGConv": (*_WIDTHS, "K", "normalize"),
 }
 """For each layer that has a fused twin, the arguments that PyG keeps as attributes."""
-_MESSAGE_HOOKS = ("_propagate_", "_message_", "_aggregate_")
 
 
 def convert(model: Model, grid: Grid) -> Model:
@@ -126,8 +125,7 @@ def _copy(module: nn.Module) -> Any:
 
 def _fused_layer(layer: Any) -> nn.Module | None:
     name = _pyg_name(layer)
-    watches_messages = any(value for key, value in vars(layer).items() if key.startswith(_MESSAGE_HOOKS))
-    if name not in _ARGUMENTS or watches_messages or any(map(nn.parameter.is_lazy, layer.parameters())):
+    if name not in _ARGUMENTS or any(map(nn.parameter.is_lazy, layer.parameters())):
         return None
     try:
         twin = getattr(layers, name)(**_arguments(layer, name))
@@ -173,5 +171,5 @@ def _fused_model(model: Any) -> nn.Module | None:
     twin = kind(
         model.convs[0].in_channels, model.hidden_channels, model.num_layers, model.out_channels, model.dropout.p
     )
-    twin.convs = model.convs
+    twin.convs, twin._parameters, twin._buffers = model.convs, model._parameters, model._buffers
     return twin.train(model.training)

@@ -18,6 +18,7 @@ from dgcn.summa import BySource, DenseStep, MeanAggregation, Normalised, Operato
 
 Channels = int | tuple[int, int]
 Forward = TypeVar("Forward", bound=Callable[..., Tensor])
+_ON_MESSAGES = ("_propagate_", "_message_", "_aggregate_", "_explain")
 
 
 class Fused(Module):
@@ -26,6 +27,28 @@ class Fused(Module):
     generic: Any = None
     """It has the same parameters and sub-modules, and is no sub-module itself."""
 
+    # A script may ask a layer for its class and its attributes, or set them, and must find PyG's.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self if self.generic is None else self.generic)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if self.generic is None or name.startswith("__"):
+                raise
+        return getattr(self.generic, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self.generic is not None:
+            setattr(self.generic, name, value)
+        super().__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return object.__new__, (type(self),), self.__getstate__()
+
 
 def or_generic(forward: Forward) -> Forward:
     """Leave a call that raises `CannotFuse` to PyG's module, if there is one."""
@@ -33,6 +56,8 @@ def or_generic(forward: Forward) -> Forward:
     @wraps(forward)
     def either(self: Fused, *args: Any, **kwargs: Any) -> Tensor:
         try:
+            if self.generic is not None and any(map(_watches_messages, self.modules())):
+                raise CannotFuse("a fused layer has no messages to hook or to explain; give it the graph's edge_index")
             return forward(self, *args, **kwargs)
         except CannotFuse:
             values = (*args, *kwargs.values())
@@ -40,7 +65,7 @@ def or_generic(forward: Forward) -> Forward:
             has_no_tensors = any(isinstance(value, GraphView) for value in values)
             if self.generic is None or has_no_tensors or any(graph.edge_weight is not None for graph in graphs):
                 raise
-        for module in (self.generic, *set(self.generic.children()) - set(self.children())):
+        for module in set(self.generic.children()) - set(self.children()):
             module.training = self.training
         return self.generic.forward(*map(_as_pyg, args), **{name: _as_pyg(value) for name, value in kwargs.items()})
 
@@ -57,6 +82,12 @@ def view_of(edges: Edges, edge_weight: Tensor | None = None, *, pruned: bool = F
             "a pruned graph goes to a model of dgcn.nn, or one from dgcn.convert or dgcn.wrap, not a layer"
         )
     return view
+
+
+def _watches_messages(module: Module) -> bool:
+    """Whether PyG's layer has hooks on its messages, or masks them for an explainer."""
+    attributes = vars(module.generic) if isinstance(module, Fused) and module.generic is not None else {}
+    return any(value for name, value in attributes.items() if name.startswith(_ON_MESSAGES))
 
 
 def _as_pyg(value: Any) -> Any:
@@ -153,8 +184,8 @@ class NormalisedLayer(GraphLayer):
             return view_of(edge_index, edge_weight)
         if any(value is not None for name, value in vars(self.generic).items() if name.startswith("_cached_")):
             raise self._refusal("cached=True", "it has run on other edges")
-        self._first_view = self._first_view or view_of(edge_index, edge_weight)
-        return self._first_view
+        view = vars(self)["_first_view"] = self._first_view or view_of(edge_index, edge_weight)
+        return view
 
     def _cached(self, view: GraphView, compute: Callable[[], Tensor]) -> Tensor:
         """The result of the first call on a graph. Only that call is differentiable, as in PyG."""
@@ -163,7 +194,7 @@ class NormalisedLayer(GraphLayer):
         learns = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(learns):
             x = compute()
-        self._cache = view.graph, x.detach()
+        vars(self)["_cache"] = view.graph, x.detach()
         return x
 
     def _hops(self, x: Tensor, view: GraphView) -> Iterator[Tensor]:

@@ -15,7 +15,7 @@ from dgcn.errors import UsageError
 from dgcn.sharded.boundary import adopt
 from dgcn.sharded.call import Call, Rule, mapped, tensors_in
 from dgcn.sharded.functions import HANDLERS, torch_sparse_product, with_assembled
-from dgcn.sharded.part import Part
+from dgcn.sharded.part import Part, in_backward
 from dgcn.sharded.rules import elementwise, products, putting, reductions, taking, views
 from dgcn.sharded.tensor import Sharded, history_of, part_of, unwrapped
 
@@ -78,7 +78,9 @@ class ShardedTensor(Sharded):
             for family in reversed(families):  # of several graphs, perhaps
                 family.operation = operation
             call = Call(family, op, args, kwargs)
-            _note_plain_operands(call)
+            # An operation without a rule may keep a workspace for its backward, and leave parts of it unwritten.
+            if rule is not None or not in_backward():
+                _note_plain_operands(call)
             out = NotImplemented if rule is None else rule(call)
             family.operation = operation
             return _assembled(call) if out is NotImplemented else _wrapped(call, out)

@@ -43,6 +43,15 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     return input.copy_(out) if inplace else out
 
 
+def _relu(input: Tensor, inplace: bool = False) -> Tensor | None:
+    """On a CPU, torch's own would map fresh pages."""
+    rows = _rows_for_kernel(input) if input.is_cpu and not inplace else None
+    if rows is None:
+        return None
+    begin(rows.family, "relu", input)
+    return from_local(activate(to_local(input, rows), rows.family.wire, Epilogue(relu=True)), rows)
+
+
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     """Only the kernel multiplies bfloat16 rows by float32 weights."""
     rows = _rows_for_kernel(input) if input.dtype == torch.bfloat16 and weight.dtype == torch.float32 else None
@@ -207,6 +216,7 @@ HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     Tensor.__getitem__: _masked_rows,
     functional.linear: _linear,
     functional.batch_norm: _batch_norm,
+    **dict.fromkeys((functional.relu, torch.relu, Tensor.relu), _relu),
     **dict.fromkeys((torch.sum, Tensor.sum), _sum),
     **dict.fromkeys((torch.mean, Tensor.mean), _mean),
     **dict.fromkeys(

@@ -6,6 +6,7 @@ import torch_geometric.nn as pyg
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.utils import dropout_edge, to_undirected
 
 import dgcn
@@ -211,6 +212,21 @@ def test_a_converted_layer_resets_as_pygs_does(world):
         torch.manual_seed(0)
         layer.reset_parameters()
         results.append(layer(edges.x.sin(), edges.edge_index))
+    assert_equal(results[1], results[0], graph)
+
+
+def test_a_converted_layer_answers_as_pygs_and_can_be_explained():
+    data, results = CASE.build().as_pyg(), []
+    graph = dgcn.distribute(data, alone())
+    task = {"mode": "multiclass_classification", "task_level": "node", "return_type": "raw"}
+    for edges in (data, graph):
+        torch.manual_seed(0)
+        model = pyg.GCN(5, 4, 2, 3) if edges is data else dgcn.wrap(pyg.GCN(5, 4, 2, 3), graph.grid)
+        assert isinstance(model, pyg.GCN) and isinstance(model.convs[0], pyg.GCNConv) and model.supports_edge_weight
+        model.convs[0].add_self_loops = False
+        explainer = Explainer(model, GNNExplainer(epochs=2), "model", task, edge_mask_type="object")
+        results.append([explainer(edges.x, edges.edge_index).edge_mask, model(edges.x, edges.edge_index)])
+    assert type(model) is dgcn.nn.GCN
     assert_equal(results[1], results[0], graph)
 
 

@@ -63,7 +63,7 @@ def assert_equal(actual, expected, graph, what="", tolerance=1e-4):
 
 def probe(out):
     """A scalar that weighs every element differently."""
-    return (out * torch.arange(out.numel()).view(out.shape).sin()).sum()
+    return (out * torch.arange(out.numel(), device=out.device).view(out.shape).sin()).sum()
 
 
 def output_and_gradients(model, call, data):

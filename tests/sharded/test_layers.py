@@ -11,6 +11,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.data import HeteroData
 
 import dgcn
+from dgcn.comm import LocalCommunicator
 from dgcn.nn.layer import Fused
 from tests.nn.support import alone, randomised
 from tests.reducers.support import case, on_ranks
@@ -44,6 +45,15 @@ def compare_layers(world, names):
 @pytest.mark.parametrize("half", [0, 1])
 def test_layers_equal_pyg_in_output_and_gradients_on_a_2x3_grid(ranks, half):
     ranks.run(6, compare_layers, [name for name in list(LAYERS)[half::2] if HAS_TORCH_SPARSE or name != "PANConv"])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("name", sorted(LAYERS.keys() - {"PANConv"}))
+def test_layers_equal_pyg_on_a_gpu(name):
+    grid, data = dgcn.Grid(LocalCommunicator(torch.device("cuda", 0))), with_mesh(make_data())
+    graph, (make, call) = dgcn.distribute(data, grid), LAYERS[name]
+    compare(lambda: make().to(grid.device), call, data.to(grid.device), graph)
 
 
 def test_the_manual_says_what_becomes_of_each_layer():

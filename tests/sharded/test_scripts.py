@@ -154,7 +154,7 @@ def test_users_lines_give_pygs_values_wrapped_or_not(world):
 def test_second_derivatives_pass_dropout_and_are_refused_by_fused_layers(world):
     graph = both(world)[1]
     x = graph.x.clone().requires_grad_()
-    dropped = F.dropout(x, 0.5)
+    dropped = F.dropout(x.relu(), 0.5)
     (slope,) = torch.autograd.grad(dropped.square().sum(), x, create_graph=True)
     assert_equal(torch.autograd.grad(slope.sum(), x)[0], 8.0 * (dropped != 0), graph)
     for out in (dgcn.nn.GCNConv(WIDTH, 2)(x, graph).sum(), dgcn.loss(x, graph)):
