@@ -85,7 +85,7 @@ def distribute(
         split: which of the store's splits, or which column of a `Data`'s two-dimensional masks; None keeps all columns.
         task: for a `Data`, "multiclass", "multilabel" or "regression"; by default, one column of integers in `y`
             is multiclass, several columns of 0 and 1 are multi-label, and the rest is regression.
-        seed: of dropout and stochastic rounding; by default rank 0's seed of torch.
+        seed: of dropout and stochastic rounding; by default torch's seed, also one that is set later.
         kernel, activation_bits, overlap: as the flags of `dgcn train`.
         dtype: of `x`, such as `torch.bfloat16`; by default a `Data`'s own, and float32 for a store.
         keep_features: False saves memory by letting the first layer's product overwrite `graph.x`, which then reads
@@ -99,7 +99,7 @@ def distribute(
     require_same(grid.world, "arguments", options | others)
     _share_generators(grid)
     options |= {
-        "seed": torch.initial_seed() if seed is None else seed,
+        "seed": seed,
         "kernel": kernel,
         "keep_features": keep_features,
     }

@@ -22,6 +22,7 @@ from dgcn.summa import (
     BlockEntries,
     ConstantProducts,
     DenseStep,
+    Directory,
     MessageFlow,
     Operator,
     Pruning,
@@ -29,7 +30,6 @@ from dgcn.summa import (
     SparseStep,
     Wire,
     activate,
-    route_to,
     run_steps,
     select_rows,
 )
@@ -47,7 +47,7 @@ class LocalGraph(Vertices):
         source: GraphSource,
         *,
         split: int = 0,
-        seed: int = 0,
+        seed: int | None = 0,
         kernel: str = "auto",
         dtype: torch.dtype = torch.float32,
         activation_bits: int = 32,
@@ -97,14 +97,11 @@ class LocalGraph(Vertices):
                 raise UsageError("vertices are looked up by a vector of integers")
             if len(outside := vertices[(vertices < 0) | (vertices >= size)]):
                 raise UsageError(f"there is no vertex {int(outside[0])}: the graph has {size:,}")
-        directory = route_to(vertices.to(self.origins), self.layout.bounds, world, self.wire)
-        return route_to(directory.gather(self._positions_by_id), self.layout.bounds, world, self.wire)
+        return self._directory.route(vertices.to(self.origins))
 
     @cached_property
-    def _positions_by_id(self) -> Tensor:
-        """This rank's slice of the table that says where each original id lies, which no rank could hold whole."""
-        positions = torch.arange(self.positions.start, self.positions.stop, device=self.grid.device)
-        return route_to(self.origins, self.layout.bounds, self.grid.world, self.wire).reduce(positions, "sum")
+    def _directory(self) -> Directory:
+        return Directory(self.origins, self.facts.num_vertices, self.grid.world, self.wire)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,9 @@ from dgcn.sharded import Family, Part, Rows, ShardedTensor, history_of, wrap
 class Attributes(SimpleNamespace):
     """Stands for PyG's `Data` where PyG is not installed."""
 
+    def __copy__(self) -> Attributes:
+        return type(self)(**vars(self))
+
 
 def family_of(local: LocalGraph, assemble_limit: int) -> tuple[Family, Rows]:
     """The family of a graph's tensors, and the layout of its vertices."""

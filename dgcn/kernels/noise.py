@@ -24,16 +24,20 @@ class KeyStream:
 
     `seek` is the host's part of a step: it writes the epoch's keys into a table on the device. Once the table is long
     enough, `draw` reads nothing else, so a captured step finds new keys in each replay.
+
+    Without a seed it takes torch's, and starts again whenever a script sets another.
     """
 
-    def __init__(self, seed: int, purpose: str, device: torch.device) -> None:
-        self._name = f"{seed}/{purpose}"
+    def __init__(self, seed: int | None, purpose: str, device: torch.device) -> None:
+        self._follows_torch, self._purpose = seed is None, purpose
+        self._seed = torch.initial_seed() if seed is None else seed
         self._table = torch.empty(0, dtype=torch.int64, device=device)
         self._table_epoch = 0
         self.position = (0, 0)
         """The epoch, and the number of keys drawn in it."""
 
     def seek(self, epoch: int) -> None:
+        self._seed = torch.initial_seed() if self._follows_torch else self._seed
         count = max(len(self._table), min(self.position[1], _LONGEST_TABLE))
         with torch.inference_mode(False):
             if count > len(self._table):
@@ -42,6 +46,8 @@ class KeyStream:
         self._table_epoch, self.position = epoch, (epoch, 0)
 
     def draw(self) -> Tensor:
+        if self._follows_torch and self._seed != torch.initial_seed():
+            self.seek(self.position[0])
         epoch, index = self.position
         self.position = (epoch, index + 1)
         if epoch == self._table_epoch and index < len(self._table):
@@ -49,7 +55,8 @@ class KeyStream:
         return self._table.new_tensor(self._key(epoch, index))
 
     def _key(self, epoch: int, index: int) -> int:
-        return int.from_bytes(blake2b(f"{self._name}/{epoch}/{index}".encode(), digest_size=8).digest(), "little") >> 1
+        name = f"{self._seed}/{self._purpose}/{epoch}/{index}"
+        return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), "little") >> 1
 
 
 def mix_key(key: int) -> int:

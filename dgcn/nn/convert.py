@@ -77,7 +77,7 @@ def _converted(module: Any, done: dict[nn.Module, nn.Module], *, outermost: bool
     # Any module that holds a fused layer may be the one that is called, as `model.encoder(x, pruned)` is.
     may_be_called = outermost or any(isinstance(part, Fused) for part in generic.modules())
     if twin is not None:
-        vars(twin)["generic"] = generic
+        vars(twin)["_generic"] = generic
     elif may_be_called and type(module).forward is not nn.Module.forward:
         vars(generic)["forward"] = partial(_forward_or_prune, generic.forward)
     done[module] = generic if twin is None else twin
@@ -139,7 +139,7 @@ def _fused_layer(layer: Any) -> nn.Module | None:
     for key in (*layer._parameters, *layer._modules):
         vars(twin).pop(key, None)
     if isinstance(twin, GraphLayer):
-        vars(twin)["reset_parameters"] = twin.reset_as_pyg
+        vars(twin)["reset_parameters"] = twin._reset_as_pyg
     return twin
 
 

@@ -24,26 +24,26 @@ _ON_MESSAGES = ("_propagate_", "_message_", "_aggregate_", "_explain")
 class Fused(Module):
     """A module on the fused products. One that `convert` made keeps PyG's own beside it, for what it cannot fuse."""
 
-    generic: Any = None
+    _generic: Any = None
     """It has the same parameters and sub-modules, and is no sub-module itself."""
 
     # A script may ask a layer for its class and its attributes, or set them, and must find PyG's.
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self if self.generic is None else self.generic)
+        return type(self if self._generic is None else self._generic)
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if self.generic is None or name.startswith("__"):
+            if self._generic is None or name.startswith("__"):
                 raise
-        return getattr(self.generic, name)
+        return getattr(self._generic, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self.generic is not None:
-            setattr(self.generic, name, value)
+        if self._generic is not None:
+            setattr(self._generic, name, value)
         super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -56,18 +56,18 @@ def or_generic(forward: Forward) -> Forward:
     @wraps(forward)
     def either(self: Fused, *args: Any, **kwargs: Any) -> Tensor:
         try:
-            if self.generic is not None and any(map(_watches_messages, self.modules())):
+            if self._generic is not None and any(map(_watches_messages, self.modules())):
                 raise CannotFuse("a fused layer has no messages to hook or to explain; give it the graph's edge_index")
             return forward(self, *args, **kwargs)
         except CannotFuse:
             values = (*args, *kwargs.values())
             graphs = [value for value in values if isinstance(value, Graph)]
             has_no_tensors = any(isinstance(value, GraphView) for value in values)
-            if self.generic is None or has_no_tensors or any(graph.edge_weight is not None for graph in graphs):
+            if self._generic is None or has_no_tensors or any(graph.edge_weight is not None for graph in graphs):
                 raise
-        for module in set(self.generic.children()) - set(self.children()):
+        for module in set(self._generic.children()) - set(self.children()):
             module.training = self.training
-        return self.generic.forward(*map(_as_pyg, args), **{name: _as_pyg(value) for name, value in kwargs.items()})
+        return self._generic.forward(*map(_as_pyg, args), **{name: _as_pyg(value) for name, value in kwargs.items()})
 
     return cast(Forward, either)
 
@@ -86,7 +86,7 @@ def view_of(edges: Edges, edge_weight: Tensor | None = None, *, pruned: bool = F
 
 def _watches_messages(module: Module) -> bool:
     """Whether PyG's layer has hooks on its messages, or masks them for an explainer."""
-    attributes = vars(module.generic) if isinstance(module, Fused) and module.generic is not None else {}
+    attributes = vars(module._generic) if isinstance(module, Fused) and module._generic is not None else {}
     return any(value for name, value in attributes.items() if name.startswith(_ON_MESSAGES))
 
 
@@ -113,11 +113,11 @@ class GraphLayer(Fused):
                 raise self._refusal(f"{name}={value!r}", "there is no such argument")
         self.aggr: str = aggr
 
-    def reset_as_pyg(self) -> None:
+    def _reset_as_pyg(self) -> None:
         """What `reset_parameters` is in a converted layer: the very draws of PyG's."""
         vars(self).pop("_first_view", None)
         vars(self).pop("_cache", None)
-        self.generic.reset_parameters()
+        self._generic.reset_parameters()
 
     def _refusal(self, argument: str, advice: str) -> UsageError:
         return CannotFuse(f"cannot fuse {type(self).__name__} with {argument}: {advice}")
@@ -180,9 +180,9 @@ class NormalisedLayer(GraphLayer):
 
     def _view(self, edge_index: Edges, edge_weight: Tensor | None) -> GraphView:
         """With `cached`, PyG's layer stays with the edges of its first call, and so does one that stands for it."""
-        if self.generic is None or not (self.cached and self.normalize):
+        if self._generic is None or not (self.cached and self.normalize):
             return view_of(edge_index, edge_weight)
-        if any(value is not None for name, value in vars(self.generic).items() if name.startswith("_cached_")):
+        if any(value is not None for name, value in vars(self._generic).items() if name.startswith("_cached_")):
             raise self._refusal("cached=True", "it has run on other edges")
         view = vars(self)["_first_view"] = self._first_view or view_of(edge_index, edge_weight)
         return view

@@ -12,11 +12,12 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from dgcn._util.caller import users_line
 from dgcn.errors import UsageError
-from dgcn.sharded.boundary import adopt
+from dgcn.sharded.boundary import adopt, assembled
 from dgcn.sharded.call import Call, Rule, mapped, tensors_in
-from dgcn.sharded.functions import HANDLERS, torch_sparse_product, with_assembled
+from dgcn.sharded.functions import HANDLERS
 from dgcn.sharded.part import Part, in_backward
 from dgcn.sharded.rules import elementwise, products, putting, reductions, taking, views
+from dgcn.sharded.sparse import torch_sparse_product
 from dgcn.sharded.tensor import Sharded, history_of, part_of, unwrapped
 
 _RULES: dict[str, Rule] = {
@@ -60,7 +61,7 @@ class ShardedTensor(Sharded):
         if out is not None:
             return out
         if (is_foreign or is_sparse) and not (name.endswith("_") and isinstance(args[0], Sharded)):
-            return with_assembled(function, name, *args, **kwargs)
+            return _with_assembled(function, name, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
 
@@ -88,6 +89,27 @@ class ShardedTensor(Sharded):
 
 def _backward(x: Tensor, gradient: Tensor | None = None, *args: Any, **kwargs: Any) -> None:
     torch.autograd.backward(x, gradient, *args, **kwargs)
+
+
+def _with_assembled(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run code that reads its operands' memory itself, or that autograd knows only for plain tensors."""
+    stand_ins: list[tuple[Tensor, Tensor, int]] = []
+
+    def whole(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, Sharded):
+            return tensor
+        tensor.begin(name)
+        with torch.inference_mode(False), torch.set_grad_enabled(learns):  # where writes are counted
+            plain = assembled(tensor)
+        stand_ins.append((tensor, plain, plain._version))
+        return plain
+
+    learns = torch.is_grad_enabled()
+    out = function(*mapped(args, whole), **{key: mapped(value, whole) for key, value in kwargs.items()})
+    for tensor, plain, version in stand_ins:
+        if plain._version != version:
+            tensor.copy_(plain)
+    return out
 
 
 @cache

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from dgcn.kernels import DropoutMask, Epilogue, row_major
-from dgcn.sharded.boundary import assembled, begin, from_local, in_torch_checkpoint, shared, to_local
+from dgcn.sharded.boundary import begin, from_local, in_torch_checkpoint, shared, to_local
 from dgcn.sharded.part import Part, summed
-from dgcn.sharded.rows import Rows, rows_for
+from dgcn.sharded.rows import Rows
+from dgcn.sharded.sparse import sparse_product
 from dgcn.sharded.tensor import Sharded, part_of, wrap
 from dgcn.summa import DenseStep, activate, run_steps, select_rows
 
@@ -163,53 +164,6 @@ def _batch_norm(
     return (x if bias is None else x + bias.view(shape)).to(input.dtype)
 
 
-def _sparse_product(matrix: Any = None, x: Any = None, reduce: str = "sum", **more: Any) -> Tensor | None:
-    """A sparse matrix that every rank has, such as `adj_t`, times sharded rows."""
-    if more or not isinstance(matrix, Tensor) or matrix.layout == torch.strided or not isinstance(x, Sharded):
-        return None
-    if matrix.dim() != 2 or x.dim() != 2 or matrix.shape[1] != len(x) or reduce not in ("sum", "mean"):
-        return None
-    entries = matrix.to_sparse_coo().coalesce()
-    targets, sources = entries.indices()
-    return _by_entries(len(matrix), targets, sources, entries.values(), x, reduce == "mean")
-
-
-def torch_sparse_product(name: str, row: Any, rowptr: Tensor, col: Tensor, value: Any, *more: Any) -> Tensor | None:
-    """The same for the operations behind torch-sparse's `SparseTensor`, whose last argument is the rows."""
-    if not isinstance(x := more[-1], Sharded) or x.dim() != 2 or isinstance(value, Sharded):
-        return None
-    values = torch.ones_like(col, dtype=x.dtype) if value is None else value
-    return _by_entries(len(rowptr) - 1, torch.repeat_interleave(rowptr.diff()), col, values, x, name == "spmm_mean")
-
-
-def _by_entries(height: int, targets: Tensor, sources: Tensor, values: Tensor, x: Sharded, mean: bool) -> Tensor:
-    family = x.cell.family
-    begin(family, "a sparse product", x, values)
-    table, rows = part_of(x), rows_for(family, height)
-    inputs = table.rows if table.is_along(0) and table.rows else rows_for(family, len(x))
-    own, positions = rows.pick(targets, wraps=False)
-    route, places = inputs.lookup(Part(sources).at(own, 0), own.size, wraps=False)
-    weights = shared(values, family)[own.ids]
-    if mean:
-        weights = weights / positions.bincount(minlength=rows.count)[positions]
-    needed = route.gather(to_local(x, inputs))
-    ends, shape = torch.stack([positions, places]), (rows.count, len(needed))
-    block = torch.sparse_coo_tensor(ends, weights, shape, check_invariants=False)
-    return from_local(torch.sparse.mm(block, needed), rows, meets=True)
-
-
-def with_assembled(function: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
-    """Run code that reads its operands' memory itself. Writes to the operands would be lost."""
-
-    def whole(value: Any) -> Any:
-        if isinstance(value, Sharded):
-            value.begin(name)
-            return assembled(value)
-        return type(value)(map(whole, value)) if type(value) in (list, tuple) else value
-
-    return function(*map(whole, args), **{key: whole(value) for key, value in kwargs.items()})
-
-
 HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     functional.dropout: _dropout,
     functional.cross_entropy: _cross_entropy,
@@ -220,7 +174,7 @@ HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys((torch.sum, Tensor.sum), _sum),
     **dict.fromkeys((torch.mean, Tensor.mean), _mean),
     **dict.fromkeys(
-        (torch.sparse.mm, torch.sparse._sparse._sparse_mm, torch.spmm, torch.mm, Tensor.mm), _sparse_product
+        (torch.sparse.mm, torch.sparse._sparse._sparse_mm, torch.spmm, torch.mm, Tensor.mm), sparse_product
     ),
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _sparse_product),
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), sparse_product),
 }

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from dgcn.comm import gather_json
 from dgcn.kernels.noise import mix_key
+from dgcn.partition.orders import even_bounds
 from dgcn.sharded.family import Family
-from dgcn.summa import Route, route_to
+from dgcn.summa import Directory, Route, route_to_even
 
 
 class Choice(NamedTuple):
@@ -111,9 +112,9 @@ class Rows:
         index = index.to(self.family.world.device, torch.int64)
 
         def make() -> Choice:
-            _require_inside(_stray(index, self.size, wraps), self.size)
+            refuse_stray(stray_index(index, self.size, wraps), self.size)
             wanted = index % max(1, self.size)
-            ascending, order = self.ids.sort()
+            ascending, order = self._sorted
             at = torch.searchsorted(ascending, wanted).clamp_(max=self.count - 1)
             ids = (ascending[at] == wanted).nonzero().view(-1) if self.count else wanted[:0]
             return Choice(Rows(self.family, len(index), len(ids), lambda: ids, parents=[self]), order[at[ids]])
@@ -128,9 +129,9 @@ class Rows:
         index = index.to(self.family.world.device)
 
         def make() -> Lookup:
-            stray = _stray(index, self.size, wraps)
+            stray = stray_index(index, self.size, wraps)
             found, values = self.family.meet(stray is not None, stray or 0)
-            _require_inside(values[found.index(1)] if any(found) else None, self.size)
+            refuse_stray(values[found.index(1)] if any(found) else None, self.size)
             return self._lookup(index.long() % max(1, self.size) if wraps else index.long())
 
         return self.family.agreed_plan(("lookup", self, length, wraps), length, make, index)
@@ -166,7 +167,7 @@ class Rows:
     def _numbered(self, ids: Tensor) -> Tensor:
         """Each id's place among those of all ranks."""
         self.family.meet()
-        route = self._to_directory(ids)
+        route = route_to_even(ids, self.size, self.family.world, self.family.wire)
         present = route.reduce(torch.ones_like(ids), "sum")
         before = sum(gather_json(self.family.world, int(present.sum()))[: self.family.world.rank])
         return route.gather(present.cumsum(0) + (before - 1))
@@ -177,28 +178,24 @@ class Rows:
         else:  # Marking is many times quicker than sorting.
             used = index.new_zeros(self.size, dtype=torch.bool).index_fill_(0, index.flatten(), True)
             needed, repeats = used.nonzero().view(-1), used.cumsum(0).sub_(1)[index]
-        directory, bounds = self._directory
-        route = route_to(self._to_directory(needed).gather(directory), bounds, self.family.world, self.family.wire)
+        route = self._directory.route(needed)
         assert route.index is not None
         return Lookup(replace(route, index=None), route.index[repeats])
 
     @cached_property
-    def _directory(self) -> tuple[Tensor, tuple[int, ...]]:
-        """An even share of the table from ids to places among all ranks' rows, and where each rank's rows begin."""
-        world, ids = self.family.world, self.ids
-        bounds = tuple(accumulate(gather_json(world, self.count), initial=0))
-        places = torch.arange(*bounds[world.rank : world.rank + 2], device=world.device)
-        return self._to_directory(ids).reduce(places, "sum"), bounds
+    def _directory(self) -> Directory:
+        return Directory(self.ids, self.size, self.family.world, self.family.wire)
 
-    def _to_directory(self, ids: Tensor) -> Route:
-        return route_to(ids, _even_bounds(self.size, self.family.world.size), self.family.world, self.family.wire)
+    @cached_property
+    def _sorted(self) -> tuple[Tensor, Tensor]:
+        return self.ids.sort()
 
 
 def rows_for(family: Family, size: int) -> Rows:
     """A layout for a tensor that has none: that of the vertices if it is as long, and otherwise even spans."""
 
     def make() -> Rows:
-        start, stop = _even_bounds(size, family.world.size)[family.world.rank :][:2]
+        start, stop = even_bounds(size, family.world.size)[family.world.rank :][:2]
         return Rows(family, size, stop - start, lambda: torch.arange(start, stop, device=family.world.device))
 
     return family.homes.get(size) or family.plan(("even", size), size, make)
@@ -222,15 +219,11 @@ def joined(parts: Sequence[Rows]) -> Rows:
     return parts[0] if len(parts) == 1 else family.plan(("joined", *parts), starts[-1], make)
 
 
-def _even_bounds(size: int, ranks: int) -> tuple[int, ...]:
-    return tuple(size * rank // ranks for rank in range(ranks + 1))
-
-
-def _stray(index: Tensor, size: int, wraps: bool) -> int | None:
+def stray_index(index: Tensor, size: int, wraps: bool) -> int | None:
     extremes = map(int, index.aminmax()) if index.numel() else ()
     return next((value for value in extremes if not -size * wraps <= value < size), None)
 
 
-def _require_inside(stray: int | None, size: int) -> None:
+def refuse_stray(stray: int | None, size: int) -> None:
     if stray is not None:
         raise IndexError(f"index {stray} is out of bounds for a dimension with size {size}")

@@ -8,7 +8,7 @@ from dgcn.summa.flow import MessageFlow, Pruning
 from dgcn.summa.operators import BySource, Incoming, Laplacian, MeanAggregation, Normalised, Operator, SumAggregation
 from dgcn.summa.product import ConstantProducts, DenseStep, SparseStep, run_steps
 from dgcn.summa.routes import Route, Wire
-from dgcn.summa.routing import route_to
+from dgcn.summa.routing import Directory, route_to, route_to_even
 from dgcn.summa.selection import select_rows
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "BySource",
     "ConstantProducts",
     "DenseStep",
+    "Directory",
     "Incoming",
     "Laplacian",
     "MeanAggregation",
@@ -31,6 +32,7 @@ __all__ = [
     "activate",
     "deliver_block",
     "route_to",
+    "route_to_even",
     "rows_on",
     "run_steps",
     "select_rows",

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dgcn.comm import Communicator, exchange, gather_json
 from dgcn.layout import Layout, widest_pass
+from dgcn.partition.orders import even_bounds
 from dgcn.summa.blocks import swap
 from dgcn.summa.routes import Panel, Route, Wire
 
@@ -85,6 +86,26 @@ def route_to(positions: Tensor, bounds: tuple[int, ...], group: Communicator, wi
     panels = [_panel((0, height), rows, places)] if group.size > 1 else []
     widest = widest_pass(4 * max(gather_json(group, sum(map(len, rows + places)))))
     return Route(wire, group, "look-up", height, widest, own_places, panels, own_rows).at(index, len(needed))
+
+
+class Directory:
+    """Where the rows with ids below `size` lie, given each rank's `ids`. No rank holds the whole table. Collective."""
+
+    def __init__(self, ids: Tensor, size: int, group: Communicator, wire: Wire) -> None:
+        self._size, self._group, self._wire = size, group, wire
+        self._bounds = tuple(accumulate(gather_json(group, len(ids)), initial=0))
+        positions = torch.arange(*self._bounds[group.rank : group.rank + 2], device=ids.device)
+        self._positions = route_to_even(ids, size, group, wire).reduce(positions, "sum")
+
+    def route(self, ids: Tensor) -> Route:
+        """The route that gathers the rows with these ids."""
+        positions = route_to_even(ids, self._size, self._group, self._wire).gather(self._positions)
+        return route_to(positions, self._bounds, self._group, self._wire)
+
+
+def route_to_even(positions: Tensor, size: int, group: Communicator, wire: Wire) -> Route:
+    """As `route_to`, for a matrix whose `size` rows are cut evenly among the ranks."""
+    return route_to(positions, tuple(even_bounds(size, group.size)), group, wire)
 
 
 def _panel(span: tuple[int, int], rows: Sequence[Tensor], places: Sequence[Tensor]) -> Panel:

@@ -102,7 +102,7 @@ def run_layers(world, shape, form, states):
         built, converted = make_layer(dgcn.nn, *recipe), dgcn.convert(make_layer(pyg, *recipe), grid)
         for layer, x in ((built, graph.x.clone().requires_grad_()), (converted, graph.x)):
             assert type(layer) is getattr(dgcn.nn, recipe[0])
-            vars(layer)["generic"] = None  # so that nothing but the fused products can give the result
+            vars(layer)["_generic"] = None  # so that nothing but the fused products can give the result
             layer.load_state_dict(state)
             results.append(observe(layer, caller(layer, graph, form), x, graph.origins))
     return results

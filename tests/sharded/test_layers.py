@@ -160,6 +160,19 @@ def test_a_typed_graph_runs_to_hetero_and_lazy_layers(world):
         dgcn.distribute(data, graph.grid)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("torch_scatter"), reason="needs torch-scatter")
+@on_ranks(2)
+def test_a_compiled_extension_reads_and_writes_assembled_operands(world):
+    from torch_scatter import scatter_max
+
+    def call(_, d):
+        out = d.pos[:, :2].clone()
+        scatter_max(d.edge_attr.detach(), d.edge_index[1], 0, out)
+        return out * scatter_max(d.edge_attr, d.edge_index[0], 0, dim_size=len(out))[0]
+
+    assert compare(torch.nn.Identity, call, *both(world))[0].startswith("scatter_max at")
+
+
 @on_ranks(1, 4)
 def test_propagate_is_the_differentiable_product(world):
     data, graph = both(world)

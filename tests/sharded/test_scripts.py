@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from dgcn.reducers import Aggregator, make_reducer, synchronise
 from dgcn.sharded import part_of
 from tests.reducers.support import case, on_ranks
 from tests.sharded.support import CLASSES, VERTICES, WIDTH, assemblies, assert_equal, both, make_data
+from tests.support.graphs import Case
 
 TRAIN_INDEX = torch.tensor([40, 3, 17, 8, 3, 22])
 PAIRS = torch.tensor([[0, 5, 9, 33], [7, 5, 40, 2]])
@@ -348,6 +350,30 @@ def test_draws_are_the_same_on_every_rank_and_grid(ranks):
         torch.testing.assert_close(values, alone)
     moments = [value.item() for name in ("dropout", "normal", "uniform") for value in torch.std_mean(alone[name])]
     assert moments == pytest.approx([3**-0.5, 1, 1, 0, 12**-0.5, 2.5], abs=0.03)
+
+
+@on_ranks(2)
+def test_a_seed_that_is_set_after_distribute_decides_the_dropout(world):
+    masks = []
+    for before, after in ((1, 3), (2, 3), (2, 4)):
+        torch.manual_seed(before)
+        graph = both(world)[1]
+        for _ in range(before):
+            F.dropout(graph.x)
+        torch.manual_seed(after)
+        masks.append(graph.gather(F.dropout(graph.x)))
+    assert torch.equal(masks[0], masks[1]) and not torch.equal(masks[1], masks[2])
+
+
+@on_ranks(2)
+def test_a_store_needs_no_pyg(world):
+    with mock.patch("dgcn.graph.stored.find_spec", return_value=None):
+        graph = dgcn.distribute(Case().source(), dgcn.Grid(world))
+    assert not isinstance(graph, Data) and graph.num_nodes == Case().vertices
+    layer, data = dgcn.nn.GCNConv(graph.num_features, graph.num_classes), Case().build().as_pyg()
+    theirs = pyg.GCNConv(data.num_features, Case().classes)
+    layer.load_state_dict(theirs.state_dict())
+    assert_equal(layer(copy.copy(graph).x, graph), theirs(data.x, data.edge_index), graph)
 
 
 @on_ranks(2)

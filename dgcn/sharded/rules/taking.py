@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dgcn.sharded.call import Call, table
 from dgcn.sharded.part import Part, gathered
-from dgcn.sharded.rows import Lookup, Rows
+from dgcn.sharded.rows import Lookup, Rows, refuse_stray, stray_index
 from dgcn.sharded.rules.elementwise import along_other_dims
 from dgcn.sharded.tensor import part_of
 
@@ -43,7 +43,7 @@ def _take(call: Call, x: Tensor, dim: int, index: Tensor, *, wraps: bool) -> Any
         return table._replace(local=_selected(table.local, dim, asked.whole(), wraps))
     if asked.rows is None:
         return NotImplemented
-    require_inside(index, x.shape[dim], wraps)
+    _require_inside(index, x.shape[dim], wraps)
     return Part(_selected(table.local, dim, asked.local, wraps), asked.rows, dim)
 
 
@@ -51,11 +51,9 @@ def _selected(x: Tensor, dim: int, index: Tensor, wraps: bool) -> Tensor:
     return torch.ops.aten.index.Tensor(x, [*[None] * dim, index]) if wraps else x.index_select(dim, index)
 
 
-def require_inside(index: Tensor, size: int, wraps: bool) -> None:
+def _require_inside(index: Tensor, size: int, wraps: bool) -> None:
     """Raise on every rank, and not only on the one that holds a stray index."""
-    for extreme in map(int, index.aminmax()) if index.numel() else ():
-        if not -size * wraps <= extreme < size:
-            raise IndexError(f"index {extreme} is out of bounds for a dimension with size {size}")
+    refuse_stray(stray_index(index, size, wraps), size)
 
 
 def _index_select(call: Call) -> Any:
@@ -85,7 +83,7 @@ def one_index(x: Tensor, indices: list[Tensor | None]) -> tuple[Tensor, int, Ten
     given = [one for index in given for one in (index.nonzero().unbind(1) if index.dtype == torch.bool else [index])]
     merged: Any = 0
     for index, size in zip(given, x.shape[dim:], strict=False):
-        require_inside(index, size, True)
+        _require_inside(index, size, True)
         merged = merged * size + index.long() % max(1, size)
     return x.flatten(dim, dim + len(given) - 1), dim, merged
 
@@ -126,7 +124,7 @@ def _gather(call: Call) -> Any:
     dim = call["dim"] % x.dim()
     if not table.is_along(dim):
         if table.rows is None and asked.rows is not None and asked.dim == dim:
-            require_inside(call["index"], x.shape[dim], False)
+            _require_inside(call["index"], x.shape[dim], False)
             return asked._replace(local=call.run(self=table.local, index=asked.local))
         return along_other_dims(call)
     if not asked.is_along(dim) or table.rows is None:
