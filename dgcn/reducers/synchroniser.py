@@ -59,7 +59,7 @@ class Synchroniser(Aggregator):
             self._hooks.append(parameter.register_hook(TakesShares(self._arriving, name)))
             self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._accumulated, name)))
 
-    def _arriving(self, name: str, gradient: Tensor) -> Tensor:
+    def _arriving(self, name: str, gradient: Tensor | None) -> Tensor | None:
         parameter = self._parameters[name]
         if not _accumulates(parameter):
             return gradient.as_plain() if isinstance(gradient, Spread) else gradient
@@ -74,7 +74,7 @@ class Synchroniser(Aggregator):
             self._earlier[name], parameter.grad = parameter.grad, None
         if isinstance(gradient, Spread):
             return gradient.as_share(self.reducer.group.size)
-        return super()._as_share(gradient)
+        return None if gradient is None else super()._as_share(gradient)
 
     def _as_share(self, gradient: Tensor) -> Tensor:
         return gradient  # it became one as it arrived
@@ -82,8 +82,10 @@ class Synchroniser(Aggregator):
     def _accumulated(self, name: str, parameter: Tensor) -> None:
         if self._backward is None:
             self.begin()
+        if parameter.grad is None:  # Hooks also fire where a backward has returned None.
+            return
         self._fresh.add(name)
-        if self._overlap_is_safe is not False and parameter.grad is not None:
+        if self._overlap_is_safe is not False:
             self.submit(name, parameter.grad)
 
     def _local_gradient(self, name: str) -> Tensor | None:

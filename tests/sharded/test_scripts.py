@@ -232,6 +232,18 @@ def test_the_gradients_of_generic_layers_are_compressed_too(world):
     assert sent["topk:k=2"] < sent["dense"] / 2 <= 2.1 * sum(parameter.numel() for parameter in model.parameters())
 
 
+@on_ranks(2)
+def test_a_parameter_that_backward_reaches_without_a_gradient_keeps_none(world):
+    graph = both(world)[1]
+    original = dgcn.nn.GCN(WIDTH, 4, 4, CLASSES, recompute=True)
+    original.spare = nn.Parameter(torch.ones(2))  # a recomputed segment returns None for it
+    expected = torch.autograd.grad(dgcn.loss(original(graph.x, graph), graph), list(original.convs.parameters()))
+    model = dgcn.wrap(original, graph.grid)
+    dgcn.loss(model(graph.x, graph), graph).backward()
+    assert model.spare.grad is None
+    assert_equal([parameter.grad for parameter in model.convs.parameters()], expected, graph)
+
+
 class WithRows(nn.Module):
     def __init__(self, place):
         super().__init__()
