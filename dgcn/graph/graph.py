@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dgcn.errors import UsageError
 from dgcn.graph.fusing import CannotFuse, ShardedView, marked_view
-from dgcn.graph.local import GraphView, LocalGraph
+from dgcn.graph.local import OWN_LOOPS, GraphView, LocalGraph
 from dgcn.graph.vertices import check_kind
 from dgcn.grid import Grid
 from dgcn.sharded import Family, Rows, assembled, begin, from_local, rows_for, to_local
@@ -94,11 +94,10 @@ class Graph:
             aggr: "sum"; "mean", which divides by the number of edges; or "gcn", the normalised sum of `GCNConv`.
         """
         view = sharded_view(self)
-        loops: dict[str, Any] = {"edge_index": "preferred", "torch.sparse": "added", "SparseTensor": "dropped"}
         operators: dict[str, Operator] = {
             "sum": SumAggregation(),
             "mean": MeanAggregation(True),
-            "gcn": Normalised(own_loops=loops[view.graph.form]),
+            "gcn": Normalised(own_loops=OWN_LOOPS[view.graph.form]),
         }
         if aggr not in operators:
             raise UsageError(f"aggr is 'sum', 'mean' or 'gcn', not {aggr!r}")

@@ -36,6 +36,8 @@ from dgcn.summa import (
 
 Form = Literal["edge_index", "torch.sparse", "SparseTensor"]
 """How the edges were given. PyG's layers treat self-loops and weights differently in each, and so do these."""
+OWN_LOOPS: dict[Form, Any] = {"edge_index": "preferred", "torch.sparse": "added", "SparseTensor": "dropped"}
+"""What PyG's `gcn_norm` does with a vertex's own loops in each form, as `Normalised` names it."""
 
 
 class LocalGraph(Vertices):

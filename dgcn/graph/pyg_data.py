@@ -19,7 +19,8 @@ from dgcn.graph.placing import as_graph, block_owners, family_of, fused_graph, n
 from dgcn.graph.vertices import check_split
 from dgcn.grid import Grid
 from dgcn.partition import from_arrays
-from dgcn.partition.source import GraphSource, Task
+from dgcn.partition.orders import even_bounds, plain_order
+from dgcn.partition.source import Task
 from dgcn.sharded import Family, Part, Rows, unwrapped
 
 _MASKS = ("train_mask", "val_mask", "test_mask")
@@ -51,7 +52,7 @@ def distribute_data(
     family, vertices = family_of(local, assemble_limit)
     layouts = [vertices]
     if form == "edge_index":
-        owners = _owners(source, grid)
+        owners = _owners(source.read_vertices(0, size).origins, grid)
         layouts.append(_edge_rows(family, grid, owners[ends[0].cpu()], owners[ends[1].cpu()]))
     _shard(data._store, "", layouts, grid, options["dtype"])
     edges = data.adj_t if data.edge_index is None else data.edge_index
@@ -69,8 +70,8 @@ def _typed(data: Any, grid: Grid, assemble_limit: int, options: dict[str, Any]) 
     family = family_of(LocalGraph(grid, from_arrays(0, empty, empty), **_for_kernel(options)), assemble_limit)[0]
     owners = {}
     for store in data.node_stores:
-        source = from_arrays(size := store.num_nodes or 0, empty, empty, order=_order(grid))
-        owners[store._key] = _owners(source, grid)
+        size = store.num_nodes or 0
+        owners[store._key] = _owners(plain_order(_order(grid), np.zeros(size, np.int64)), grid)
         own = (owners[store._key] == grid.rank).nonzero().view(-1).to(grid.device)
         _shard(store, store._key, [family.homes.setdefault(size, Rows.of(family, size, own))], grid, options["dtype"])
         family.elements += size
@@ -95,11 +96,10 @@ def _for_kernel(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"dtype": torch.bfloat16 if options["dtype"] == torch.bfloat16 else torch.float32}
 
 
-def _owners(source: GraphSource, grid: Grid) -> Tensor:
-    """The rank of each vertex."""
-    origins = torch.from_numpy(source.read_vertices(0, source.facts.num_vertices).origins)
-    ranks = torch.repeat_interleave(torch.tensor(source.slice_bounds(grid.world_size)).diff()).int()
-    return torch.empty_like(ranks).index_copy_(0, origins, ranks)
+def _owners(origins: np.ndarray, grid: Grid) -> Tensor:
+    """The rank of each vertex, for vertices that stand in this order and are cut evenly, as `from_arrays` cuts them."""
+    ranks = torch.repeat_interleave(torch.tensor(even_bounds(len(origins), grid.world_size)).diff()).int()
+    return torch.empty_like(ranks).index_copy_(0, torch.from_numpy(origins), ranks)
 
 
 def _edge_rows(family: Family, grid: Grid, source_owners: Tensor, destination_owners: Tensor) -> Rows:

@@ -13,6 +13,7 @@ from torch.nn.modules.module import _has_any_global_hook
 
 from dgcn.errors import UsageError
 from dgcn.graph import CannotFuse, Edges, Graph, GraphView, LocalGraph, sharded_view
+from dgcn.graph.local import OWN_LOOPS
 from dgcn.kernels import Epilogue
 from dgcn.summa import BySource, DenseStep, MeanAggregation, Normalised, Operator, SparseStep, SumAggregation
 
@@ -213,9 +214,8 @@ class NormalisedLayer(GraphLayer):
             return SumAggregation(weighted)
         if not self.add_self_loops:
             return Normalised(weighted, 0.0, "added")
-        if form != "edge_index":
-            return Normalised(weighted, added, "added" if form == "torch.sparse" else "dropped")
-        return Normalised(weighted, added if weighted else 1.0)  # without weights, PyG ignores `improved`
+        ignores_improved = form == "edge_index" and not weighted  # as PyG does
+        return Normalised(weighted, 1.0 if ignores_improved else added, OWN_LOOPS[form])
 
 
 def _oriented(operator: Operator, view: GraphView) -> Operator:

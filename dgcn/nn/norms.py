@@ -43,8 +43,8 @@ class _Standardise(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
+        weight: Tensor,
+        bias: Tensor,
         mean: Tensor,
         variance: Tensor,
         count: Tensor,
@@ -67,8 +67,7 @@ class _Standardise(torch.autograd.Function):
             if ctx.needs_input_grad[0]:
                 means = (own / count).to(own.dtype)
                 ctx.grid.world.all_reduce(means, kind="activations").wait()
-                scale = inverse if weight is None else inverse * weight
-                x_gradient = standard.mul_(-means[0]).sub_(means[1]).add_(gradient).mul_(scale).to(x.dtype)
+                x_gradient = standard.mul_(-means[0]).sub_(means[1]).add_(gradient).mul_(inverse * weight).to(x.dtype)
         # The parameters get this rank's share, like all others.
         shares = [share if needed else None for share, needed in zip(own, ctx.needs_input_grad[1:3], strict=True)]
         return x_gradient, *shares, None, None, None, None, None

@@ -150,8 +150,10 @@ class MessageFlow:
         if self.adjacency.symmetric:
             return incoming
         ones = torch.ones(len(self.output_origins), 1, device=self.output_origins.device)
-        edges, count = (self.multiply(ones, WithoutLoops(w), transposed=True)[:, 0].double() for w in (weighted, False))
-        return replace(incoming, edges=edges, count=count + plain.loops)
+        sums = {
+            w: self.multiply(ones, WithoutLoops(w), transposed=True)[:, 0].double() for w in sorted({False, weighted})
+        }
+        return replace(incoming, edges=sums[weighted], count=sums[False] + plain.loops)
 
     def _output_row_of_inputs(self) -> Tensor | None:
         if self._kept is None:
