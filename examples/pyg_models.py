@@ -13,6 +13,7 @@ from torch import nn
 from torch_geometric import nn as pyg
 
 NORMS = {"none": (None, {}), "batch": ("batch_norm", {}), "layer": ("layer_norm", {"mode": "node"})}
+ATTENTION = {"gat": pyg.GATConv, "gatv2": pyg.GATv2Conv, "transformer": pyg.TransformerConv}
 
 
 def load_run(run):
@@ -40,7 +41,7 @@ class Rescaled(nn.Module):
 
 
 def make_pyg_model(config, features, outputs):
-    """`config` maps the names of flags to their values. The caller applies any input dropout."""
+    """`config` maps the names of flags to their values. The caller applies any dropout on the features or the edges."""
     if config["model"] in ("appnp", "gcn2"):
         return (APPNPNet if config["model"] == "appnp" else GCNII)(config, features, outputs)
     if config["residual"]:
@@ -51,13 +52,23 @@ def make_pyg_model(config, features, outputs):
 def make_stack(config, features, outputs):
     kind, options = {
         "gcn": (pyg.GCN, {"bias": config["bias"], "normalize": config["normalize_adjacency"]}),
-        "sage": (pyg.GraphSAGE, {"bias": config["bias"]}),
+        "sage": (pyg.GraphSAGE, {"bias": config["bias"], "aggr": config.get("aggr", "mean")}),
         "gin": (pyg.GIN, {}),
-    }[config["model"]]
+    }.get(config["model"], (pyg.GAT, {}))
     norm, norm_kwargs = NORMS[config["norm"]]
     act = "relu" if config["activation"] == "relu" else None
     sizes = features, config["hidden"], config["layers"], outputs
-    return kind(*sizes, dropout=config["dropout"], act=act, norm=norm, norm_kwargs=norm_kwargs, **options)
+    model = kind(*sizes, dropout=config["dropout"], act=act, norm=norm, norm_kwargs=norm_kwargs, **options)
+    if config["model"] in ATTENTION:
+        model.convs = nn.ModuleList(make_attention(config, conv, conv is model.convs[-1]) for conv in model.convs)
+    return model
+
+
+def make_attention(config, like, is_last):
+    """The output layer has one head, where PyG's own GAT averages several."""
+    heads = 1 if is_last and not config["residual"] else config["heads"]
+    sizes = like.in_channels, like.out_channels // heads, heads
+    return ATTENTION[config["model"]](*sizes, dropout=config["attention_dropout"], bias=config["bias"])
 
 
 def make_norms(config, count):

@@ -8,7 +8,7 @@ namespace dgcn {
 using Index = std::int64_t;
 
 // Goes up with every change to this file, so that Python refuses a stale build.
-constexpr Index kInterfaceVersion = 1;
+constexpr Index kInterfaceVersion = 2;
 
 enum Status : int { kDone, kOutOfMemory, kBadIndex, kBadBlock, kBadLabel, kBadRequest };
 
@@ -93,6 +93,57 @@ struct MultiplyLayout {
 struct MultiplyBlock {
   Block block;
   Multiply operands;
+};
+
+// A block in an order of its own, with the matrix row that each of its rows and columns stands for.
+struct Neighbours {
+  Block block;
+  const Index *rows, *columns;
+};
+
+// An entry is kept where the noise of its row's and its column's words is below `kept`. Null words keep all.
+struct EdgeMask {
+  const std::uint32_t *row_words, *column_words;
+  Index kept;
+};
+
+// Run twice, like Select.
+struct Thin {
+  Block block;
+  EdgeMask mask;
+  Index* offsets;
+  std::int32_t* columns;
+  float* values;
+};
+
+enum Score : Index { kAdditive, kRectified, kDot };
+enum Pass : Index { kForward, kByDestination, kBySource };
+
+// By source, the neighbours and the mask are transposed.
+struct Attend {
+  Neighbours neighbours;
+  Pass pass;
+  Score score;
+  Index heads;
+  double slope;
+  const float* vector;
+  EdgeMask dropout;
+  double survivor_scale;
+  Matrix queries, keys, values;
+  Matrix statistics;  // written forward, and read backward
+  Matrix gradient;
+  Matrix sums;    // the result, or the values' gradient
+  Matrix second;  // the tilted sums, if wanted, or the gradient of the queries or keys
+};
+
+struct Maximum {
+  Neighbours neighbours;
+  Matrix x, out;
+};
+
+struct SumTies {
+  Neighbours neighbours;
+  Matrix own, other, terms, out;  // null terms are ones
 };
 
 struct Linear {

@@ -1,18 +1,21 @@
 // One instruction set's copy of every routine, for DGCN_LANES floats per vector, listed in DGCN_ROUTINES.
 #pragma once
 
+#include "attention.h"
 #include "gradients.h"
 #include "linear.h"
 #include "loss.h"
+#include "maximum.h"
 #include "product.h"
 #include "quantise.h"
 #include "rows.h"
+#include "thin.h"
 
 namespace dgcn {
 
 const Routines DGCN_ROUTINES = {
-    multiply, multiply_block, linear,        gradients, column_sum, take_rows,
-    add_rows, activate,       cross_entropy, quantise,  dequantise,
+    multiply,   multiply_block, thin,     attend,   maximum,       sum_ties, linear,     gradients,
+    column_sum, take_rows,      add_rows, activate, cross_entropy, quantise, dequantise,
 };
 
 }  // namespace dgcn

@@ -6,22 +6,6 @@
 namespace dgcn {
 namespace {
 
-// e^x for x ≤ 0, to about one unit in the last place. Results under 2^-100 become 0, since denormal gradients would
-// slow every later product.
-DGCN_INLINE Floats exponential(Floats x) {
-  constexpr float kRounder = 12582912.0f;  // 1.5 × 2^23: adding it leaves the nearest integer in the low bits
-  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder)), twos = shifted - kRounder;
-  // ln 2 comes in two parts, the first short enough for an exact product.
-  const Floats rest = multiply_add(twos, splat(2.12194440e-4f), multiply_add(twos, splat(-0.693359375f), x));
-  Floats series = splat(1.0f / 5040);
-  DGCN_UNROLL
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = multiply_add(series, rest, splat(term));
-  }
-  const Floats power = (Floats)(((Words)shifted + 127) << 23);
-  return x < -69.3f ? Floats{} : series * power;
-}
-
 // The lanes past the row's end read as −∞.
 DGCN_INLINE Floats load_logits(const float* row, Index column, Index width) {
   const int lanes = lanes_within(width - column);

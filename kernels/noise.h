@@ -28,5 +28,11 @@ DGCN_INLINE Ints noise(std::uint64_t seed, Words features) {
   return (Ints)(word >> (32 - kNoiseBits));
 }
 
+// Whether the entries of one row survive a mask, given their columns' words.
+DGCN_INLINE Ints survives(const EdgeMask& mask, std::uint32_t row_word, Words column_words, Index head) {
+  const std::uint32_t seed = row_word + static_cast<std::uint32_t>(head) * 0x9E3779B9u;
+  return noise(seed, column_words) < static_cast<std::int32_t>(mask.kept);
+}
+
 }  // namespace
 }  // namespace dgcn

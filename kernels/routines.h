@@ -6,7 +6,9 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "api.h"
@@ -28,6 +30,10 @@ using Routine = void (*)(const Request&, Pool&, int threads);
 struct Routines {
   Routine<MultiplyLayout> multiply;
   Routine<MultiplyBlock> multiply_block;
+  Routine<Thin> thin;
+  Routine<Attend> attend;
+  Routine<Maximum> maximum;
+  Routine<SumTies> sum_ties;
   Routine<Linear> linear;
   Routine<Gradients> gradients;
   Routine<ColumnSum> column_sum;

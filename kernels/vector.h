@@ -34,6 +34,7 @@ DGCN_INLINE void store(float* target, Floats value) { *reinterpret_cast<Unaligne
 // `load_first` and `store_first` touch only `count` floats; the other lanes load as zeros.
 // `stream` writes past the cache to an aligned target, and needs `end_streams` before another thread reads.
 // `nonzero_lanes` has a bit for each lane that is not zero.
+// `load_quads` joins the records of four floats that every fourth index names.
 #if DGCN_LANES == 16
 
 DGCN_INLINE Ints lane_numbers() { return Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
@@ -47,6 +48,12 @@ DGCN_INLINE void store_first(float* target, Floats value, int count) {
 DGCN_INLINE void stream(float* target, Floats value) { _mm512_stream_ps(target, value); }
 DGCN_INLINE void end_streams() { _mm_sfence(); }
 DGCN_INLINE unsigned nonzero_lanes(Floats value) { return _mm512_cmp_ps_mask(value, Floats{}, _CMP_NEQ_UQ); }
+DGCN_INLINE Floats load_quads(const float* records, const std::int32_t* index) {
+  __m512 quads = _mm512_maskz_loadu_ps(0xF, records + Index{4} * index[0]);
+  quads = _mm512_insertf32x4(quads, _mm_loadu_ps(records + Index{4} * index[4]), 1);
+  quads = _mm512_insertf32x4(quads, _mm_loadu_ps(records + Index{4} * index[8]), 2);
+  return _mm512_insertf32x4(quads, _mm_loadu_ps(records + Index{4} * index[12]), 3);
+}
 
 #elif DGCN_LANES == 8
 
@@ -62,6 +69,10 @@ DGCN_INLINE void store_first(float* target, Floats value, int count) {
 DGCN_INLINE void stream(float* target, Floats value) { _mm256_stream_ps(target, value); }
 DGCN_INLINE void end_streams() { _mm_sfence(); }
 DGCN_INLINE unsigned nonzero_lanes(Floats value) { return _mm256_movemask_ps((__m256)(value != 0)); }
+DGCN_INLINE Floats load_quads(const float* records, const std::int32_t* index) {
+  const __m256 low = _mm256_castps128_ps256(_mm_loadu_ps(records + Index{4} * index[0]));
+  return _mm256_insertf128_ps(low, _mm_loadu_ps(records + Index{4} * index[4]), 1);
+}
 
 #else
 
@@ -88,6 +99,9 @@ DGCN_INLINE void end_streams() {}
 DGCN_INLINE unsigned nonzero_lanes(Floats value) {
   const Ints bits = (value != 0) & Ints{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];
+}
+DGCN_INLINE Floats load_quads(const float* records, const std::int32_t* index) {
+  return load(records + Index{4} * index[0]);
 }
 
 #endif
@@ -132,6 +146,74 @@ DGCN_INLINE float fold(Vector value) {
     std::memcpy(&high, reinterpret_cast<const char*>(&value) + sizeof(Half), sizeof(Half));
     return fold<Combine, kCount / 2>(Combine()(low, high));
   }
+}
+
+using EachLane = std::make_integer_sequence<int, kLanes>;
+
+template <int... kLane>
+DGCN_INLINE Floats gather(const float* source, const std::int32_t* index, std::integer_sequence<int, kLane...>) {
+  return Floats{source[index[kLane]]...};
+}
+DGCN_INLINE Floats gather(const float* source, const std::int32_t* index) { return gather(source, index, EachLane()); }
+
+// Takes the even or the odd units of `unit` lanes: within each span, first those of one vector and then the other's.
+constexpr int alternate_lane(int lane, int unit, int span, int odd) {
+  const int place = lane % span / unit * 2 + odd, units = span / unit;
+  return place / units * kLanes + lane / span * span + place % units * unit + lane % unit;
+}
+
+template <int kUnit, int kSpan, int kOdd, int... kLane>
+DGCN_INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, alternate_lane(kLane, kUnit, kSpan, kOdd)...);
+#else
+  return __builtin_shuffle(a, b, Ints{alternate_lane(kLane, kUnit, kSpan, kOdd)...});
+#endif
+}
+DGCN_INLINE Floats evens(Floats a, Floats b) { return alternate<1, 4, 0>(a, b, EachLane()); }
+DGCN_INLINE Floats odds(Floats a, Floats b) { return alternate<1, 4, 1>(a, b, EachLane()); }
+
+// Lane k of the result is the sum of vector k, which is added up in the same order for every k.
+template <int kCount>
+DGCN_INLINE Floats fold_each(const Floats (&vectors)[kCount]) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    constexpr int kUnit = 4 * kCount > kLanes ? 1 : 4, kSpan = kUnit == 1 ? 4 : kLanes;
+    Floats halves[kCount / 2];
+    DGCN_UNROLL
+    for (int k = 0; k < kCount / 2; ++k) {
+      const Floats a = vectors[2 * k], b = vectors[2 * k + 1];
+      halves[k] = alternate<kUnit, kSpan, 0>(a, b, EachLane()) + alternate<kUnit, kSpan, 1>(a, b, EachLane());
+    }
+    return fold_each(halves);
+  }
+}
+
+// From records of four floats, a vector of each field.
+DGCN_INLINE void gather_fields(const float* records, const std::int32_t* index, Floats (&fields)[4]) {
+  const Floats a = load_quads(records, index), b = load_quads(records, index + 1);
+  const Floats c = load_quads(records, index + 2), d = load_quads(records, index + 3);
+  fields[0] = evens(evens(a, b), evens(c, d));
+  fields[1] = evens(odds(a, b), odds(c, d));
+  fields[2] = odds(evens(a, b), evens(c, d));
+  fields[3] = odds(odds(a, b), odds(c, d));
+}
+
+// e^x for x ≤ 0, to about one unit in the last place. Results under 2^-100 become 0, since denormal gradients would
+// slow every later product.
+DGCN_INLINE Floats exponential(Floats x) {
+  constexpr float kRounder = 12582912.0f;  // 1.5 × 2^23: adding it leaves the nearest integer in the low bits
+  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder)), twos = shifted - kRounder;
+  // ln 2 comes in two parts, the first short enough for an exact product.
+  const Floats rest = multiply_add(twos, splat(2.12194440e-4f), multiply_add(twos, splat(-0.693359375f), x));
+  Floats series = splat(1.0f / 5040);
+  DGCN_UNROLL
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = multiply_add(series, rest, splat(term));
+  }
+  const Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return x < -69.3f ? Floats{} : series * power;
 }
 
 DGCN_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }

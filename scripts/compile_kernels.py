@@ -23,14 +23,16 @@ import torch
 
 from dgcn._util.choices import QUANTISED_BITS
 from dgcn.kernels import Block, DropoutMask, Epilogue, Kernel, Scales
-from dgcn.kernels.self_check import results
+from dgcn.kernels.self_check import neighbour_results, results
 from scripts.bench.common import print_table
 
 MOST_SHARED_BYTES = 99 * 2**10
 """What a program can have on the smallest devices from compute capability 8 on."""
 RECIPES = ((602, 256, 41), (602, 16, 41), (100, 128, 128, 47), (128, 256, 256, 40), (1433, 16, 7))
 """The widths of the layers for Reddit, ogbn-products, ogbn-arxiv and Cora."""
-GATHERS = ("_sum_rows", "_sum_pieces")
+HEADS = ((1, 7), (1, 41), (4, 64), (8, 64), (4, 256), (1, 512))
+"""Of attention layers, with the width of all together."""
+GATHERS = ("_sum_rows", "_sum_pieces", "_attend", "_attend_backward", "_maximum", "_sum_ties")
 PRODUCTS = ("_multiply", "_linear", "_weight_gradient")
 
 
@@ -157,6 +159,8 @@ def main() -> int:
             list(results(kernel, dtype))
             if not options.quick:
                 launch_steps(kernel, dtype)
+        for sizes in [(), *(() if options.quick else HEADS)]:
+            list(neighbour_results(kernel.on_neighbours, kernel.device, *sizes))
 
     rows, faults = [], []
     for capability in options.capability:

@@ -31,6 +31,8 @@ class Tag(enum.Flag):
     NONE = 0
     ARCHITECTURE = enum.auto()
     """Gives trained weights their meaning, so `--resume` and `--init-from` refuse another value."""
+    TRAINING = enum.auto()
+    """Is a flag of some models only, yet no part of their architecture."""
     IDENTITY = enum.auto()
     """`--resume` refuses another value."""
     FREE = enum.auto()

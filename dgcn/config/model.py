@@ -10,8 +10,9 @@ from dgcn._util.flags import Settings, Tag, declared, flag, spelled
 from dgcn._util.metric_names import METRICS
 from dgcn.errors import UsageError
 
-MODELS = ("gcn", "sage", "gin", "appnp", "gcn2")
-_STACKS = ("gcn", "sage", "gin")
+ATTENTION = ("gat", "gatv2", "transformer")
+_STACKS = ("gcn", "sage", "gin", *ATTENTION)
+MODELS = (*_STACKS, "appnp", "gcn2")
 
 _NORM, _METRIC = one_of("none", "layer", "batch"), one_of("auto", *METRICS)
 _SHARE = at_least(0.0, "P", below=1)
@@ -26,20 +27,24 @@ _CLASS_WEIGHTS = Value(
 class ModelOptions(Settings):
     model: str = flag("gcn", "the architecture", one_of(*MODELS), Tag.ARCHITECTURE | Tag.STATIONARY, group="model")
     layers: int = flag(2, "depth", POSITIVE, Tag.ARCHITECTURE)
-    hidden: int = flag(256, "hidden width", POSITIVE, Tag.ARCHITECTURE)
+    hidden: int = flag(256, "hidden width, of all heads together", POSITIVE, Tag.ARCHITECTURE)
     dropout: float = flag(0.5, "between layers", _SHARE)
     input_dropout: float = flag(0.0, "on the features", _SHARE)
+    edge_dropout: float = flag(0.0, "on the edges, the same ones in all layers", _SHARE, Tag.STATIONARY)
+    attention_dropout: float = flag(0.0, "on the attention weights", _SHARE, Tag.TRAINING, models=ATTENTION)
     norm: str = flag(
         "none", "before each ReLU; batch statistics cover all ranks", _NORM, Tag.ARCHITECTURE | Tag.STATIONARY
     )
     residual: bool = flag(False, "residual blocks between two linear layers", ON_OFF, Tag.STATIONARY, models=_STACKS)
     recompute: bool = flag(False, "save memory in deep models by computing activations twice", ON_OFF, Tag.STATIONARY)
+    heads: int = flag(4, "of each hidden layer; the output layer has one", POSITIVE, models=ATTENTION)
+    aggr: str = flag("mean", "of the neighbours", one_of("mean", "sum", "max", "min"), models=("sage",))
     hops: int = flag(10, "propagation steps", POSITIVE, models=("appnp",))
     alpha: float = flag(0.1, "the share of the initial state in each step", _SHARE, models=("appnp", "gcn2"))
     theta: float = flag(0.5, "the strength of the weights against the identity", at_least(0.0, "T"), models=("gcn2",))
     activation: str = flag("relu", "between layers", one_of("relu", "none"), models=_STACKS)
     normalize_adjacency: bool = flag(True, "add self-loops and scale by the degrees", ON_OFF, models=("gcn",))
-    bias: bool = flag(True, "give each graph layer a bias", ON_OFF, models=("gcn", "sage"))
+    bias: bool = flag(True, "give each graph layer a bias", ON_OFF, models=("gcn", "sage", *ATTENTION))
     init: str = flag("glorot", "initial weights: uniform is on [0, 1), glorot as in PyG", one_of("glorot", "uniform"))
 
     split: int = flag(0, "which of the graph's splits, from 0", at_least(0, "K"), Tag.IDENTITY, group="task")
@@ -56,10 +61,18 @@ class ModelOptions(Settings):
             if each.models and self.model not in each.models and (value := getattr(self, name)) != each.default:
                 given = spelled(f"no_{name}" if value is False else name)
                 raise UsageError(f"{given} applies to --model {' or '.join(each.models)}, not to {self.model}")
+        if self.model in ATTENTION and self.hidden % self.heads and (self.layers > 1 or self.residual):
+            nearest = " or ".join(
+                str(n * self.heads) for n in (self.hidden // self.heads, self.hidden // self.heads + 1) if n
+            )
+            raise UsageError(
+                f"--heads {self.heads} does not divide --hidden {self.hidden}, the width of all heads together; take "
+                f"--hidden {nearest}"
+            )
 
     @property
     def weighs_edges(self) -> bool:
-        return self.model not in ("sage", "gin")
+        return self.model not in ("sage", "gin", *ATTENTION)
 
     @property
     def parsed_class_weights(self) -> list[float] | Literal["balanced"] | None:
@@ -71,4 +84,4 @@ class ModelOptions(Settings):
         """The settings that give trained weights their meaning."""
         flags = declared(type(self))
         names = [name for name, each in flags.items() if Tag.ARCHITECTURE in each.tags or self.model in each.models]
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names if Tag.TRAINING not in flags[name].tags}

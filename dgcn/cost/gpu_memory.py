@@ -58,6 +58,8 @@ class GpuMemory(Memory):
         return self._constants() + np.maximum(making, held + self._activations())
 
     def _making(self, rows: ReachCounts, directions: int) -> np.ndarray:
+        if self._has_neighbours:
+            return (_SORT_BYTES if directions > 1 else _SELECTION_BYTES) * rows.entries
         part = rows.entries / self._row_parts
         tile = part / self._column_parts
         selecting = _SELECTION_BYTES * part * (rows is not self._whole or self._layout.shape.size > 1)

@@ -35,6 +35,7 @@ class Memory:
         self._layout, self._pruned, self._counts, self._whole = layout, statistics.pruned, counts, counts(None)
         self._entry_bytes = 8 if statistics.sizes.weighted else 4
         self._has_long_rows = self._sizes.entries >= 64 * self._sizes.vertices
+        self._has_neighbours = any(operation.kind == "neighbours" for operation in self._trace.setup + self._trace.step)
         self._block_rows = layout.num_vertices / layout.shape.rows
         self._block_columns = layout.num_vertices / layout.shape.columns
         self._row_parts, self._column_parts = (
@@ -65,7 +66,8 @@ class Memory:
 
     def _plans(self) -> tuple[np.ndarray, np.ndarray]:
         """Every prepared copy of the block: once made, and with the room to make them one after another."""
-        whole, symmetric = self._whole, self._sizes.symmetric
+        whole = self._whole
+        symmetric = self._sizes.symmetric and not (self._has_neighbours and self._layout.shape.size > 1)
         uses = [(self._pruned(product.reach), product.transposed) for product in products(self._trace.step)]
         directions = {reach: 1 for reach, _ in uses}
         directions |= {reach: 2 for reach, transposed in uses if transposed and not (reach is None and symmetric)}
@@ -85,6 +87,8 @@ class Memory:
         return held, peak
 
     def _making(self, rows: ReachCounts, directions: int) -> np.ndarray:
+        if self._has_neighbours:  # the block before its loops go in, which is gone when it is transposed
+            return (self._entry_bytes * (directions == 1) + 1) * rows.entries
         tiles = self._row_parts * self._column_parts
         copies = (tiles > 1 or rows is not self._whole) + (
             directions > 1 and not (self._sizes.symmetric and tiles == 1)
@@ -94,7 +98,8 @@ class Memory:
     def _plan(self, rows: ReachCounts, directions: int) -> np.ndarray:
         own = self._whole.vertices
         height, width = own + rows.sums_sent, own + rows.operands_received
-        tiles = self._prepared_entry_bytes() * rows.entries
+        is_plain = self._has_neighbours or self._workload.edge_dropout
+        tiles = (self._entry_bytes if is_plain else self._prepared_entry_bytes()) * rows.entries
         tiles += 6 * (height * self._column_parts + width * self._row_parts)
         routes = 8 * (rows.sent + rows.received) + 2 * (self._block_rows + self._block_columns)
         return directions * tiles + routes + _PLAN_VERTEX_BYTES * own
@@ -116,11 +121,23 @@ class Memory:
         return peak
 
     def _temporaries(self, operation: Operation) -> np.ndarray | float:
-        return self._buffers(self._pruned(operation.reach), operation.width) if operation.kind == "sparse" else 0
+        if operation.kind in ("dense", "all-reduce", "matrix", "selection") or operation.width < 0:
+            return 0
+        reach, dropout = self._pruned(operation.reach), self._workload.edge_dropout
+        rows = self._counts(reach)
+        if operation.kind in ("sources", "destinations"):
+            return 4.0 * max(map(len, self._layout.passes(operation.width))) * sum(rows.moved(operation.kind))
+        thinned = self._entry_bytes * (1 - dropout) * rows.entries if dropout else 0
+        if operation.kind == "sparse":
+            return thinned + self._buffers(reach, operation.width)
+        return thinned + self._scratch_row_bytes(operation.width) * (rows.vertices + rows.operands_received)
 
     def _growth(self, operation: Operation) -> np.ndarray:
         """The bytes that it allocates, or frees. Selecting every row copies nothing."""
         reach = self._pruned(operation.reach)
+        if operation.kind in ("sources", "destinations"):  # A block's matrices have other ranks' rows too.
+            rows = self._counts(reach)
+            return 4.0 * operation.width * (rows.operands_received if operation.kind == "sources" else rows.sums_sent)
         allocates = operation.kind == "matrix" or (operation.kind == "selection" and reach is not None)
         return self._counts(reach).vertices * float(allocates * operation.width * self._workload.value_bytes)
 

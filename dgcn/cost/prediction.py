@@ -58,19 +58,23 @@ def predict(statistics: GraphStatistics, shape: GridShape) -> Prediction:
         elif operation.kind == "all-reduce":
             each = _ring_bytes(shape, width) / shape.size
             sent, received, messages = sent + each, received + each, messages + 2 * (shape.size - 1)
-        elif operation.kind == "sparse":
-            rows, passes = counts(reach), layout.passes(width)
-            row_bytes = sum(_row_bytes(len(span), workload.activation_bits, workload.value_bytes) for span in passes)
+        elif operation.kind in ("sparse", "sources", "destinations") and width > 0:
+            coding = (EXACT_BITS, 4) if operation.exact else (workload.activation_bits, workload.value_bytes)
+            passes, (out, back) = layout.passes(width), counts(reach).moved(operation.kind)
+            row_bytes = sum(_row_bytes(len(span), *coding) for span in passes)
             # On the whole of a symmetric graph, the backward product reuses the forward one's plan.
-            mirrored = operation.transposed and not (reach is None and sizes.symmetric)
-            sent += (rows.received if mirrored else rows.sent) * row_bytes
-            received += (rows.sent if mirrored else rows.received) * row_bytes
-            sparse += 2.0 * rows.entries * width
-            messages += len(passes) * _messages(layout, workload.overlap)
+            if operation.transposed and not (operation.kind == "sparse" and reach is None and sizes.symmetric):
+                out, back = back, out
+            sent, received = sent + out * row_bytes, received + back * row_bytes
+            messages += len(passes) * _messages(layout, workload.overlap, operation.kind)
+        if operation.kind in ("sparse", "neighbours"):
+            sparse += 2.0 * counts(reach).entries * width
 
     reaches = {statistics.pruned(operation.reach) for operation in trace.setup + products(trace.step)}
     setup = _adjacency_bytes(layout, counts(None), sizes.weighted, len(reaches - {None}))
     setup += counts(None).sent.sum() * workload.value_bytes * sum(product.width for product in products(trace.setup))
+    if workload.edge_dropout or workload.attention_dropout:  # the original ids
+        setup += 8 * sizes.vertices * (shape.rows + shape.columns - 2)
     gradients = _ring_bytes(shape, 4 * (trace.parameters + 1))  # the loss travels with them
     memory = (GpuMemory if workload.device == "cuda" else Memory)(statistics, layout, counts)
     return Prediction(
@@ -95,8 +99,9 @@ def _row_bytes(width: int, bits: int, value_bytes: int) -> int:
     return width * value_bytes if bits == EXACT_BITS else packed_row_bytes(width, bits)
 
 
-def _messages(layout: Layout, overlap: bool) -> int:
-    groups = layout.shape.rows, layout.shape.columns
+def _messages(layout: Layout, overlap: bool, kind: str) -> int:
+    rows, columns = layout.shape.rows, layout.shape.columns
+    groups = {"sparse": (rows, columns), "sources": (rows,), "destinations": (columns,)}[kind]
     return sum((size - 1) * (layout.panels(size) if overlap else 1) for size in groups)
 
 

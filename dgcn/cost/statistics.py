@@ -35,6 +35,14 @@ class ReachCounts:
     def received(self) -> np.ndarray:
         return self.operands_received + self.sums_received
 
+    def moved(self, kind: str) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that the forward direction of an operation sends, and those that it receives."""
+        if kind == "sparse":
+            return self.sent, self.received
+        return (
+            (self.operands_sent, self.operands_received) if kind == "sources" else (self.sums_sent, self.sums_received)
+        )
+
 
 class GraphStatistics(Protocol):
     """A reach is the vertices within so many hops of a training vertex; None is all vertices."""

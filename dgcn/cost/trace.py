@@ -25,7 +25,8 @@ from dgcn.cost.workload import Operation, Trace
 from dgcn.errors import UsageError
 from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
-from dgcn.kernels import make_kernel
+from dgcn.kernels import Neighbours, make_kernel
+from dgcn.kernels.base import NeighbourKernel
 from dgcn.partition import from_arrays
 
 _VERTICES = 271
@@ -56,7 +57,7 @@ def trace_model(
     grid, kernel = Grid(_RecordingWorld(recorder)), cast(Any, _RecordingKernel(recorder))
     try:
         model = copy.deepcopy(model).cpu().train()
-        graph = LocalGraph(grid, source, kernel=kernel, keep_features=keep_features)
+        graph = LocalGraph(grid, source, kernel=kernel, keep_features=keep_features, witness=recorder.move)
         pruned = graph.prune(torch.from_numpy(path < _TRAINING_VERTICES))
 
         def step() -> list[Operation]:
@@ -95,9 +96,13 @@ class _Recorder(TorchFunctionMode):
             self.hold(result)
         return result
 
-    def add(self, kind: Any, rows: int, width: int, transposed: bool = False) -> None:
+    def add(self, kind: Any, rows: int, width: int, transposed: bool = False, exact: bool = False) -> None:
         reach = rows - _TRAINING_VERTICES if rows < _VERTICES else None
-        self.operations.append(Operation(kind, reach, width, transposed))
+        self.operations.append(Operation(kind, reach, width, transposed, exact))
+
+    def move(self, end: str, outputs: int, x: Tensor, transposed: bool, exact: bool) -> None:
+        self.add(end, outputs, width := self.real_width(x.shape[1]), transposed, exact)
+        weakref.finalize(x.untyped_storage(), self.add, end, outputs, -width)
 
     def hold(self, x: object, kind: str = "matrix") -> None:
         """If x is a new matrix with a row for each vertex of a reach, record it, and later that it is freed."""
@@ -118,6 +123,7 @@ class _RecordingKernel:
 
     def __init__(self, recorder: _Recorder) -> None:
         self._recorder, self._kernel = recorder, make_kernel()
+        self.on_neighbours = _RecordingNeighbours(recorder, self._kernel.on_neighbours)
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._kernel, name)
@@ -126,6 +132,11 @@ class _RecordingKernel:
     def prepare(self, block: Any, *args: Any, **kwargs: Any) -> Any:
         # The path ends at vertex 0, so only a transposed block has nothing in row 0.
         return SimpleNamespace(multiply=partial(self._multiply, bool(block.offsets[1] == 0)))
+
+    wrap = prepare
+
+    def thin(self, block: Any, mask: Any) -> Any:
+        return block
 
     def _multiply(self, transposed: bool, x: Tensor, out: Tensor, *args: Any, **kwargs: Any) -> None:
         self._recorder.hold(x)
@@ -138,6 +149,24 @@ class _RecordingKernel:
         recorder.hold(result, "selection" if name == "take_rows" else "matrix")
         if name == "linear":
             recorder.add("dense", len(result), math.prod(map(recorder.real_width, args[1].shape)))
+        return result
+
+
+class _RecordingNeighbours:
+    def __init__(self, recorder: _Recorder, kernel: NeighbourKernel) -> None:
+        self._recorder, self._kernel = recorder, kernel
+
+    def __getattr__(self, name: str) -> Any:
+        return partial(self._call, name)
+
+    def _call(self, name: str, neighbours: Neighbours, operand: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder, result = self._recorder, getattr(self._kernel, name)(neighbours, operand, *args, **kwargs)
+        matrices = vars(result).values() if name == "attend" else result if name == "gradients" else [result]
+        for x in matrices:
+            recorder.hold(x)
+        width = recorder.real_width((operand if isinstance(operand, Tensor) else operand.values).shape[1])
+        transposed = kwargs.get("by_source", name == "sum_ties" and args[-1] is not None)
+        recorder.add("neighbours", min(len(neighbours.rows), len(neighbours.columns)), width, transposed)
         return result
 
 

@@ -38,17 +38,21 @@ class Operation:
     | `kind` | Event | `width` |
     |---|---|---|
     | sparse | A product with the adjacency, or with its transpose | Columns of the operand |
+    | neighbours | Attention or a maximum over the block's entries, which moves nothing | Columns of the values |
+    | sources, destinations | Rows for those ends of the edges move, or are later freed | Columns; negative when freed |
     | dense | A product with a weight matrix | Elements of that matrix |
     | all-reduce | A sum over all ranks, such as batch statistics | Bytes |
     | matrix | A matrix with a row for each vertex is made, or freed | Columns; negative when freed |
     | selection | The same, for a copy of the rows that pruning keeps | Columns; negative when freed |
     """
 
-    kind: Literal["sparse", "dense", "all-reduce", "matrix", "selection"]
+    kind: Literal["sparse", "neighbours", "sources", "destinations", "dense", "all-reduce", "matrix", "selection"]
     reach: int | None
     """The rows are the vertices within this many hops of those that the loss or score reads; None is all."""
     width: int
     transposed: bool = False
+    exact: bool = False
+    """Whether the rows move as float32, whatever the flags say."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class Trace:
 
 
 def products(operations: list[Operation]) -> list[Operation]:
-    return [operation for operation in operations if operation.kind == "sparse"]
+    return [operation for operation in operations if operation.kind in ("sparse", "neighbours")]
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ class Workload:
     dtype: str = "float32"
     activation_bits: int = EXACT_BITS
     overlap: bool = True
+    edge_dropout: float = 0.0
+    attention_dropout: float = 0.0
     eval_every: int = 1
     device: str = "cpu"
     """Anything but "cuda" counts as the CPU, with the native kernel."""

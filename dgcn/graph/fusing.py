@@ -12,9 +12,19 @@ from torch import Tensor
 
 from dgcn.errors import UsageError
 from dgcn.graph.local import GraphView
-from dgcn.kernels import DropoutMask
-from dgcn.sharded import Rows, ShardedTensor, begin, from_local, in_torch_checkpoint, part_of, shared, to_local
-from dgcn.summa import DenseStep, MessageFlow, Operator, Pruning, SparseStep
+from dgcn.kernels import EdgeDropout, Score
+from dgcn.sharded import (
+    Rows,
+    ShardedTensor,
+    begin,
+    from_local,
+    in_torch_checkpoint,
+    part_of,
+    rows_for,
+    shared,
+    to_local,
+)
+from dgcn.summa import BlockEntries, DenseStep, Extreme, MessageFlow, Operator, Pruning, SparseStep, attention_weights
 
 
 class CannotFuse(UsageError):
@@ -60,11 +70,13 @@ class ShardedView(GraphView):
         return from_local(super().wanted(to_local(x, self.vertices)), self._layouts[self.pruning][1])
 
     @torch._disable_dynamo
-    def layers(self, depth: int, pruned: int = 0, prune_features: bool = False) -> list[GraphView]:
-        if self.pruning is not None:
+    def layers(
+        self, depth: int, pruned: int = 0, prune_features: bool = False, edge_dropout: float = 0.0
+    ) -> list[GraphView]:
+        if self.pruning is not None or edge_dropout:
             self._begin("pruning")
             self.vertices.family.meet()
-        return super().layers(depth, pruned, prune_features)
+        return super().layers(depth, pruned, prune_features, edge_dropout)
 
     @torch._disable_dynamo
     def activate(self, x: Tensor, origins: Tensor, rate: float, *, relu: bool) -> Tensor:
@@ -80,10 +92,7 @@ class ShardedView(GraphView):
         parameters = [tensor for step in steps for tensor in (getattr(step, "weight", None), step.epilogue.bias)]
         self._begin("a fused layer", x, *parameters)
         inputs, outputs = (self._ends(flows[0])[0], self._ends(flows[-1])[1]) if flows else [self._rows_of(x)] * 2
-        if len(x) != inputs.size:
-            raise CannotFuse(f"a fused layer needs a row for each of {inputs.size} vertices, not {list(x.shape)}")
-        features = self._features(x)
-        local = to_local(x, inputs) if features is None else features
+        local = self._local(x, inputs)
         steps = [
             replace(step, epilogue=replace(step.epilogue, bias=shared(step.epilogue.bias, family))) for step in steps
         ]
@@ -92,15 +101,69 @@ class ShardedView(GraphView):
             family.meet()
         return from_local(super().run(local, steps, training=training), outputs, meets=bool(flows))
 
-    def is_constant(self, x: Tensor | None, operator: Operator, training: bool) -> bool:
+    @torch._disable_dynamo
+    def extreme(self, x: Tensor, operator: Extreme, *, training: bool) -> Tensor:
+        self._begin("a fused layer", x)
+        inputs, outputs = self._ends(self.flow)
+        local = self._local(x, inputs)
+        self.vertices.family.meet()
+        return from_local(super().extreme(local, operator, training=training), outputs, meets=True)
+
+    @torch._disable_dynamo
+    def attend(
+        self, score: Score, queries: Tensor, keys: Tensor, values: Tensor, dropout: EdgeDropout | None, **options: bool
+    ) -> Tensor:
+        self._begin("attention", queries, keys, values, score.vector)
+        (inputs, outputs), family = self._ends(self.flow), self.vertices.family
+        own_queries, own_values = self._local(queries, outputs), self._local(values, inputs)
+        own_keys = own_values if keys is values else self._local(keys, inputs)
+        score = replace(score, vector=shared(score.vector, family))
+        family.meet()
+        out = super().attend(score, own_queries, own_keys, own_values, dropout, **options)
+        return from_local(out, outputs, meets=True)
+
+    @torch._disable_dynamo
+    def attention_weights(
+        self, score: Score, queries: Tensor, keys: Tensor, dropout: EdgeDropout | None = None, *, new_loops: bool
+    ) -> tuple[Tensor, Tensor]:
+        """For all edges, in PyG's order: those of the graph's `edge_index`, and then any new loops."""
+        edges, family = self.owner.edge_index, self.vertices.family
+        if self.graph.form != "edge_index" or getattr(marked_view(edges, "edges"), "graph", None) is not self.graph:
+            raise CannotFuse("attention weights need the edge_index that the graph was distributed with")
+        if new_loops:
+            loops = torch.arange(self.vertices.size, device=edges.device).to(edges.dtype).expand(2, -1)
+            edges = torch.cat([edges[:, edges[0] != edges[1]], loops], 1)
+        self._begin("attention weights", edges, queries, keys, score.vector)
+        rows = part_of(edges).rows or rows_for(family, edges.shape[1])
+        ends = part_of(edges).at(rows, 1).long()
+        lookups = [self.vertices.lookup(end, rows.size, wraps=False) for end in ends]
+        sources, destinations = (replace(route, index=places) for route, places in lookups)
+        operands = self._local(queries, self.vertices), self._local(keys, self.vertices)
+        score = replace(score, vector=shared(score.vector, family))
+        family.meet()
+        weights = attention_weights(BlockEntries(sources, destinations, ends), score, *operands, dropout)
+        return edges, from_local(weights, rows, meets=True)
+
+    def is_constant(self, x: Tensor | None, operator: Operator | Extreme, training: bool) -> bool:
         return super().is_constant(self._features(x) if isinstance(x, ShardedTensor) else x, operator, training)
 
-    def dropout_mask(self, origins: Tensor, rate: float) -> DropoutMask | None:
+    def attention_dropout(self, rate: float) -> EdgeDropout | None:
         if rate and in_torch_checkpoint():
+            raise CannotFuse("torch.utils.checkpoint would not replay a fused layer's dropout; use PyG's layer")
+        return super().attention_dropout(rate)
+
+    def _draw(self) -> Tensor:
+        if in_torch_checkpoint():
             raise UsageError(
                 "torch.utils.checkpoint would not replay this model's dropout; build it with recompute=True"
             )
-        return super().dropout_mask(origins, rate)
+        return super()._draw()
+
+    def _local(self, x: Tensor, rows: Rows) -> Tensor:
+        if len(x) != rows.size:
+            raise CannotFuse(f"a fused layer needs a row for each of {rows.size} vertices, not {list(x.shape)}")
+        features = self._features(x)
+        return to_local(x, rows) if features is None else features
 
     def _features(self, x: Tensor) -> Tensor | None:
         """This rank's rows of `x`, if it is the graph's own, which a script may have replaced."""
@@ -128,6 +191,7 @@ class ShardedView(GraphView):
             mask = torch.zeros_like(self.graph.origins, dtype=torch.bool).index_fill_(0, chosen, True)
             return self.vertices.select(mask).rows
 
+        flow = flow.thinned_from or flow
         if flow not in self._layouts:
             self._layouts[flow] = layout(flow.inputs), layout(flow.outputs)
         return self._layouts[flow]

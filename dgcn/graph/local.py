@@ -15,7 +15,7 @@ from dgcn.comm import together
 from dgcn.errors import UsageError
 from dgcn.graph.vertices import Vertices
 from dgcn.grid import Grid
-from dgcn.kernels import DropoutMask, Epilogue, KeyStream
+from dgcn.kernels import DropoutMask, EdgeDropout, Epilogue, KeyStream, Score
 from dgcn.partition.source import GraphSource
 from dgcn.summa import (
     Adjacency,
@@ -23,15 +23,21 @@ from dgcn.summa import (
     ConstantProducts,
     DenseStep,
     Directory,
+    Extreme,
     MessageFlow,
     Operator,
     Pruning,
     Route,
     SparseStep,
     Wire,
+    Witness,
     activate,
+    attend,
+    attention_weights,
+    extreme,
     run_steps,
     select_rows,
+    thinned,
 )
 
 Form = Literal["edge_index", "torch.sparse", "SparseTensor"]
@@ -56,12 +62,13 @@ class LocalGraph(Vertices):
         overlap: bool = True,
         keep_features: bool = True,
         form: Form = "edge_index",
+        witness: Witness | None = None,
     ) -> None:
         super().__init__(grid, source, split, kernel, dtype)
         self.form = form
         self.dropout_keys = KeyStream(seed, "dropout", grid.device)
         self.rounding_keys = KeyStream(seed, f"rounding {grid.rank}", grid.device)
-        self.wire = wire = Wire(self.kernel, grid.timer, self.rounding_keys, overlap, activation_bits)
+        self.wire = wire = Wire(self.kernel, grid.timer, self.rounding_keys, overlap, activation_bits, witness)
         span = self.positions
         with together(grid.world):
             if activation_bits not in ACTIVATION_BITS:
@@ -127,10 +134,16 @@ class GraphView:
         """Of the features."""
         return len(self.graph.origins)
 
-    def layers(self, depth: int, pruned: int = 0, prune_features: bool = False) -> list[GraphView]:
-        """A view for each of a model's layers. If this one is pruned, so are the last `pruned` of them."""
+    def layers(
+        self, depth: int, pruned: int = 0, prune_features: bool = False, edge_dropout: float = 0.0
+    ) -> list[GraphView]:
+        """A view for each of a model's layers, which all drop the same edges. If this one is pruned, so are the last
+        `pruned` of them."""
         flows = self.pruning.flows(pruned, prune_features and pruned == depth) if self.pruning and pruned else []
-        return [replace(self, flow=flow, pruning=None) for flow in [self.flow] * (depth - len(flows)) + flows]
+        flows = [self.flow] * (depth - len(flows)) + flows
+        if edge_dropout:
+            flows = thinned(flows, self.flow, edge_dropout, self._draw())
+        return [replace(self, flow=flow, pruning=None) for flow in flows]
 
     def inputs_of(self, x: Tensor) -> Tensor:
         """Of a matrix over all vertices, the rows that the layer reads."""
@@ -148,9 +161,9 @@ class GraphView:
         """ReLU and dropout on this rank's vertices `origins`. The mask is the same on every grid."""
         return activate(x, self.graph.wire, Epilogue(relu=relu, dropout=self.dropout_mask(origins, rate)))
 
-    def entries(self) -> BlockEntries:
-        """This rank's edges one by one, with the routes to their ends. Collective at first use."""
-        return self.flow.entries
+    def entries(self, *, new_loops: bool = False) -> BlockEntries:
+        """This rank's edges one by one, with the routes to their ends. Collective."""
+        return BlockEntries.of(self.flow.neighbourhoods(new_loops=new_loops))
 
     def lookup(self, vertices: Tensor) -> Route:
         """The route between a matrix over the whole slices and any vertices, by their original ids. Collective.
@@ -170,17 +183,43 @@ class GraphView:
         """x·weightᵀ + bias, on the graph's kernel."""
         return self.run(x, [DenseStep(weight, Epilogue(bias))], training=False)
 
-    def is_constant(self, x: Tensor | None, operator: Operator, training: bool) -> bool:
+    def extreme(self, x: Tensor, operator: Extreme, *, training: bool) -> Tensor:
+        """The result may be a cached constant, or backward's own: do not change it."""
+        if self.is_constant(x, operator, training):
+            return self.graph._constants.of(x, self.flow, operator)
+        return extreme(self.flow, x, operator)
+
+    def attend(
+        self, score: Score, queries: Tensor, keys: Tensor, values: Tensor, dropout: EdgeDropout | None, **options: bool
+    ) -> Tensor:
+        """As `dgcn.summa.attend`."""
+        return attend(self.flow, score, queries, keys, values, dropout, **options)
+
+    def attention_weights(
+        self, score: Score, queries: Tensor, keys: Tensor, dropout: EdgeDropout | None = None, *, new_loops: bool
+    ) -> tuple[Tensor, Tensor]:
+        """This rank's edges by their original ids, each as often as it is repeated, and their weights."""
+        entries = self.entries(new_loops=new_loops)
+        edges, weights = entries.origins, attention_weights(entries, score, queries, keys, dropout)
+        if (counts := entries.multiplicities) is None:
+            return edges, weights
+        return edges.repeat_interleave(counts.long(), 1), weights.repeat_interleave(counts.long(), 0)
+
+    def is_constant(self, x: Tensor | None, operator: Operator | Extreme, training: bool) -> bool:
         """Whether operator·x costs nothing from now on. A lone inference pass does not pay for the wide product."""
-        if x is not self.graph.x or x.requires_grad or x.is_inference():
+        if x is not self.graph.x or x.requires_grad or x.is_inference() or self.flow.thinned_from:
             return False
         return training or self.graph._constants.has(x, operator)
 
     def dropout_mask(self, origins: Tensor, rate: float) -> DropoutMask | None:
         """The epoch's next mask, for rows with these original ids. A zero rate draws no key."""
-        if rate == 0:
-            return None
-        return DropoutMask(rate, self.graph.dropout_keys.draw(), origins)
+        return DropoutMask(rate, self._draw(), origins) if rate else None
+
+    def attention_dropout(self, rate: float) -> EdgeDropout | None:
+        return EdgeDropout(rate, self._draw()) if rate else None
+
+    def _draw(self) -> Tensor:
+        return self.graph.dropout_keys.draw()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GraphView:
         return self

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import cached_property, wraps
+from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from dgcn.errors import UsageError
+from dgcn.kernels.attention import Attention, EdgeMask, Softmax
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,26 @@ class Block:
 
     def entry_rows(self) -> Tensor:
         return torch.repeat_interleave(self.offsets.diff(), output_size=self.num_entries)
+
+
+@dataclass(frozen=True, eq=False)
+class Neighbours:
+    """A block for work that is no product, in an order that suits the caches. Its values count repeats of an entry."""
+
+    block: Block
+    rows: Tensor
+    """int64: for each row of the block, that of the matrices. A permutation, like `columns`."""
+    columns: Tensor
+
+    @cached_property
+    def spans(self) -> list[tuple[slice, slice]]:
+        """Ranges of rows with their entries, few enough for a value of each to stay in a CPU's cache, or to be small
+        beside a GPU's memory."""
+        offsets = self.block.offsets
+        starts = torch.arange(0, self.block.num_entries, 1 << 13 if offsets.is_cpu else 1 << 19, device=offsets.device)
+        cuts = sorted({0, *torch.searchsorted(offsets, starts).tolist(), self.block.num_rows})
+        bounds = zip(pairwise(cuts), pairwise(offsets[cuts].tolist()), strict=True)
+        return [(slice(*rows), slice(*entries)) for rows, entries in bounds]
 
 
 @dataclass(frozen=True)
@@ -115,6 +137,28 @@ class Product(Protocol):
         """
 
 
+class NeighbourKernel(Protocol):
+    """The work on a block's entries that is no product. It takes and gives float32, and keeps nothing for an entry."""
+
+    def attend(self, neighbours: Neighbours, attention: Attention, tilted: bool) -> Softmax:
+        """Each row's softmax over its entries."""
+
+    def gradients(
+        self, neighbours: Neighbours, attention: Attention, gradient: Tensor, statistics: Tensor, *, by_source: bool
+    ) -> tuple[Tensor, Tensor]:
+        """By source, on the transposed block: of the keys and the values. Otherwise the first is that of the queries,
+        for which an additive score has `Softmax.tilted` instead. A rectified score's lack the factor of its vector.
+
+        `statistics` is `[rows, 3·heads]`, of the softmax over all blocks: peaks, 1 / totals, and gradient·result.
+        """
+
+    def maximum(self, neighbours: Neighbours, x: Tensor) -> Tensor:
+        """Of each row's neighbours in x, column by column; −∞ if it has none."""
+
+    def sum_ties(self, neighbours: Neighbours, own: Tensor, other: Tensor, terms: Tensor | None) -> Tensor:
+        """Element (i, f) sums terms[j, f], or ones, over the entries (i, j) with other[j, f] == own[i, f]."""
+
+
 class Kernel(Protocol):
     """Nothing here is recorded by autograd. Index tensors are int64, and scales are float32 vectors."""
 
@@ -122,6 +166,9 @@ class Kernel(Protocol):
     device: torch.device
     description: str
     """For people: the instruction set in use, or why the slower back end was taken."""
+
+    @property
+    def on_neighbours(self) -> NeighbourKernel: ...
 
     def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
         """The keys (int32) are hints: rows and columns with near keys share many entries."""
@@ -137,6 +184,9 @@ class Kernel(Protocol):
 
     def used_columns(self, block: Block, rows: Tensor | None) -> Tensor:
         """bool [num_columns]: the columns with an entry in the given rows."""
+
+    def thin(self, block: Block, mask: EdgeMask) -> Block:
+        """The entries that the mask keeps, in order."""
 
     def empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """An uninitialised, contiguous matrix on the kernel's device, in memory already mapped where possible."""

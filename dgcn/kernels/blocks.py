@@ -51,6 +51,25 @@ def merge_repeats(block: Block) -> Block:
     return Block(offsets, (keys % block.num_columns).int(), values, block.num_columns)
 
 
+def with_entries(block: Block, rows: Tensor, columns: Tensor, values: Tensor) -> Block:
+    """With these further entries at the ends of their rows, which ascend. A block of ones ignores their values."""
+    places = block.offsets[rows + 1] + torch.arange(len(rows), device=rows.device)
+    is_old = rows.new_ones(block.num_entries + len(rows), dtype=torch.bool).index_fill_(0, places, False)
+
+    def merged(old: Tensor, new: Tensor) -> Tensor:
+        return old.new_empty(len(is_old)).masked_scatter_(is_old, old).index_copy_(0, places, new.to(old))
+
+    offsets = block.offsets + torch.searchsorted(rows, torch.arange(len(block.offsets), device=rows.device))
+    values_of_all = None if block.values is None else merged(block.values, values)
+    return Block(offsets, merged(block.columns, columns), values_of_all, block.num_columns)
+
+
+def cache_order(keys: Tensor | None, degrees: Tensor) -> Tensor:
+    """By community, and within it by falling degree."""
+    order = degrees.argsort(stable=True, descending=True)
+    return order if keys is None else order[keys[order].argsort(stable=True)]
+
+
 def offsets_of(lengths: Tensor) -> Tensor:
     offsets = lengths.new_zeros(len(lengths) + 1, dtype=torch.int64)
     torch.cumsum(lengths, 0, out=offsets[1:])

@@ -5,16 +5,17 @@ from __future__ import annotations
 import importlib
 import logging
 import os
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
 
 from dgcn._util.choices import KERNELS
 from dgcn.errors import UsageError, is_out_of_memory
-from dgcn.kernels.base import Kernel
+from dgcn.kernels.base import Kernel, NeighbourKernel
 from dgcn.kernels.native_kernel import NativeKernel
 from dgcn.kernels.native_library import NativeUnavailableError, load_library
-from dgcn.kernels.self_check import first_difference
+from dgcn.kernels.self_check import first_difference, first_difference_on_neighbours
 from dgcn.kernels.torch_kernel import TorchKernel
 from dgcn.kernels.torch_products import TorchScatterProduct, TorchSparseProduct
 
@@ -59,19 +60,30 @@ def _triton_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
     """Or torch, with a warning, unless it gives torch's results on this device."""
     if not _load("triton", "triton").knobs.runtime.interpret and device.type != "cuda":
         raise UsageError("the triton kernel needs a GPU; to test it on a CPU, set TRITON_INTERPRET=1")
-    if not (fault := _unsupported(device)):
-        try:
-            from dgcn.kernels.triton.kernel import TritonKernel
 
-            kernel = TritonKernel(device)
-            if not (fault := first_difference(kernel, dtype)):
-                return kernel
-        except Exception as error:  # from Triton's compiler, ptxas, the C compiler or the driver
-            if is_out_of_memory(error):
-                raise
-            fault = f"it does not compile or run: {_cause(error)}"
+    def trusts(candidate: NeighbourKernel) -> bool:
+        if fault := _fault(lambda: first_difference_on_neighbours(candidate, device)):
+            _log.warning("warning: triton is not used for attention and maxima, since %s; going on with torch", fault)
+        return not fault
+
+    def make() -> Kernel:
+        from dgcn.kernels.triton.kernel import TritonKernel
+
+        return TritonKernel(device, trusts=trusts)
+
+    if not (fault := _unsupported(device) or _fault(lambda: first_difference(make(), dtype))):
+        return make()
     _log.warning("warning: the triton kernel is not used, since %s; going on with the torch kernel", fault)
     return TorchKernel(device, description=f"torch on {device.type}, in place of triton ({fault})")
+
+
+def _fault(check: Callable[[], str | None]) -> str | None:
+    try:
+        return check()
+    except Exception as error:  # from Triton's compiler, ptxas, the C compiler or the driver
+        if is_out_of_memory(error):
+            raise
+        return f"it does not compile or run: {_cause(error)}"
 
 
 def _unsupported(device: torch.device) -> str | None:

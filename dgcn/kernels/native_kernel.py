@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import ctypes
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from dgcn._util.choices import packed_row_bytes
 from dgcn.kernels import native_library as requests
+from dgcn.kernels.attention import EdgeMask
 from dgcn.kernels.base import (
     NO_EPILOGUE,
     NO_SCALES,
     Block,
     Epilogue,
+    NeighbourKernel,
     Product,
     Scales,
     check_product,
@@ -22,6 +26,7 @@ from dgcn.kernels.base import (
     check_weight,
 )
 from dgcn.kernels.native_library import NativeContext, Operands, address, is_plain, matrix
+from dgcn.kernels.native_neighbours import NativeNeighbours
 from dgcn.kernels.noise import mix_key
 from dgcn.kernels.torch_kernel import TorchKernel
 from dgcn.kernels.torch_quantiser import check_bits, check_packed
@@ -40,6 +45,10 @@ class NativeKernel(TorchKernel):
         super().__init__(
             torch.device("cpu"), "native", f"native ({requests.INSTRUCTION_SETS[instruction_set]}, {threads})"
         )
+
+    @cached_property
+    def on_neighbours(self) -> NeighbourKernel:
+        return NativeNeighbours(self.context)
 
     def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
         if _is_small(block):
@@ -63,11 +72,24 @@ class NativeKernel(TorchKernel):
             num_columns,
             address(offsets),
         )
-        self._run(self._library.dgcn_select, requests.SELECT.pack(*fields, 0, 0))
+        entries = self._chosen(self._library.dgcn_select, partial(requests.SELECT.pack, *fields), block, offsets)
+        return Block(offsets, *entries, num_columns)
+
+    def thin(self, block: Block, mask: EdgeMask) -> Block:
+        operands, offsets = Operands(), _vector(block.num_rows + 1, torch.int64)
+        fields = *operands.block(block), *operands.mask(mask, block), address(offsets)
+        entries = self._chosen(self._library.dgcn_thin, partial(requests.THIN.pack, *fields), block, offsets)
+        return Block(offsets, *entries, block.num_columns)
+
+    def _chosen(
+        self, operation: Callable[..., int], request: Callable[[int, int], bytes], block: Block, offsets: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The columns and values of some of a block's entries. The first run counts them, and the second copies."""
+        self._run(operation, request(0, 0))
         columns, values = _entries_like(block, int(offsets[-1]))
         if len(columns):
-            self._run(self._library.dgcn_select, requests.SELECT.pack(*fields, address(columns), address(values)))
-        return Block(offsets, columns, values, num_columns)
+            self._run(operation, request(address(columns), address(values)))
+        return columns, values
 
     def transpose(self, block: Block) -> Block:
         operands = Operands()

@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 from dgcn.errors import DgcnError, UsageError
-from dgcn.kernels.base import Block, Epilogue, check_shape
+from dgcn.kernels.attention import EdgeMask
+from dgcn.kernels.base import Block, Epilogue, Neighbours, check_shape
 from dgcn.kernels.noise import dropout_terms, mix_key
 
 INSTRUCTION_SETS = {"avx512": "AVX-512", "avx2": "AVX2", "portable": "portable vectors"}
 """From fastest to slowest, with their names for people."""
 
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 _OUT_OF_MEMORY = 1
 _FAULTS = {
     2: "an index lies outside its matrix",
@@ -33,12 +34,14 @@ _FAULTS = {
 _OPERATIONS = (
     *("prepare", "select", "transpose", "used_columns", "multiply", "multiply_block", "linear", "gradients"),
     *("column_sum", "take_rows", "add_rows", "activate", "cross_entropy", "quantise", "dequantise"),
+    *("thin", "attend", "maximum", "sum_ties"),
 )
 _POOLED_TYPES = {torch.float32: "<f4", torch.uint8: "|u1"}
 _LEAST_POOLED_BYTES = 1 << 17
 """Smaller blocks come from malloc's own heap, which is mapped already."""
 
-_MATRIX, _BLOCK = "Q3q", "3Q3q"
+_MATRIX, _BLOCK, _MASK = "Q3q", "3Q3q", "QQq"
+_NEIGHBOURS = f"{_BLOCK}QQ"
 PREPARE = Struct(f"{_BLOCK}3Q")
 SELECT = Struct(f"{_BLOCK}QqQq3Q")
 TRANSPOSE = Struct(f"{_BLOCK}3Q")
@@ -48,6 +51,10 @@ BLOCK = Struct(_BLOCK)
 MULTIPLY = Struct(f"{_MATRIX * 2}QQqQQ")
 """Follows a LAYOUT or a BLOCK. Like LINEAR and ACTIVATE, it is followed by an epilogue."""
 _EPILOGUE = Struct("QqQQqqdQqd")
+THIN = Struct(f"{_BLOCK}{_MASK}3Q")
+ATTEND = Struct(f"{_NEIGHBOURS}3qdQ{_MASK}d{_MATRIX * 7}")
+MAXIMUM = Struct(_NEIGHBOURS + _MATRIX * 2)
+SUM_TIES = Struct(_NEIGHBOURS + _MATRIX * 4)
 LINEAR = Struct(f"{_MATRIX * 2}Qqq")
 GRADIENTS = Struct(f"{_MATRIX * 2}QQ")
 COLUMN_SUM = Struct(f"{_MATRIX}Q")
@@ -203,6 +210,24 @@ class Operands(list[Tensor]):
             columns,
             entries,
         )
+
+    def neighbours(self, neighbours: Neighbours) -> tuple[int, ...]:
+        block = neighbours.block
+        rows = self.vector(neighbours.rows, torch.int64, block.num_rows, "the order of the rows")
+        columns = self.vector(neighbours.columns, torch.int64, block.num_columns, "the order of the columns")
+        return *self.block(block), rows, columns
+
+    def mask(self, mask: EdgeMask | None, block: Block) -> tuple[int, int, int]:
+        if mask is None:
+            return 0, 0, 0
+        rows = self.vector(mask.row_words, torch.int32, block.num_rows, "the rows' words")
+        return rows, self.vector(mask.column_words, torch.int32, block.num_columns, "the columns' words"), mask.kept
+
+    def matrix(self, x: Tensor | None, shape: tuple[int, int], role: str) -> tuple[int, int, int, int]:
+        if x is None:
+            return 0, 0, 0, 0
+        check_shape(x, shape, role)
+        return matrix(self.rows(x, shape[1])[0])
 
     def epilogue(self, epilogue: Epilogue, shape: tuple[int, int]) -> bytes:
         if not epilogue:

@@ -76,13 +76,32 @@ def dropout_terms(rate: float) -> tuple[int, float]:
 
 def counter_noise(key: Tensor | int, ids: Tensor, first_feature: int, width: int) -> Tensor:
     """int32 [len(ids), width], uniform in [0, 2^24): a function of (key, id, feature) alone."""
-    seed = _mix(ids * _signed(_GOLDEN, 64) + _mix(torch.as_tensor(key, device=ids.device) + _signed(_GOLDEN, 64)))
-    features = torch.arange(first_feature, first_feature + width, device=ids.device)
-    word = seed.to(torch.int32)[:, None] + (features * 0x9E3779B9).to(torch.int32)
+    seed = _seeds(key, ids)
+    return _scramble(seed.to(torch.int32), first_feature, width, (seed >> 32).to(torch.int32)[:, None])
+
+
+def vertex_words(key: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Two unrelated int32 for each id."""
+    seed = _seeds(key, ids)
+    return seed.to(torch.int32), (seed >> 32).to(torch.int32)
+
+
+def edge_noise(words: Tensor, heads: int) -> Tensor:
+    """int32 [edges, heads], uniform in [0, 2^24), from the sum of a word for each end. A sum of 0 gives 0 in head 0."""
+    return _scramble(words, 0, heads, 0)
+
+
+def _seeds(key: Tensor | int, ids: Tensor) -> Tensor:
+    return _mix(ids * _signed(_GOLDEN, 64) + _mix(torch.as_tensor(key, device=ids.device) + _signed(_GOLDEN, 64)))
+
+
+def _scramble(seeds: Tensor, first_feature: int, width: int, salt: Tensor | int) -> Tensor:
+    features = torch.arange(first_feature, first_feature + width, device=seeds.device)
+    word = seeds[:, None] + (features * 0x9E3779B9).to(torch.int32)
     word ^= _shift_right(word, 16)
     word *= 0x21F0AAAD
     word ^= _shift_right(word, 15)
-    word ^= (seed >> 32).to(torch.int32)[:, None]
+    word ^= salt
     word *= 0x735A2D97
     return _shift_right(word, 32 - NOISE_BITS)
 

@@ -7,20 +7,34 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dgcn.kernels.base import Block, DropoutMask, Epilogue, Kernel, Scales
-from dgcn.kernels.blocks import offsets_of
+from dgcn.kernels.attention import Attention, EdgeDropout, Score
+from dgcn.kernels.base import Block, DropoutMask, Epilogue, Kernel, NeighbourKernel, Neighbours, Scales
+from dgcn.kernels.blocks import offsets_of, transpose
 from dgcn.kernels.torch_kernel import TorchKernel
+from dgcn.kernels.torch_neighbours import TorchNeighbours
 
 _ROWS, _COLUMNS, _WIDTH, _OUTPUTS = 140, 1000, 41, 128
+_CPU = torch.device("cpu")
 _TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 0.03}
 """Of a result's largest value. A float32 product that lost its accuracy to tf32 is off by 2e-4 or more."""
 
 
+Results = Iterator[tuple[str, Tensor]]
+
+
 def first_difference(kernel: Kernel, dtype: torch.dtype) -> str | None:
     """The first operation whose result is not the twin's, in words."""
-    twin = TorchKernel(torch.device("cpu"))
-    with torch.autocast(kernel.device.type, enabled=False), torch.autocast("cpu", enabled=False):
-        for (name, actual), (_, expected) in zip(results(kernel, dtype), results(twin, dtype), strict=True):
+    return _first_difference(results(kernel, dtype), results(TorchKernel(_CPU), dtype), kernel.device, dtype)
+
+
+def first_difference_on_neighbours(kernel: NeighbourKernel, device: torch.device) -> str | None:
+    ours, twins = neighbour_results(kernel, device), neighbour_results(TorchNeighbours(), _CPU)
+    return _first_difference(ours, twins, device, torch.float32)
+
+
+def _first_difference(ours: Results, twins: Results, device: torch.device, dtype: torch.dtype) -> str | None:
+    with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
+        for (name, actual), (_, expected) in zip(ours, twins, strict=True):
             tolerance = _TOLERANCES[dtype] if expected.is_floating_point() else 0
             error = float((actual.cpu().double() - expected.double()).abs().max() / expected.abs().max())
             if not error <= tolerance:
@@ -28,7 +42,7 @@ def first_difference(kernel: Kernel, dtype: torch.dtype) -> str | None:
     return None
 
 
-def results(kernel: Kernel, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def results(kernel: Kernel, dtype: torch.dtype) -> Results:
     generator, device = torch.Generator().manual_seed(0), kernel.device
 
     def floats(*shape: int) -> Tensor:
@@ -58,3 +72,35 @@ def results(kernel: Kernel, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     yield "dequantiser", kernel.dequantise_rows(packed, _WIDTH, 4)
     kernel.add_rows(total := x.float().clone(), index, out, scale)
     yield "sum of rows", total
+
+
+def neighbour_results(kernel: NeighbourKernel, device: torch.device, heads: int = 4, width: int = 40) -> Results:
+    generator = torch.Generator().manual_seed(0)
+
+    def floats(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+    # Rows of one entry to hundreds.
+    pattern = floats(_ROWS // 2, _COLUMNS // 4) < torch.arange(_ROWS // 2, device=device)[:, None] / 16 - 3
+    pattern[:, 0] = True
+    rows, columns = (floats(size).argsort() for size in pattern.shape)
+    block = Block(offsets_of(pattern.sum(1)), pattern.nonzero()[:, 1].int(), None, len(columns))
+    forward, backward = Neighbours(block, rows, columns), Neighbours(transpose(block), columns, rows)
+    queries, values = floats(len(rows), width), floats(len(columns), width)
+    mask = EdgeDropout(0.5, torch.tensor(2**62 + 1, device=device)).mask(rows, columns)
+    for score in (
+        Score("additive", heads, 0.2),
+        Score("rectified", heads, 0.2, floats(width) / 4),
+        Score("dot", heads),
+    ):
+        name, scored = f"{score.kind} attention", heads if score.kind == "additive" else width
+        attention = Attention(score, queries[:, :scored], values[:, :scored], values, mask)
+        part = kernel.attend(forward, attention, score.kind == "additive")
+        yield name, part.means if part.tilted is None else part.means + part.tilted
+        operands = attention, queries, part.statistics[:, :heads].repeat(1, 3)
+        yield f"{name}'s gradient", torch.cat(kernel.gradients(backward, *operands, by_source=True), 1)
+        if score.kind != "additive":
+            yield f"{name}'s gradient", kernel.gradients(forward, *operands, by_source=False)[0]
+    yield "maximum", (largest := kernel.maximum(forward, values))
+    yield "count of ties", kernel.sum_ties(forward, largest, values, None)
+    yield "sum over ties", kernel.sum_ties(backward, values, largest, queries)

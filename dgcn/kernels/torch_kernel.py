@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from dgcn._util.choices import packed_row_bytes
-from dgcn.kernels import blocks, torch_quantiser
-from dgcn.kernels.base import NO_EPILOGUE, Block, Epilogue, Product
+from dgcn.kernels import blocks, torch_neighbours, torch_quantiser
+from dgcn.kernels.attention import EdgeMask
+from dgcn.kernels.base import NO_EPILOGUE, Block, Epilogue, NeighbourKernel, Product
 from dgcn.kernels.torch_epilogue import apply_epilogue, row_chunks
 from dgcn.kernels.torch_products import CsrProduct
 
@@ -30,6 +32,10 @@ class TorchKernel:
         self.description = description or f"{name} on {device.type}"
         self._product = product
 
+    @cached_property
+    def on_neighbours(self) -> NeighbourKernel:
+        return torch_neighbours.TorchNeighbours()
+
     def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
         # torch's CSR layout alone requires ascending, distinct columns.
         return self.wrap(blocks.merge_repeats(block) if self._product is CsrProduct else block)
@@ -45,6 +51,9 @@ class TorchKernel:
 
     def used_columns(self, block: Block, rows: Tensor | None) -> Tensor:
         return blocks.used_columns(block, rows)
+
+    def thin(self, block: Block, mask: EdgeMask) -> Block:
+        return torch_neighbours.thin(block, mask)
 
     def empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(rows, width, dtype=dtype, device=self.device)

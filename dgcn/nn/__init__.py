@@ -1,10 +1,13 @@
 """Layers, models, losses and metrics over a distributed graph."""
 
+from dgcn.nn.attention_models import GAT, GraphTransformer
 from dgcn.nn.conv import (
     APPNP,
     ARMAConv,
     ChebConv,
     DirGNNConv,
+    GATConv,
+    GATv2Conv,
     GCN2Conv,
     GCNConv,
     GINConv,
@@ -16,6 +19,7 @@ from dgcn.nn.conv import (
     SimpleConv,
     SSGConv,
     TAGConv,
+    TransformerConv,
 )
 from dgcn.nn.embedding import VertexEmbedding
 from dgcn.nn.losses import Objective
@@ -24,6 +28,7 @@ from dgcn.nn.objective import probabilities
 
 __all__ = [
     "APPNP",
+    "GAT",
     "GCN",
     "GCNII",
     "GIN",
@@ -31,11 +36,14 @@ __all__ = [
     "ARMAConv",
     "ChebConv",
     "DirGNNConv",
+    "GATConv",
+    "GATv2Conv",
     "GCN2Conv",
     "GCNConv",
     "GINConv",
     "GraphConv",
     "GraphSAGE",
+    "GraphTransformer",
     "LGConv",
     "MixHopConv",
     "Objective",
@@ -44,6 +52,7 @@ __all__ = [
     "SSGConv",
     "SimpleConv",
     "TAGConv",
+    "TransformerConv",
     "VertexEmbedding",
     "probabilities",
 ]

@@ -18,17 +18,21 @@ from dgcn.graph import CannotFuse
 from dgcn.graph.fusing import ShardedView
 from dgcn.graph.vertices import check_kind
 from dgcn.grid import Grid
+from dgcn.nn.attention_models import GAT
 from dgcn.nn.layer import Fused, GraphLayer
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _WIDTHS = ("in_channels", "out_channels")
 _NORMALISED = ("cached", "add_self_loops", "normalize")
+_ATTENTION = (*_WIDTHS, "heads", "concat", "dropout", "edge_dim")
 _ARGUMENTS = {
     "APPNP": ("K", "alpha", "dropout", *_NORMALISED),
     "ARMAConv": (*_WIDTHS, "num_stacks", "num_layers", "shared_weights", "act", "dropout"),
     "ChebConv": (*_WIDTHS, "normalization"),
     "DirGNNConv": ("alpha", "root_weight"),
+    "GATConv": (*_ATTENTION, "negative_slope", "add_self_loops", "residual"),
+    "GATv2Conv": (*_ATTENTION, "negative_slope", "add_self_loops", "residual", "share_weights"),
     "GCN2Conv": ("channels", "alpha", *_NORMALISED),
     "GCNConv": (*_WIDTHS, "improved", *_NORMALISED),
     "GINConv": (),
@@ -40,6 +44,7 @@ _ARGUMENTS = {
     "SimpleConv": ("combine_root",),
     "SSGConv": (*_WIDTHS, "alpha", "K", "cached", "add_self_loops"),
     "TAGConv": (*_WIDTHS, "K", "normalize"),
+    "TransformerConv": (*_ATTENTION, "beta", "root_weight"),
 }
 """For each layer that has a fused twin, the arguments that PyG keeps as attributes."""
 
@@ -159,13 +164,17 @@ def _arguments(layer: Any, name: str) -> dict[str, Any]:
 
 def _fused_model(model: Any) -> nn.Module | None:
     """The library's own model in place of a plain one of PyG's, since it fuses across layers and prunes."""
-    kinds = {"GCN": (models.GCN, layers.GCNConv), "GraphSAGE": (models.GraphSAGE, layers.SAGEConv)}
+    kinds: dict[str | None, tuple[type[models.Stack], tuple[type, ...]]] = {
+        "GAT": (GAT, (layers.GATConv, layers.GATv2Conv)),
+        "GCN": (models.GCN, (layers.GCNConv,)),
+        "GraphSAGE": (models.GraphSAGE, (layers.SAGEConv,)),
+    }
     if (name := _pyg_name(model)) not in kinds:
         return None
-    kind, layer = kinds[name]
+    kind, fused = kinds[name]
     plain = type(model.act) is nn.ReLU and model.jk_mode is None and all(type(n) is nn.Identity for n in model.norms)
     hooked = any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
-    other_layers = any(type(conv) is not layer or getattr(conv, "cached", False) for conv in model.convs)
+    other_layers = any(type(conv) not in fused or getattr(conv, "cached", False) for conv in model.convs)
     if not plain or hooked or other_layers or model.dropout.p == 1:
         return None
     twin = kind(

@@ -166,7 +166,7 @@ class GraphLayer(Fused):
             out = view.run(x, self._project(x, view, operator, lin.weight, Epilogue(lin.bias)), training=self.training)
         else:
             out = apply_linear(lin, self._aggregate(x, view, operator), view)
-        return out if root is None else out + apply_linear(root, view.keep(root_x), view)
+        return with_root(out, root, root_x, view)
 
 
 class NormalisedLayer(GraphLayer):
@@ -241,6 +241,11 @@ def is_plain(module: Module, name: str = "Linear") -> bool:
 
 def apply_linear(lin: Any, x: Tensor, view: GraphView) -> Tensor:
     return view.linear(x, lin.weight, lin.bias) if is_plain(lin) else lin(x.float()).to(x.dtype)
+
+
+def with_root(out: Tensor, root: Linear | None, x: Tensor, view: GraphView) -> Tensor:
+    """Plus a linear map of each output's own row of the layer's input."""
+    return out if root is None else out + apply_linear(root, view.keep(x), view)
 
 
 def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:

@@ -33,10 +33,10 @@ class Model(Fused):
         num_layers: int,
         out_channels: int | None,
         dropout: float,
-        *,
-        norm: str | None = None,
-        input_dropout: float = 0.0,
-        recompute: bool = False,
+        norm: str | None,
+        input_dropout: float,
+        edge_dropout: float,
+        recompute: bool,
     ) -> None:
         super().__init__()
         self.in_channels, self.hidden_channels, self.num_layers = in_channels, hidden_channels, num_layers
@@ -44,10 +44,10 @@ class Model(Fused):
         for name in ("in_channels", "hidden_channels", "num_layers", "out_channels"):
             if getattr(self, name) < 1:
                 raise UsageError(f"a model needs {name} of at least 1, not {getattr(self, name)}")
-        for rate in (dropout, input_dropout):
+        for rate in (dropout, input_dropout, edge_dropout):
             if not 0 <= rate < 1:
                 raise UsageError(f"a dropout rate lies in [0, 1), not {rate}")
-        self.dropout, self.input_dropout = dropout, input_dropout
+        self.dropout, self.input_dropout, self.edge_dropout = dropout, input_dropout, edge_dropout
         self.norm, self.recompute = norm, recompute
 
     def reset_parameters(self) -> None:
@@ -68,7 +68,7 @@ class Model(Fused):
         if num_sampled_nodes_per_hop is not None or num_sampled_edges_per_hop is not None:
             raise CannotFuse("a fused model runs on the whole graph, which has no sampled hops")
         view = view_of(edge_index, edge_weight, pruned=True)
-        path = view.layers(self._depth, *self._prunable())
+        path = view.layers(self._depth, *self._prunable(), self._edge_rate)
         out = self._outputs(self._inputs(x, path[0]), path)
         return out if path[-1].flow.outputs is not None else view.wanted(out)
 
@@ -81,7 +81,7 @@ class Model(Fused):
         view = view_of(edge_index, edge_weight, pruned=True)
         if not self._has_hidden_layer:
             raise UsageError("a model of one layer has no hidden layer to take embeddings from")
-        path = view.layers(self._depth)
+        path = view.layers(self._depth, edge_dropout=self._edge_rate)
         return view.wanted(self._hidden(self._inputs(x, path[0]), path))
 
     @property
@@ -95,6 +95,10 @@ class Model(Fused):
     @property
     def _rate(self) -> float:
         return self.dropout if self.training else 0.0
+
+    @property
+    def _edge_rate(self) -> float:
+        return self.edge_dropout if self.training else 0.0
 
     @property
     def _needs_all_rows(self) -> bool:
@@ -126,8 +130,11 @@ class Model(Fused):
         return view.activate(norm(x, view.graph.grid), origins, self._rate, relu=self.relu)
 
 
-class _Stack(Model):
+class Stack(Model):
     """Layers of one kind with norm, ReLU and dropout between them."""
+
+    _has_constant_product = True
+    """Whether the first layer can aggregate untouched features once, which is cheaper than any pruning."""
 
     def __init__(
         self,
@@ -141,11 +148,12 @@ class _Stack(Model):
         norm: str | None = None,
         residual: bool = False,
         input_dropout: float = 0.0,
+        edge_dropout: float = 0.0,
         recompute: bool = False,
         **kwargs: Any,
     ) -> None:
         sizes = in_channels, hidden_channels, num_layers, out_channels
-        super().__init__(*sizes, dropout, norm=norm, input_dropout=input_dropout, recompute=recompute)
+        super().__init__(*sizes, dropout, norm, input_dropout, edge_dropout, recompute)
         if act not in ("relu", None):
             raise UsageError(f"act is 'relu' or None, not {act!r}; for others, use dgcn.convert on PyG's model")
         self.relu, self.residual = act is not None, residual
@@ -153,12 +161,15 @@ class _Stack(Model):
         if residual:
             widths = [hidden_channels] * (num_layers + 1)
             self.lin_in = nn.Linear(in_channels, hidden_channels)
-        self.convs = nn.ModuleList(self._make_conv(*pair, **kwargs) for pair in pairwise(widths))
+        output = None if residual or out_channels is None else num_layers - 1
+        self.convs = nn.ModuleList(
+            self._make_conv(*pair, index == output, **kwargs) for index, pair in enumerate(pairwise(widths))
+        )
         self.norms = make_norms(norm, hidden_channels, num_layers + 1 if residual else num_layers - 1)
         if residual:
             self.lin_out = nn.Linear(hidden_channels, self.out_channels)
 
-    def _make_conv(self, in_channels: int, out_channels: int, **kwargs: Any) -> nn.Module:
+    def _make_conv(self, in_channels: int, out_channels: int, is_output: bool, **kwargs: Any) -> nn.Module:
         raise NotImplementedError
 
     @property
@@ -170,8 +181,8 @@ class _Stack(Model):
             return (0 if self.residual else 1), False
         if self.residual:
             return min(self.num_layers, DEEP_PRUNING), True
-        # Untouched features have a constant product, which is cheaper than any pruning.
-        return self.num_layers, self.training and self.input_dropout > 0
+        changes = self.training and (self.input_dropout > 0 or self.edge_dropout > 0)
+        return self.num_layers, changes or not self._has_constant_product
 
     def _layer(self, index: int, view: GraphView, x: Tensor) -> State:
         conv, norm, flow = self.convs[index], self.norms[index], view.flow
@@ -192,7 +203,7 @@ class _Stack(Model):
         return apply_linear(self.lin_out, hidden, path[-1]) if self.residual else self.convs[-1](hidden, path[-1])
 
 
-class GCN(_Stack):
+class GCN(Stack):
     """`GCNConv` layers with ReLU and dropout between them, under the keys of PyG's `GCN`.
 
     Without norm, residuals, recomputation or hooks, ReLU and dropout are fused into the products.
@@ -202,6 +213,8 @@ class GCN(_Stack):
         num_layers: the number of graph layers.
         dropout: the rate after each hidden layer.
         input_dropout: the rate on the features.
+        edge_dropout: the rate on the edges. All layers of a call lose the same ones, and go by the degrees that are
+            left. Self-loops stay, and the repeats of an edge go together.
         norm: "layer", "batch" or None, before each ReLU.
         recompute: keep few activations, and compute the others again in backward.
         act: "relu" or None.
@@ -216,7 +229,7 @@ class GCN(_Stack):
         The output is `[n, out_channels]`, or only the rows in `mask`.
     """
 
-    def _make_conv(self, in_channels: int, out_channels: int, **kwargs: Any) -> nn.Module:
+    def _make_conv(self, in_channels: int, out_channels: int, is_output: bool, **kwargs: Any) -> nn.Module:
         return GCNConv(in_channels, out_channels, **kwargs)
 
     def _outputs(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
@@ -234,35 +247,35 @@ class GCN(_Stack):
         return path[0].run(x, steps, training=self.training)
 
 
-class GraphSAGE(_Stack):
+class GraphSAGE(Stack):
     """`SAGEConv` layers with ReLU and dropout between them, under the keys of PyG's `GraphSAGE`.
 
     Args:
         in_channels, hidden_channels, num_layers, out_channels, dropout, act: as for `GCN`.
-        norm, residual, input_dropout, recompute, **kwargs: as for `GCN`.
+        norm, residual, input_dropout, edge_dropout, recompute, **kwargs: as for `GCN`.
 
     Shapes:
         x, edge_index, edge_weight, edge_attr, batch, batch_size, num_sampled_nodes_per_hop, num_sampled_edges_per_hop
         and the output are as for `GCN`.
     """
 
-    def _make_conv(self, in_channels: int, out_channels: int, **kwargs: Any) -> nn.Module:
+    def _make_conv(self, in_channels: int, out_channels: int, is_output: bool, **kwargs: Any) -> nn.Module:
         return SAGEConv(in_channels, out_channels, **kwargs)
 
 
-class GIN(_Stack):
+class GIN(Stack):
     """`GINConv` layers, each with a perceptron of two layers, under the keys of PyG's `GIN`.
 
     Args:
         in_channels, hidden_channels, num_layers, out_channels, dropout, act: as for `GCN`.
-        norm, residual, input_dropout, recompute, **kwargs: as for `GCN`.
+        norm, residual, input_dropout, edge_dropout, recompute, **kwargs: as for `GCN`.
 
     Shapes:
         x, edge_index, edge_weight, edge_attr, batch, batch_size, num_sampled_nodes_per_hop, num_sampled_edges_per_hop
         and the output are as for `GCN`.
     """
 
-    def _make_conv(self, in_channels: int, out_channels: int, **kwargs: Any) -> nn.Module:
+    def _make_conv(self, in_channels: int, out_channels: int, is_output: bool, **kwargs: Any) -> nn.Module:
         return GINConv(MLP([in_channels, out_channels, out_channels], self.norm, relu=self.relu), **kwargs)
 
     def _prunable(self) -> tuple[int, bool]:
@@ -274,7 +287,7 @@ class APPNPNet(Model):
 
     Args:
         in_channels, hidden_channels, num_layers, out_channels, dropout, norm: as for `GCN`.
-        input_dropout, recompute: as for `GCN`.
+        input_dropout, edge_dropout, recompute: as for `GCN`.
         K, alpha: as for `APPNP`.
 
     Shapes:
@@ -294,10 +307,11 @@ class APPNPNet(Model):
         alpha: float = 0.1,
         norm: str | None = None,
         input_dropout: float = 0.0,
+        edge_dropout: float = 0.0,
         recompute: bool = False,
     ) -> None:
         sizes = in_channels, hidden_channels, num_layers, out_channels
-        super().__init__(*sizes, dropout, norm=norm, input_dropout=input_dropout, recompute=recompute)
+        super().__init__(*sizes, dropout, norm, input_dropout, edge_dropout, recompute)
         if K < 1:
             raise UsageError(f"a model needs K of at least 1, not {K}")
         self.mlp = MLP([in_channels, *[hidden_channels] * (num_layers - 1), self.out_channels], norm)
@@ -322,7 +336,7 @@ class GCNII(Model):
 
     Args:
         in_channels, hidden_channels, num_layers, out_channels, dropout, norm: as for `GCN`.
-        input_dropout, recompute: as for `GCN`.
+        input_dropout, edge_dropout, recompute: as for `GCN`.
         alpha, theta: as for `GCN2Conv`.
 
     Shapes:
@@ -342,10 +356,11 @@ class GCNII(Model):
         theta: float = 0.5,
         norm: str | None = None,
         input_dropout: float = 0.0,
+        edge_dropout: float = 0.0,
         recompute: bool = False,
     ) -> None:
         sizes = in_channels, hidden_channels, num_layers, out_channels
-        super().__init__(*sizes, dropout, norm=norm, input_dropout=input_dropout, recompute=recompute)
+        super().__init__(*sizes, dropout, norm, input_dropout, edge_dropout, recompute)
         self.lin_in = nn.Linear(in_channels, hidden_channels)
         self.convs = nn.ModuleList(GCN2Conv(hidden_channels, alpha, theta, layer + 1) for layer in range(num_layers))
         self.norms = make_norms(norm, hidden_channels, num_layers)

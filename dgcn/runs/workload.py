@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from dgcn._util.arguments import options_from
-from dgcn.config.model import ModelOptions
+from dgcn.config.model import ATTENTION, ModelOptions
 from dgcn.cost.trace import trace_model
 from dgcn.cost.workload import Trace, Workload
 from dgcn.errors import UsageError
@@ -21,7 +22,7 @@ def workload_of(flags: Mapping[str, Any], features: int, classes: int, *, traini
     """Traces the model that the flags describe. A flag that is missing has its default.
 
     The real weights may not even fit in memory, so a narrow model stands in, whose widths are in the same order: that
-    decides on which side a layer aggregates. Only a model with further widths of its own is traced at full size.
+    decides on which side a layer aggregates. Only a model with further widths, such as those of heads, is traced at full size.
     """
     options = options_from(ModelOptions, flags)
 
@@ -30,11 +31,12 @@ def workload_of(flags: Mapping[str, Any], features: int, classes: int, *, traini
         return trace_model(model, inputs, keep_features=keeps_features(options) or not training, real_width=real_width)
 
     narrow = dict(zip(sorted({features, options.hidden, classes}), _STAND_IN_WIDTHS, strict=False))
-    real = {1: 1} | {stand_in: width for width, stand_in in narrow.items()}
-    try:
-        traced = trace(narrow[features], narrow[options.hidden], narrow[classes], real.__getitem__)
-    except UsageError:
-        traced = trace(features, options.hidden, classes, int)
+    real = {1: 1, 2: 2} | {stand_in: width for width, stand_in in narrow.items()}
+    traced = None
+    if options.model not in ATTENTION:
+        with suppress(UsageError):
+            traced = trace(narrow[features], narrow[options.hidden], narrow[classes], real.__getitem__)
+    traced = traced or trace(features, options.hidden, classes, int)
     if not training:  # one pass over the whole graph
         traced = replace(traced, step=[each for each in traced.evaluation if each.reach is None], evaluation=[])
     return options_from(Workload, {**flags, "trace": traced})

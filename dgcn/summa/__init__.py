@@ -2,14 +2,26 @@
 
 from dgcn.summa.activation import activate
 from dgcn.summa.adjacency import Adjacency
+from dgcn.summa.attention import attend, attention_weights
 from dgcn.summa.blocks import deliver_block, rows_on, swap
 from dgcn.summa.entries import BlockEntries
+from dgcn.summa.extremes import extreme
 from dgcn.summa.flow import MessageFlow, Pruning
-from dgcn.summa.operators import BySource, Incoming, Laplacian, MeanAggregation, Normalised, Operator, SumAggregation
+from dgcn.summa.operators import (
+    BySource,
+    Extreme,
+    Incoming,
+    Laplacian,
+    MeanAggregation,
+    Normalised,
+    Operator,
+    SumAggregation,
+)
 from dgcn.summa.product import ConstantProducts, DenseStep, SparseStep, run_steps
-from dgcn.summa.routes import Route, Wire
+from dgcn.summa.routes import Route, Wire, Witness
 from dgcn.summa.routing import Directory, route_to, route_to_even
 from dgcn.summa.selection import select_rows
+from dgcn.summa.thinning import thinned
 
 __all__ = [
     "Adjacency",
@@ -18,6 +30,7 @@ __all__ = [
     "ConstantProducts",
     "DenseStep",
     "Directory",
+    "Extreme",
     "Incoming",
     "Laplacian",
     "MeanAggregation",
@@ -29,12 +42,17 @@ __all__ = [
     "SparseStep",
     "SumAggregation",
     "Wire",
+    "Witness",
     "activate",
+    "attend",
+    "attention_weights",
     "deliver_block",
+    "extreme",
     "route_to",
     "route_to_even",
     "rows_on",
     "run_steps",
     "select_rows",
     "swap",
+    "thinned",
 ]

@@ -34,6 +34,7 @@ class Adjacency:
     ) -> None:
         self.grid, self.layout, self.wire, self.origins = grid, layout, wire, origins
         self.symmetric, self.has_weights = facts.symmetric, facts.weights == "given"
+        self.is_own_transpose = facts.symmetric and grid.world_size == 1
         self.loop_rows, self.loop_weights = (
             torch.from_numpy(part).to(grid.device) for part in (edges.loop_rows, edges.loop_weights)
         )
@@ -56,6 +57,12 @@ class Adjacency:
                 ("column exchange", grid.column_group, shape.column_ranks(grid.column)),
             )
         )
+
+    @cached_property
+    def origins_of_block(self) -> tuple[Tensor, Tensor]:
+        """The original ids of its rows and of its columns, by which masks on edges go. Collective at first use."""
+        with torch.inference_mode(False):
+            return self.rows.share(self.origins), self.columns.share(self.origins)
 
     @cached_property
     def has_negative_weights(self) -> bool:

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from dgcn._util.choices import EXACT_BITS
 from dgcn.errors import UsageError
-from dgcn.kernels import NO_EPILOGUE, Epilogue, Scales, row_major
+from dgcn.kernels import NO_EPILOGUE, Epilogue, Product, Scales, row_major
 from dgcn.layout import WHOLE_GRAPH_SHARE
 from dgcn.summa.adjacency import Adjacency
-from dgcn.summa.entries import BlockEntries, list_entries
+from dgcn.summa.exchanges import Exchanges
+from dgcn.summa.neighbourhoods import Neighbourhoods, OrderedBlock
 from dgcn.summa.operators import BySource, Incoming, Operator, WithoutLoops
 from dgcn.summa.plan import Plan
 from dgcn.summa.routes import Route, RowWork
@@ -29,11 +30,16 @@ class MessageFlow:
     Routes and plans are made at first use, collectively, so all ranks must use their flows in the same order.
     """
 
+    thinned_from: MessageFlow | None = None
+    """Under edge dropout, the flow that has all edges."""
+
     def __init__(self, adjacency: Adjacency, outputs: Tensor | None = None, *, prune_inputs: bool = False) -> None:
         self.adjacency = adjacency
         self.outputs = outputs
         self.inputs: Tensor | None = None
         self._plans: dict[tuple[bool, bool], Plan] = {}
+        self._thinnable_plans: dict[tuple[bool, bool], Plan] = {}
+        self._neighbourhoods: dict[bool, Neighbourhoods] = {}
         self._scales: dict[tuple[Operator, bool], Scales] = {}
         if prune_inputs and outputs is not None:
             self.inputs = _subset(adjacency, self.demands[1].wanted.any(0).index_fill_(0, outputs, True))
@@ -69,10 +75,23 @@ class MessageFlow:
         return rows.route(self.outputs, wire, layout), columns.route(self.inputs, wire, layout)
 
     @cached_property
-    def entries(self) -> BlockEntries:
-        with self.adjacency.wire.timer.phase("planning"), torch.inference_mode(False):
-            used_rows = self.demands[0].used.nonzero().view(-1)
-            return list_entries(self.adjacency, self.routes, used_rows, self.input_origins, self.output_origins)
+    def exchanges(self) -> Exchanges:
+        return Exchanges(*self.routes)
+
+    def neighbourhoods(self, *, new_loops: bool) -> Neighbourhoods:
+        """With the graph's own self-loops, or with one for each vertex in their place. Collective at first use."""
+        if new_loops not in self._neighbourhoods:
+            with self.adjacency.wire.timer.phase("planning"), torch.inference_mode(False):
+                ordered = OrderedBlock(self.adjacency, self.routes, new_loops, self.outputs)
+            self._neighbourhoods[new_loops] = Neighbourhoods(ordered, self.exchanges)
+        return self._neighbourhoods[new_loops]
+
+    def check_rows(self, x: Tensor, *, of_outputs: bool = False) -> None:
+        rows = len(self.output_origins if of_outputs else self.input_origins)
+        if x.dim() != 2 or len(x) != rows:
+            raise UsageError(f"a layer needs a row for each of this rank's {rows} vertices, not shape {list(x.shape)}")
+        if x.dtype not in (torch.float32, torch.bfloat16):
+            raise UsageError(f"layers take float32 or bfloat16, not {x.dtype}")
 
     def multiply(
         self,
@@ -89,11 +108,7 @@ class MessageFlow:
 
         While other rows travel, `produce` fills a span of x's rows, and `consume` takes a finished span of the result.
         """
-        rows = len(self.output_origins if transposed else self.input_origins)
-        if x.dim() != 2 or len(x) != rows:
-            raise UsageError(f"a layer needs a row for each of this rank's {rows} vertices, not shape {list(x.shape)}")
-        if x.dtype not in (torch.float32, torch.bfloat16):
-            raise UsageError(f"layers take float32 or bfloat16, not {x.dtype}")
+        self.check_rows(x, of_outputs=transposed)
         scales, x = self._operator_scales(operator, transposed), row_major(x)
         reverses = isinstance(operator, BySource) and operator.reverses
         plan = self._plan(operator.weighted and self.adjacency.has_weights, transposed != reverses)
@@ -112,30 +127,37 @@ class MessageFlow:
         self.adjacency.spare_plans.update({key: self._plans.pop(key) for key in self._plans.keys() - before})
 
     def _plan(self, weighted: bool, transposed: bool) -> Plan:
-        adjacency = self.adjacency
-        key = weighted, transposed and not (adjacency.symmetric and self.outputs is None)
+        adjacency, key = self.adjacency, self._plan_key(weighted, transposed)
         if key not in self._plans:
             spare = adjacency.spare_plans.get(key) if self.outputs is None else None
             adjacency.spare_plans.clear()
-            with adjacency.wire.timer.phase("planning"):
-                self._plans[key] = spare or self._make_plan(*key)
+            communities = adjacency.rows.communities, adjacency.columns.communities
+            self._plans[key] = spare or self._make_plan(*key, communities, adjacency.wire.kernel.prepare)
         return self._plans[key]
 
-    def _make_plan(self, weighted: bool, transposed: bool) -> Plan:
-        adjacency, (rows, columns) = self.adjacency, self.routes
-        if transposed and adjacency.symmetric and adjacency.grid.world_size == 1:  # the one block is its own transpose
-            rows, columns, transposed = columns, rows, False
-        block = adjacency.block if weighted else adjacency.pattern
-        return Plan.cut(block, rows, columns, adjacency.rows.communities, adjacency.columns.communities, transposed)
+    def _plan_key(self, weighted: bool, transposed: bool) -> tuple[bool, bool]:
+        return weighted, transposed and not (self.adjacency.symmetric and self.outputs is None)
+
+    def _make_plan(
+        self, weighted: bool, transposed: bool, keys: tuple[Tensor, Tensor], prepare: Callable[..., Product]
+    ) -> Plan:
+        adjacency = self.adjacency
+        with adjacency.wire.timer.phase("planning"):
+            routes = self.routes
+            if transposed and adjacency.is_own_transpose:
+                routes, transposed = (routes[1], routes[0]), False
+            return Plan.cut(adjacency.block if weighted else adjacency.pattern, routes, keys, transposed, prepare)
+
+    def _tallies(self, operator: Operator) -> Incoming:
+        weighted = operator.weighted and self.adjacency.has_weights
+        return self._outgoing(weighted) if isinstance(operator, BySource) else self.adjacency.incoming[weighted]
 
     def _operator_scales(self, operator: Operator, transposed: bool) -> Scales:
         def restrict(vector: Tensor | None, rows: Tensor | None) -> Tensor | None:
             return None if vector is None else (vector if rows is None else vector[rows]).float()
 
         if (operator, transposed) not in self._scales:
-            weighted = operator.weighted and self.adjacency.has_weights
-            tallies = self._outgoing(weighted) if isinstance(operator, BySource) else self.adjacency.incoming[weighted]
-            whole = operator.scales(tallies)
+            whole = operator.scales(self._tallies(operator))
             left, right = restrict(whole.left, self.outputs), restrict(whole.right, self.inputs)
             if transposed:
                 scales = Scales(right, left, restrict(whole.diagonal, self.inputs), self._output_row_of_inputs())

@@ -32,9 +32,7 @@ class Incoming:
         lengths, are_counts = block.offsets.diff().double(), facts.weights == "counts"
         edges, loop_weights = lengths, np.ones(len(rows.loop_rows))
         if weighted or are_counts:
-            loop_weights = rows.loop_weights
-            if block.values is not None and block.num_entries:
-                edges = torch.segment_reduce(block.values.double(), "sum", offsets=block.offsets)
+            edges, loop_weights = row_sums(block), rows.loop_weights
 
         def over_loops(weights: np.ndarray | None) -> Tensor:
             return torch.from_numpy(np.bincount(rows.loop_rows, weights, block.num_rows)).to(lengths)
@@ -118,6 +116,13 @@ class Laplacian:
 
 
 @dataclass(frozen=True)
+class Extreme:
+    """The largest or smallest element over incoming edges, which is no product; 0 where there are none."""
+
+    aggregation: Literal["max", "min"]
+
+
+@dataclass(frozen=True)
 class BySource:
     """An operator whose vectors come from what flows out of each vertex. With `reverses`, it is on A's transpose."""
 
@@ -130,6 +135,13 @@ class BySource:
 
     def scales(self, incoming: Incoming) -> Scales:
         return self.operator.scales(incoming)
+
+
+def row_sums(block: Block) -> Tensor:
+    """In float64."""
+    if block.values is None or not block.num_entries:
+        return block.offsets.diff().double()
+    return torch.segment_reduce(block.values.double(), "sum", offsets=block.offsets)
 
 
 def _zero_where_infinite(values: Tensor) -> Tensor:

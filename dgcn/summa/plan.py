@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -24,9 +25,15 @@ class Plan:
 
     @classmethod
     def cut(
-        cls, block: Block, rows: Route, columns: Route, row_keys: Tensor, column_keys: Tensor, transposed: bool
+        cls,
+        block: Block,
+        routes: tuple[Route, Route],
+        keys: tuple[Tensor, Tensor],
+        transposed: bool,
+        prepare: Callable[[Block, Tensor, Tensor], Product],
     ) -> Plan:
-        """The keys are the kernel's hints, one for each row and each column of the block."""
+        """There is a key for each row and each column of the block, and `prepare` gets each tile with its own."""
+        (rows, columns), (row_keys, column_keys) = routes, keys
         kernel, tiles, entries = rows.wire.kernel, {}, {}
         for column, column_places in enumerate(columns.parts):
             column_map = None
@@ -39,7 +46,7 @@ class Plan:
                 key, hints = (row, column), (row_keys[row_places], column_keys[column_places])
                 if transposed:
                     tile, key, hints = kernel.transpose(tile), (column, row), (hints[1], hints[0])
-                tiles[key], entries[key] = kernel.prepare(tile, *hints), tile.num_entries
+                tiles[key], entries[key] = prepare(tile, *hints), tile.num_entries
         sources, targets = (rows, columns) if transposed else (columns, rows)
         return cls(sources, targets, tiles, _early_tiles(entries, sources, targets))
 

@@ -14,8 +14,9 @@ from dgcn.errors import UsageError
 from dgcn.kernels import NO_EPILOGUE, Epilogue, row_major
 from dgcn.kernels.base import first_order
 from dgcn.layout import FEATURE_PANEL_WIDTH
+from dgcn.summa.extremes import extreme
 from dgcn.summa.flow import MessageFlow
-from dgcn.summa.operators import Operator
+from dgcn.summa.operators import Extreme, Operator
 from dgcn.summa.routes import Wire
 
 
@@ -155,15 +156,15 @@ class ConstantProducts:
         self._whole, self._in_place = whole, in_place
         self._features: Tensor | None = None
         self._version, self._consumed = 0, False
-        self._products = WeakKeyDictionary[MessageFlow, dict[Operator, Tensor]]()
+        self._products = WeakKeyDictionary[MessageFlow, dict[Operator | Extreme, Tensor]]()
 
-    def has(self, features: Tensor, operator: Operator) -> bool:
+    def has(self, features: Tensor, operator: Operator | Extreme) -> bool:
         if features is not self._features or features._version != self._version:
             self._features, self._version, self._consumed = features, features._version, False
             self._products.clear()
         return operator in self._products.setdefault(self._whole, {})
 
-    def of(self, features: Tensor, flow: MessageFlow, operator: Operator) -> Tensor:
+    def of(self, features: Tensor, flow: MessageFlow, operator: Operator | Extreme) -> Tensor:
         """Shared, so do not change it. Collective at first use."""
         with torch.inference_mode(False):
             if not self.has(features, operator):
@@ -174,9 +175,11 @@ class ConstantProducts:
                 products[operator] = flow.keep(self._products[self._whole][operator])
         return products[operator]
 
-    def _compute(self, features: Tensor, operator: Operator) -> Tensor:
+    def _compute(self, features: Tensor, operator: Operator | Extreme) -> Tensor:
         if self._consumed:
             raise UsageError("the features were given up for another layer's product; pass keep_features=True")
+        if isinstance(operator, Extreme):
+            return extreme(self._whole, features, operator)
         if not self._in_place:
             return self._whole.multiply(features, operator)
         for panel in features.split(FEATURE_PANEL_WIDTH, 1):

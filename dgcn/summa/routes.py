@@ -9,9 +9,10 @@ Panels, passes, quantisation and byte counts live here, so whatever moves rows g
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import cycle
 from typing import Any, Literal
 
 import torch
@@ -26,6 +27,9 @@ from dgcn.kernels import Kernel, KeyStream, row_major
 Arrival = Callable[[], Tensor]
 """Waits for rows in flight, and returns them."""
 RowWork = Callable[[slice], None]
+Witness = Callable[[str, int, Tensor, bool, bool], None]
+"""Hears of each move of rows outside a product, for the cost model: "sources" or "destinations", the number of the
+layer's outputs, the rows, whether they move as in a transposed product, and whether they stay exact float32."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Wire:
     rounding: KeyStream
     overlap: bool
     training_bits: int
+    witness: Witness | None = None
 
     def bits(self, training: bool) -> int:
         """Only training steps quantise, so that scores and predictions are exact."""
@@ -98,7 +103,7 @@ class Route:
         """The rows that this rank uses, of all ranks' `x`. With `training`, both directions may be quantised."""
         _require_rows(x, self.height, "gather")
         bits = self.wire.bits(training and x.is_floating_point())
-        return _Adjoint.apply(x, partial(self._gather, bits), partial(self._reduce, "sum", bits))
+        return _Adjoint.apply(x, partial(self.fetch, bits), partial(self.combine, "sum", bits))
 
     def reduce(
         self, rows: Tensor, reduction: Literal["sum", "max"], counts: Tensor | None = None, *, training: bool = False
@@ -116,17 +121,16 @@ class Route:
             return _Maximum.apply(rows, counts, self)
         bits = self.wire.bits(training and rows.is_floating_point())
         rows = rows if counts is None else (rows * counts).to(rows.dtype)
-        return _Adjoint.apply(rows, partial(self._reduce, "sum", bits), partial(self._gather, bits))
+        return _Adjoint.apply(rows, partial(self.combine, "sum", bits), partial(self.fetch, bits))
 
     def deliver(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """All ranks' `rows` that stand for this rank's, uncombined, after the row that each stands for. No autograd."""
-        own, *others = _as_matrix(rows).contiguous().split(list(map(len, self.parts)))
-        arrivals = [self.start_reduce(*pair, EXACT_BITS) for pair in zip(self.panels, others, strict=True)]
+        matrix = _as_matrix(rows)
         own_rows = torch.arange(self.height, device=rows.device) if self.own_rows is None else self.own_rows
-        terms = torch.cat([own, *(arrival() for arrival in arrivals)])
-        return torch.cat([own_rows, *(panel.rows for panel in self.panels)]), _shaped(terms, rows)
+        parts = [(own_rows, matrix[: len(self.own_places)]), *self.collect(EXACT_BITS, matrix)]
+        return torch.cat([index for index, _ in parts]), _shaped(torch.cat([terms for _, terms in parts]), rows)
 
-    # The halves of both operations, outside autograd, between which a fused product does its own work.
+    # Outside autograd: both operations, and their halves, between which a fused product does its own work.
 
     def passes(self, width: int) -> list[slice]:
         return [slice(start, min(width, start + self.widest_pass)) for start in range(0, width, self.widest_pass)]
@@ -145,6 +149,67 @@ class Route:
         with self.wire.timer.phase(self.phase):
             for rows, part in zip(panel.rows.split(panel.row_counts), sums, strict=True):
                 self.wire.kernel.add_rows(out, rows, part, scale)
+
+    def collect(self, bits: int, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """What the peers hold for this rank's rows: by panel and peer, which rows, without repeats, and their terms."""
+        received = [self.wire.kernel.empty(len(panel.rows), rows.shape[1], rows.dtype) for panel in self.panels]
+        for terms, (span, _, arrival) in zip(cycle(received), self._returns(bits, rows, rows.dtype)):
+            terms[:, span] = arrival()
+        return [
+            pair
+            for panel, terms in zip(self.panels, received, strict=True)
+            for pair in zip(panel.rows.split(panel.row_counts), terms.split(panel.row_counts), strict=True)
+        ]
+
+    def fetch(self, bits: int, values: Tensor) -> Tensor:
+        x, kernel, sizes = _as_matrix(values), self.wire.kernel, list(map(len, self.parts))
+        out = kernel.empty(sum(sizes), x.shape[1], x.dtype)
+        for span in self.passes(x.shape[1]):
+            arrivals = [self.start_gather(panel, x[:, span], None, bits) for panel in self.panels]
+            own, *others = out[:, span].split(sizes)
+            kernel.take_rows(x[:, span], self.own_rows, None, own)
+            for part, arrival in zip(others, arrivals, strict=True):
+                part.copy_(arrival())
+        out = out if self.index is None else kernel.take_rows(out, self.index, None)
+        return _shaped(out, values)
+
+    def combine(self, reduction: str, bits: int, values: Tensor) -> Tensor:
+        rows, sizes = _as_matrix(values), list(map(len, self.parts))
+        width, is_sum = rows.shape[1], reduction == "sum"
+        # Sums are float32 whatever travels, as in the kernels.
+        wide = torch.promote_types(rows.dtype, torch.float32) if rows.is_floating_point() else rows.dtype
+
+        def neutral(height: int) -> Tensor:
+            return rows.new_full((height, width), 0 if is_sum else -torch.inf, dtype=wide)
+
+        if self.index is None:
+            merged = rows
+        elif not is_sum:
+            merged = neutral(sum(sizes)).scatter_reduce_(0, self.index[:, None].expand_as(rows), rows.to(wide), "amax")
+        elif rows.is_cpu or not rows.is_floating_point():
+            merged = neutral(sum(sizes)).index_add_(0, self.index, rows.to(wide))
+        else:  # A GPU's index_add_ takes its terms in no fixed order.
+            order, offsets = self._repeats
+            merged = torch.segment_reduce(rows.index_select(0, order).to(wide), "sum", offsets=offsets)
+        own, out = merged[: sizes[0]], neutral(self.height)
+        if self.own_rows is None:
+            out.copy_(own)
+        else:
+            out.index_copy_(0, self.own_rows, own.to(wide))
+        for span, panel, arrival in self._returns(bits, merged, rows.dtype):
+            if is_sum:
+                self.finish_sum(panel, arrival, out[:, span], None)
+                continue
+            for index, terms in zip(panel.rows.split(panel.row_counts), arrival().split(panel.row_counts), strict=True):
+                out[:, span].index_copy_(0, index, out[index, span].maximum(terms))
+        return _shaped(out.to(rows.dtype), values)
+
+    def _returns(self, bits: int, rows: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Panel, Arrival]]:
+        """Sends the parts that are the peers' back to them, a pass at a time."""
+        others = rows.split(list(map(len, self.parts)))[1:]
+        for span in self.passes(rows.shape[1]):
+            outgoing = zip(self.panels, (part[:, span].to(dtype).contiguous() for part in others), strict=True)
+            yield from [(span, panel, self.start_reduce(panel, part, bits)) for panel, part in outgoing]
 
     def _send(self, rows: Tensor, sent: list[int], received: list[int], bits: int) -> Arrival:
         kernel, timer, width = self.wire.kernel, self.wire.timer, rows.shape[1]
@@ -174,54 +239,6 @@ class Route:
             finish()
         return arrive
 
-    def _gather(self, bits: int, values: Tensor) -> Tensor:
-        x, kernel, sizes = _as_matrix(values), self.wire.kernel, list(map(len, self.parts))
-        out = kernel.empty(sum(sizes), x.shape[1], x.dtype)
-        for span in self.passes(x.shape[1]):
-            arrivals = [self.start_gather(panel, x[:, span], None, bits) for panel in self.panels]
-            own, *others = out[:, span].split(sizes)
-            kernel.take_rows(x[:, span], self.own_rows, None, own)
-            for part, arrival in zip(others, arrivals, strict=True):
-                part.copy_(arrival())
-        out = out if self.index is None else kernel.take_rows(out, self.index, None)
-        return _shaped(out, values)
-
-    def _reduce(self, reduction: str, bits: int, values: Tensor) -> Tensor:
-        rows, sizes = _as_matrix(values), list(map(len, self.parts))
-        width, is_sum = rows.shape[1], reduction == "sum"
-        # Sums are float32 whatever travels, as in the kernels.
-        wide = torch.promote_types(rows.dtype, torch.float32) if rows.is_floating_point() else rows.dtype
-
-        def neutral(height: int) -> Tensor:
-            return rows.new_full((height, width), 0 if is_sum else -torch.inf, dtype=wide)
-
-        def raise_to(out: Tensor, index: Tensor, terms: Tensor) -> Tensor:
-            return out.scatter_reduce_(0, index[:, None].expand_as(terms), terms.to(wide), "amax")
-
-        if self.index is None:
-            merged = rows
-        elif not is_sum:
-            merged = raise_to(neutral(sum(sizes)), self.index, rows)
-        elif rows.is_cpu or not rows.is_floating_point():
-            merged = neutral(sum(sizes)).index_add_(0, self.index, rows.to(wide))
-        else:  # A GPU's index_add_ takes its terms in no fixed order.
-            order, offsets = self._repeats
-            merged = torch.segment_reduce(rows.index_select(0, order).to(wide), "sum", offsets=offsets)
-        (own, *others), out = merged.split(sizes), neutral(self.height)
-        if self.own_rows is None:
-            out.copy_(own)
-        else:
-            out.index_copy_(0, self.own_rows, own.to(wide))
-        for span in self.passes(width):
-            outgoing = (part[:, span].to(rows.dtype).contiguous() for part in others)
-            arrivals = [self.start_reduce(*pair, bits) for pair in zip(self.panels, outgoing, strict=True)]
-            for panel, arrival in zip(self.panels, arrivals, strict=True):
-                if is_sum:
-                    self.finish_sum(panel, arrival, out[:, span], None)
-                else:
-                    raise_to(out[:, span], panel.rows, arrival())
-        return _shaped(out.to(rows.dtype), values)
-
     @cached_property
     def _repeats(self) -> tuple[Tensor, Tensor]:
         """The gathered rows in the order of the parts' rows that they repeat, and where each of those begins."""
@@ -236,7 +253,7 @@ class Route:
         """The rows of this rank's matrix for which no rank has a row."""
         with torch.inference_mode(False):
             ones = torch.ones_like(torch.cat(self.parts) if self.index is None else self.index)
-            return (self._reduce("sum", EXACT_BITS, ones) == 0).nonzero().view(-1)
+            return (self.combine("sum", EXACT_BITS, ones) == 0).nonzero().view(-1)
 
 
 class _Adjoint(torch.autograd.Function):
@@ -259,7 +276,7 @@ class _Maximum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, counts: Tensor | None, route: Route) -> Tensor:
-        out = route._reduce("max", EXACT_BITS, rows).index_fill_(0, route._unreached, 0)
+        out = route.combine("max", EXACT_BITS, rows).index_fill_(0, route._unreached, 0)
         ctx.save_for_backward(rows, counts, out)
         ctx.route = route
         return out

@@ -29,9 +29,9 @@ class Axis:
     def own_start(self) -> int:
         return sum(self.slice_sizes[: self.group.rank])
 
-    def share(self, slice_mask: Tensor) -> Tensor:
-        """From each rank's mask over its slice, the mask over the axis."""
-        return swap([slice_mask] * self.group.size, self.group)
+    def share(self, vector: Tensor) -> Tensor:
+        """From each rank's vector over its slice, the vector over the axis."""
+        return swap([vector] * self.group.size, self.group)
 
     def announce(self, used: Tensor) -> Demand:
         """Tell each owner which of its vertices this block uses."""

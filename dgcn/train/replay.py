@@ -87,6 +87,8 @@ class Replay:
             return "a replayed exchange between ranks would have no deadline"
         if self._config.product.schedule == "classic":
             return "the classic schedule lays out its blocks anew in each step"
+        if self._config.model.edge_dropout:
+            return "--edge-dropout changes the blocks in each step"
         if self._config.loop.timing:
             return "--timing takes the time between a step's kernels"
         if not updater.is_lone:

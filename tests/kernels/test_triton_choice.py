@@ -1,5 +1,7 @@
 """Choosing the Triton kernel: the start-up check, the ways out, a whole run, and the code that a GPU would get."""
 
+import copy
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from dgcn.errors import UsageError
 from dgcn.kernels import make_kernel
 from dgcn.kernels.self_check import first_difference, results
 from dgcn.kernels.torch_kernel import TorchKernel
+from dgcn.kernels.torch_neighbours import TorchNeighbours
 from dgcn.kernels.triton import layout
 from dgcn.kernels.triton.launcher import Launcher
 from dgcn.kernels.triton.tuning import Tuning
@@ -72,6 +75,14 @@ def test_a_faulty_kernel_gives_way_to_torch_with_a_warning(monkeypatch, caplog, 
     kernel = make_kernel("triton", DEVICE)
     assert kernel.name == "torch" and words in kernel.description
     assert [record.levelname for record in caplog.records] == ["WARNING"] and words in caplog.text
+
+
+def test_attention_is_checked_at_its_first_use_and_gives_way_alone(monkeypatch, caplog):
+    sound = make_kernel("triton", DEVICE)
+    faulty = copy.copy(sound)
+    assert type(sound.on_neighbours) is not TorchNeighbours and not caplog.text
+    monkeypatch.setattr(Launcher, "__call__", fail_to_compile)
+    assert type(faulty.on_neighbours) is TorchNeighbours and "not used for attention" in caplog.text
 
 
 def test_an_old_gpu_gets_torch(monkeypatch, caplog):

@@ -42,6 +42,10 @@ LAYERS = [
     ("MixHopConv", (WIDTH, 3, [2, 0]), {}),
     ("ChebConv", (WIDTH, 3, 4), {}),
     ("ChebConv", (WIDTH, 3, 3, "rw"), {"bias": False}),
+    ("GATConv", (WIDTH, 3, 2), {}),
+    ("GATConv", (WIDTH, 3, 2), {"add_self_loops": False, "bias": False}),
+    ("GATv2Conv", (WIDTH, 3, 2), {}),
+    ("TransformerConv", (WIDTH, 3, 2), {"root_weight": False}),
     ("DirGNNConv", ("GCNConv", 0.3), {}),
     ("DirGNNConv", ("SAGEConv", 0.3), {"root_weight": False}),
 ]
@@ -58,13 +62,17 @@ def make_layer(library, name, args, options):
 
 
 def layers_for(form):
-    """PyG has no ARMAConv, ChebConv or DirGNNConv on a matrix, and its added loops depend on the kind of matrix."""
+    """PyG has no ARMAConv, ChebConv or DirGNNConv on a matrix, and its added loops depend on the kind of matrix.
+
+    Two attention layers take a matrix's values for edge features.
+    """
     if form not in ("torch.sparse", "SparseTensor"):
         return LAYERS
     return [
         recipe
         for recipe in LAYERS
-        if recipe[0] not in ("ARMAConv", "ChebConv", "DirGNNConv") and "self_loop" not in recipe[1]
+        if recipe[0] not in ("ARMAConv", "ChebConv", "DirGNNConv", "GATv2Conv", "TransformerConv")
+        and "self_loop" not in recipe[1]
     ]
 
 
@@ -136,7 +144,14 @@ def test_arguments_and_defaults_are_pygs(name):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda graph: dgcn.nn.SAGEConv(5, 3, aggr="max"), "aggr='max'"),
+        (lambda graph: dgcn.nn.SAGEConv(5, 3, aggr="std"), "aggr='std'"),
+        (lambda graph: dgcn.nn.GATConv(5, 3, edge_dim=2), "edge_dim=2"),
+        (lambda graph: dgcn.nn.GATConv(5, 3, 0), "at least one head"),
+        (lambda graph: dgcn.nn.GAT(5, 10, 2, 3, heads=4), "4 heads do not divide a width of 10"),
+        (lambda graph: dgcn.nn.GATConv(5, 3)(graph.x[1:], graph), "a row for each"),
+        (lambda graph: dgcn.nn.GATv2Conv(5, 3)(graph.x, graph, graph.x), "edge_attr"),
+        (lambda graph: dgcn.nn.DirGNNConv(dgcn.nn.GATConv(5, 3)), "around GATConv"),
+        (lambda graph: dgcn.nn.DirGNNConv(dgcn.nn.SAGEConv(5, 3, "max")), "around SAGEConv"),
         (lambda graph: dgcn.nn.GCNConv(-1, 3), "lazy"),
         (lambda graph: dgcn.nn.GraphConv((5, 4), 3), "bipartite"),
         (lambda graph: dgcn.nn.GCNConv(5, 3, heads=2), "heads=2"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dgcn
-from dgcn.config.model import MODELS, ModelOptions
+from dgcn.config.model import ATTENTION, MODELS, ModelOptions
 from dgcn.graph import LocalGraph
 from dgcn.runs.models import make_model
 from examples.pyg_models import make_pyg_model
@@ -15,8 +15,11 @@ from tests.support.graphs import Case, assert_matches
 
 CASE = Case(vertices=90, edges=130, train_share=0.15, seed=3)
 BASE = ModelOptions(layers=3, hidden=6, dropout=0.0)
+HEADS = {model: {"heads": 2} for model in ATTENTION}
 OPTIONS = [
-    *(replace(BASE, model=model, norm=norm) for model in MODELS for norm in ("none", "batch")),
+    *(replace(BASE, model=model, norm=norm, **HEADS.get(model, {})) for model in MODELS for norm in ("none", "batch")),
+    replace(BASE, model="gat", heads=3, residual=True, norm="layer", bias=False),
+    replace(BASE, model="sage", aggr="max"),
     replace(BASE, residual=True, norm="layer", layers=5),
     replace(BASE, model="sage", residual=True, norm="batch", bias=False),
     replace(BASE, model="gin", residual=True, norm="layer", layers=1),
@@ -71,7 +74,7 @@ def test_dropout_is_where_the_pyg_twins_have_it():
 
 
 def test_recomputation_changes_nothing_on_another_grid_or_with_quantised_rows(ranks):
-    noisy = {"dropout": 0.3, "input_dropout": 0.2}
+    noisy = {"dropout": 0.3, "input_dropout": 0.2, "edge_dropout": 0.2}
     again = {**noisy, "recompute": True}
     for first, second in (((1, "1x1", noisy), (2, "2x1", again)), ((2, "1x2", noisy, 8), (2, "1x2", again, 8))):
         plain, recomputed = (agreed(ranks.run(size, observe_models, *rest)) for size, *rest in (first, second))

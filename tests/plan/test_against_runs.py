@@ -49,6 +49,11 @@ def graph(tmp_path_factory):
         "--grid 2x1 --model gin --norm batch --residual",
         "--grid 1x2 --model appnp --hops 5",
         "--grid 2x1 --model gcn2 --layers 4 --recompute",
+        "--grid 2x2 --model gat --heads 2 --activation-bits 4 --attention-dropout 0.5",
+        "--grid 2x2 --model gatv2 --residual --layers 3 --dtype bf16",
+        "--grid 2x2 --model transformer --recompute --layers 3 --edge-dropout 0.3",
+        "--grid 2x2 --model sage --aggr max --layers 3 --activation-bits 4",
+        "--grid 2x2 --edge-dropout 0.3 --activation-bits 8",
     ],
 )
 def test_predicted_bytes_are_the_counted_ones(ranks, graph, tmp_path, flags):

@@ -31,7 +31,7 @@ def sums_over_entries(world, shape):
                 before = world.traffic.sent["activations"]
                 messages = entries.sources.gather(x)
                 assert torch.equal(messages, random_rows(case, WIDTH, 0)[entries.origins[0]])
-                out = entries.destinations.reduce(messages, "sum", entries.weights)
+                out = entries.destinations.reduce(messages, "sum", entries.multiplicities)
                 out.backward(random_rows(case, WIDTH, 1)[flow.output_origins])
                 results[case, pruned] = {
                     "out": (flow.output_origins, out.detach()),
@@ -48,7 +48,7 @@ def test_gathering_and_reducing_entries_is_the_sparse_product_with_its_bytes(ran
     for key in by_rank[0]:
         (case, pruned), parts = key, [results[key] for results in by_rank]
         outputs = (case.build().splits == 1) | (not pruned)
-        matrix = adjacency(case, weighted=True)[outputs]
+        matrix = adjacency(case, weighted=False)[outputs]
         out, gradient = (assemble([part[what] for part in parts], case.vertices) for what in ("out", "gradient"))
         assert_matches(out[outputs], matrix @ random_rows(case, WIDTH, 0).double(), f"{key} out")
         assert_matches(
@@ -68,20 +68,13 @@ def multigraph(weighted):
 
 def identities(world, shape, weighted):
     data = multigraph(weighted)
-    entries = local_graph(dgcn.distribute(data, Grid(world, shape))).adj_t.entries()
-    with pytest.raises(dgcn.UsageError, match="edge_index lacks"):
-        entries.positions_in(data.edge_index[:, :3])
-    return entries.origins, entries.weights, entries.positions_in(data.edge_index, data.edge_weight)
+    return local_graph(dgcn.distribute(data, Grid(world, shape))).adj_t.entries().origins
 
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_each_column_of_an_edge_index_is_one_entry_on_one_rank(ranks, weighted):
-    data = multigraph(weighted)
-    origins, weights, positions = zip(*on(ranks, "2x2", identities, weighted), strict=True)
-    positions = torch.cat(positions)
-    assert sorted(positions.tolist()) == list(range(400))
-    assert torch.equal(torch.cat(origins, 1), data.edge_index[:, positions])
-    assert torch.equal(torch.cat(weights), data.edge_weight[positions]) if weighted else weights[0] is None
+    origins = torch.cat(on(ranks, "2x2", identities, weighted), 1)
+    assert sorted(origins.t().tolist()) == sorted(multigraph(weighted).edge_index.t().tolist())
 
 
 def wanted_by(rank, case):

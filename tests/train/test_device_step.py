@@ -33,7 +33,16 @@ def operations_of_a_step(world, flags):
         return strict.count
 
 
-@pytest.mark.parametrize("flags", ["--input-dropout 0.2 --layers 3 --activation-bits 4", "--model sage --residual"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--input-dropout 0.2 --layers 3 --activation-bits 4",
+        "--model sage --residual",
+        "--model sage --aggr min",
+        "--model gat --attention-dropout 0.2 --activation-bits 4",
+        "--model gatv2",
+    ],
+)
 def test_a_pipelined_step_on_a_grid_never_waits_and_uses_no_atomics(ranks, flags):
     assert min(ranks.run(4, operations_of_a_step, flags)) > 100
 

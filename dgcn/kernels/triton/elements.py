@@ -60,9 +60,14 @@ def noise(key: tl.tensor, ids: tl.tensor, features: tl.tensor) -> tl.tensor:
     """`counter_noise` for a column of ids and a row of features. The key is read from memory, for replays."""
     golden = tl.full((), 0x9E3779B97F4A7C15, tl.uint64)
     seed = _mix(ids.to(tl.uint64) * golden + _mix(tl.load(key).to(tl.uint64) + golden))
-    word = seed.to(tl.uint32) + features.to(tl.uint32) * 0x9E3779B9
+    return scramble(seed.to(tl.uint32), features, (seed >> 32).to(tl.uint32))
+
+
+@triton.jit
+def scramble(seeds: tl.tensor, features: tl.tensor, salt: tl.tensor) -> tl.tensor:
+    word = seeds + features.to(tl.uint32) * 0x9E3779B9
     word = (word ^ word >> 16) * 0x21F0AAAD
-    word = (word ^ word >> 15 ^ (seed >> 32).to(tl.uint32)) * 0x735A2D97
+    word = (word ^ word >> 15 ^ salt) * 0x735A2D97
     return (word >> 8).to(tl.int32)
 
 

@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cached_property
+
 import torch
 import triton
 from torch import Tensor
 
 from dgcn._util.choices import packed_row_bytes
-from dgcn.kernels.base import NO_EPILOGUE, Block, Epilogue, Product, check_shape, check_weight
+from dgcn.kernels.attention import Attention, Softmax
+from dgcn.kernels.base import (
+    NO_EPILOGUE,
+    Block,
+    Epilogue,
+    NeighbourKernel,
+    Neighbours,
+    Product,
+    check_shape,
+    check_weight,
+)
 from dgcn.kernels.torch_kernel import TorchKernel
+from dgcn.kernels.torch_neighbours import TorchNeighbours
 from dgcn.kernels.torch_quantiser import check_bits, check_packed
-from dgcn.kernels.triton import dense, layout, loss, quantiser
+from dgcn.kernels.triton import dense, layout, loss, maxima, quantiser, softmax
 from dgcn.kernels.triton.launcher import Launcher, is_plain
 from dgcn.kernels.triton.product import TritonProduct
 from dgcn.kernels.triton.rows import move_rows
 from dgcn.kernels.triton.tuning import INTERPRETER_TUNING, Tuning
+
+_WIDEST_HEAD = 512
+"""That fits a program's registers."""
 
 
 class TritonKernel(TorchKernel):
@@ -23,11 +40,23 @@ class TritonKernel(TorchKernel):
     So do the products that cuBLAS already runs on the tensor cores with nothing to fuse: those in bfloat16.
     """
 
-    def __init__(self, device: torch.device, tuning: Tuning | None = None) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        tuning: Tuning | None = None,
+        trusts: Callable[[NeighbourKernel], bool] = lambda _: True,
+    ) -> None:
+        """`trusts` is asked at the first use of attention or a maximum, so that other models need not compile them."""
+        self._trusts = trusts
         interpreted = triton.knobs.runtime.interpret
         place = "under its interpreter" if interpreted else f"on {device.type}"
         super().__init__(device, "triton", f"triton {triton.__version__} {place}")
         self._launcher = Launcher(device, tuning or (INTERPRETER_TUNING if interpreted else Tuning()))
+
+    @cached_property
+    def on_neighbours(self) -> NeighbourKernel:
+        own = _TritonNeighbours(self._launcher)
+        return own if self._trusts(own) else TorchNeighbours()
 
     def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
         ordered = layout.ordered(block, row_keys, column_keys, self._launcher.tuning)
@@ -92,3 +121,30 @@ class TritonKernel(TorchKernel):
         check_shape(out, (len(packed), width), "the result")
         quantiser.dequantise(self._launcher, packed, out, bits)
         return out
+
+
+class _TritonNeighbours(TorchNeighbours):
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+
+    def attend(self, neighbours: Neighbours, attention: Attention, tilted: bool) -> Softmax:
+        if _is_too_wide(attention):
+            return super().attend(neighbours, attention, tilted)
+        return softmax.attend(self._launcher, neighbours, attention, tilted)
+
+    def gradients(
+        self, neighbours: Neighbours, attention: Attention, gradient: Tensor, statistics: Tensor, *, by_source: bool
+    ) -> tuple[Tensor, Tensor]:
+        if _is_too_wide(attention):
+            return super().gradients(neighbours, attention, gradient, statistics, by_source=by_source)
+        return softmax.gradients(self._launcher, neighbours, attention, gradient, statistics, by_source=by_source)
+
+    def maximum(self, neighbours: Neighbours, x: Tensor) -> Tensor:
+        return maxima.maximum(self._launcher, neighbours, x)
+
+    def sum_ties(self, neighbours: Neighbours, own: Tensor, other: Tensor, terms: Tensor | None) -> Tensor:
+        return maxima.sum_ties(self._launcher, neighbours, own, other, terms)
+
+
+def _is_too_wide(attention: Attention) -> bool:
+    return attention.values.shape[1] > attention.score.heads * _WIDEST_HEAD

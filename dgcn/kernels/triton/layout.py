@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dgcn.kernels.base import Block
-from dgcn.kernels.blocks import offsets_of, select
+from dgcn.kernels.blocks import cache_order, offsets_of, select
 from dgcn.kernels.triton.tuning import Tuning
 
 BITMAP_BYTES = 16
@@ -75,8 +75,8 @@ def ordered(block: Block, row_keys: Tensor | None, column_keys: Tensor | None, t
     if not block.num_entries:
         return in_place(block, tuning)
     lengths = block.offsets.diff()
-    row_order = _order(row_keys, lengths)
-    column_order = _order(column_keys, block.columns.bincount(minlength=block.num_columns))
+    row_order = cache_order(row_keys, lengths)
+    column_order = cache_order(column_keys, block.columns.bincount(minlength=block.num_columns))
     column_map = column_order.argsort().int()
 
     stripe_offsets = offsets_of(lengths[row_order])[: -1 : tuning.tile_rows]
@@ -92,11 +92,6 @@ def ordered(block: Block, row_keys: Tensor | None, column_keys: Tensor | None, t
     tiles = Tiles(cells, tile_columns, tuning.tile_columns, runs, run_offsets)
     rest = Block(offsets_of(lengths), columns, None if block.values is None else values, block.num_columns)
     return _layout(rest, row_order, column_order, tiles, tuning)
-
-
-def _order(keys: Tensor | None, degrees: Tensor) -> Tensor:
-    order = degrees.argsort(stable=True, descending=True)
-    return order if keys is None else order[keys[order].argsort(stable=True)]
 
 
 def _joined(parts: tuple[Tensor, ...]) -> Tensor:

@@ -33,6 +33,11 @@ class Tuning:
     longest_stripe: int = 128
     """Tiles summed by one program. It also bounds the error of the tensor cores, which truncate as they add."""
 
+    neighbour_elements: int = 1024
+    """What a program of four warps gathers at a time for attention or a maximum: rows times entries times lanes."""
+    neighbour_entries: int = 32
+    """The most of one row among those."""
+
     linear_block: tuple[int, int, int] = (128, 64, 32)
     """Rows, outputs and inputs."""
     gradient_block: tuple[int, int, int] = (128, 64, 32)
@@ -48,6 +53,8 @@ INTERPRETER_TUNING = Tuning(
     gather_bytes=1024,
     gather_unroll=2,
     longest_row=16,
+    neighbour_elements=1 << 19,
+    neighbour_entries=128,
     linear_block=(256, 128, 128),
     gradient_block=(256, 256, 256),
     gradient_programs=8,

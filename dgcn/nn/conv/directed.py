@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 from dgcn.graph import CannotFuse, Edges
+from dgcn.nn.conv.attention import AttentionLayer
 from dgcn.nn.layer import Fused, GraphLayer, apply_linear, or_generic, reset_children, view_of
 
 
@@ -20,7 +21,7 @@ class DirGNNConv(Fused):
     self-loops or has a weight for the root. The reversed graph is the transposed product, and is never stored.
 
     Args:
-        conv: a layer of `dgcn.nn` other than `ChebConv`.
+        conv: a layer of `dgcn.nn` that takes a sum or a mean, other than `ChebConv` and the attention layers.
         alpha: the share of the reversed edges.
         root_weight: False leaves out W and b.
 
@@ -31,7 +32,8 @@ class DirGNNConv(Fused):
 
     def __init__(self, conv: Module, alpha: float = 0.5, root_weight: bool = True) -> None:
         super().__init__()
-        if not isinstance(conv, GraphLayer) or type(conv).__name__ == "ChebConv":
+        is_product = isinstance(conv, GraphLayer) and not isinstance(conv, AttentionLayer)
+        if not is_product or conv.aggr in ("max", "min") or type(conv).__name__ == "ChebConv":
             raise CannotFuse(f"cannot fuse DirGNNConv around {type(conv).__name__}; use PyG's DirGNNConv")
         self.alpha, self.root_weight = alpha, root_weight
         layer: Any = copy.deepcopy(conv)

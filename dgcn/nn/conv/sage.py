@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import Linear, functional
 
 from dgcn.graph import Edges
-from dgcn.nn.layer import Channels, GraphLayer, apply_linear, or_generic, reset_children, view_of
+from dgcn.nn.layer import Channels, GraphLayer, apply_linear, or_generic, reset_children, view_of, with_root
+from dgcn.summa import Extreme
 
 
 class SAGEConv(GraphLayer):
@@ -19,7 +20,7 @@ class SAGEConv(GraphLayer):
     Args:
         in_channels: the width of the input.
         out_channels: the width of the output.
-        aggr: "mean", "add" or "sum".
+        aggr: "mean", "add", "sum", "max" or "min". Edges that tie for the last two share the gradient evenly.
         normalize: scale each output row to length 1.
         root_weight: False leaves out W_r.
         project: pass each xⱼ through a linear layer and ReLU first.
@@ -31,7 +32,7 @@ class SAGEConv(GraphLayer):
         The output is `[n, out_channels]`.
     """
 
-    aggregations = ("mean", "add", "sum")
+    aggregations = ("mean", "add", "sum", "max", "min")
 
     def __init__(
         self,
@@ -61,5 +62,11 @@ class SAGEConv(GraphLayer):
         self._check(x, self.in_channels, size)
         view, root = view_of(edge_index), self.lin_r if self.root_weight else None
         sent = apply_linear(self.lin, x, view).relu() if self.project else x
-        out = self._project_with_root(sent, x, view, self._aggregation(view, takes_weights=False), self.lin_l, root)
+        if self.aggr in ("max", "min"):
+            if view.graph.form != "edge_index":
+                raise self._refusal(f"aggr={self.aggr!r}", "it takes the graph's edge_index, and no sparse matrix")
+            found = view.extreme(sent, Extreme("max" if self.aggr == "max" else "min"), training=self.training)
+            out = with_root(apply_linear(self.lin_l, found, view), root, x, view)
+        else:
+            out = self._project_with_root(sent, x, view, self._aggregation(view, takes_weights=False), self.lin_l, root)
         return functional.normalize(out, dim=-1) if self.normalize else out
