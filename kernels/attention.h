@@ -6,6 +6,7 @@
 #pragma once
 
 #include "chunks.h"
+#include "factored.h"
 #include "noise.h"
 
 namespace dgcn {
@@ -40,26 +41,31 @@ class Attender {
         stride_(round_up(width_, kLanes)),
         slope_(static_cast<float>(request.slope)),
         scale_(kScore == kDot ? static_cast<float>(1 / std::sqrt(width_)) : 1.0f),
+        survivor_scale_(static_cast<float>(request.survivor_scale)),
         has_operands_(kScore != kAdditive && other_operands_.data != other_rows_.data),
-        packed_(pool, block_.num_columns * (stride_ * (1 + has_operands_) + 4) + 1),
+        largest_keys_(may_factor(request) ? largest_keys(request) : std::vector<float>()),
+        packed_(pool, block_.num_columns * (stride_ * (1 + has_operands_) + 4 + 4 * !largest_keys_.empty()) + 1),
         workspaces_(pool, threads * kWorkspaceRows * round_up(stride_, kLineFloats)),
         rows_{packed_.data, stride_},
         operands_{packed_.data + has_operands_ * block_.num_columns * stride_, stride_},
         scalars_(operands_.row(block_.num_columns)),
-        words_(scalars_ + block_.num_columns) {
+        words_(scalars_ + block_.num_columns),
+        factors_(reinterpret_cast<Factors*>(scalars_ + 4 * block_.num_columns)) {
     for_planes(
         block_, heads_, threads, [&](Index head, Index first, Index last) { pack(head, first, last); },
         [&](Index head, int worker, Index first, Index last) { run(head, worker, first, last); });
   }
 
  private:
-  static constexpr Index kWorkspaceRows = 6;
+  static constexpr Index kWorkspaceRows = 6, kLeastFactoredEntries = 16;
   static constexpr float kNoPeak = std::numeric_limits<float>::lowest();
 
   struct Workspace {
     Entries chunk;
     alignas(64) float first[2 * kChunkEntries];  // two numbers for each entry, which end up as its weights
-    float *second, *operand, *row, *sums, *vectors;
+    float *operand, *row, *sums, *vectors;
+
+    float* second() { return first + kChunkEntries; }
   };
 
   // One row, in one head.
@@ -68,6 +74,16 @@ class Attender {
     std::uint32_t word;
     Floats total, tilt;
   };
+
+  static bool may_factor(const Attend& request) {
+    const Block& block = request.neighbours.block;
+    const bool is_plain = !request.dropout.row_words && !block.values && request.slope >= 0 && request.slope <= 1;
+    return kScore == kAdditive && is_plain && block.entries >= kLeastFactoredEntries * block.rows;
+  }
+
+  DGCN_INLINE bool is_factored(Index head) const {
+    return kScore == kAdditive && !largest_keys_.empty() && !std::isnan(largest_keys_[head]);
+  }
 
   // By source, the gradient and its delta take the softmax's denominator with them.
   void pack(Index head, Index first, Index last) const {
@@ -95,12 +111,54 @@ class Attender {
       }
       copy_padded(rows_.row(slot), other_rows_.row(other) + column, width_, share);
       if (has_operands_) copy_padded(operands_.row(slot), other_operands_.row(other) + column, width_);
+      if (is_factored(head)) pack_factors(head, slot, score);
     }
+  }
+
+  DGCN_INLINE void pack_factors(Index head, Index slot, float score) const {
+    const double largest = largest_keys_[head], z = kPass == kForward ? score - largest : score + largest;
+    const double peak = kPass == kForward ? 0 : scalars_[4 * slot + 1];
+    const double shift = kPass == kForward ? kForwardShift : kBackwardShift;
+    const float term = kPass == kForward ? 1 : scalars_[4 * slot + 2];
+    factors_[slot] = {score, factor_of(z - peak, shift), factor_of(slope_ * z - peak, shift), term};
+    if (width_ < stride_) rows_.row(slot)[width_] = term;
+  }
+
+  // False if the row must be done exactly, and then its sums are zeros again.
+  DGCN_INLINE bool add_factored(Index head, Index first, Index last, float* sums, Own& own) const {
+    constexpr Index kAhead = 24, kPiece = 4 * kChunkEntries;  // sums of sums lose less to rounding
+    const Index ahead = last + kAhead <= block_.entries ? kAhead : 0;
+    float terms[2] = {};
+    for (Index entry = first; entry < last; entry += kPiece) {
+      const Index count = std::min(kPiece, last - entry);
+      add_by_sign({block_.columns + entry, count, ahead, factors_, -own.score, terms}, rows_, width_, sums);
+    }
+    const double largest = largest_keys_[head], z = kPass == kForward ? own.score + largest : own.score - largest;
+    double positive, negative, log_total = 0;
+    bool served = true;
+    if constexpr (kPass == kForward) {
+      const double bound = std::max(z, slope_ * z), lesser = std::exp(-std::fabs(z - slope_ * z));
+      positive = z > 0 ? 1 : lesser, negative = z > 0 ? lesser : 1;
+      const double total = positive * terms[0] + negative * terms[1];
+      positive /= total, negative /= total, log_total = std::log(total) - kForwardShift;
+      served = log_total > -kFactoredRange, log_total += bound;
+    } else {
+      positive = std::exp(z - kBackwardShift), negative = std::exp(slope_ * z - kBackwardShift);
+    }
+    // The total's logarithm serves as the peak, and what its rounding leaves is the total.
+    const double total = 1 + (log_total - static_cast<float>(log_total));
+    positive *= total, negative *= total;
+    const auto tilt = static_cast<float>(positive * terms[0] + slope_ * negative * terms[1]);
+    if (served && std::isfinite(tilt) && join_signs(sums, stride_, positive, negative, slope_)) {
+      own.peak = static_cast<float>(log_total), own.total[0] = static_cast<float>(total), own.tilt[0] = tilt;
+      return true;
+    }
+    std::fill_n(sums, 2 * stride_, 0.0f);
+    return false;
   }
 
   void run(Index head, int worker, Index first, Index last) const {
     Workspace space;
-    space.second = space.first + kChunkEntries;
     space.operand = workspaces_.data + worker * kWorkspaceRows * round_up(stride_, kLineFloats);
     space.row = space.operand + stride_, space.sums = space.row + stride_, space.vectors = space.sums + 2 * stride_;
     if constexpr (kScore == kRectified) {
@@ -113,7 +171,10 @@ class Attender {
       anticipate(head, position);
       const Index row = request_.neighbours.rows[position], end = block_.offsets[position + 1];
       Own own = begin(head, row, space);
-      for (Index entry = block_.offsets[position]; entry < end; entry += step) {
+      Index entry = block_.offsets[position];
+      const bool is_long = end - entry >= kLeastFactoredEntries;
+      if (is_factored(head) && is_long && add_factored(head, entry, end, space.sums, own)) entry = end;
+      for (; entry < end; entry += step) {
         space.chunk.take(block_, entry, std::min(end, entry + step));
         score(space, own);
         weigh(head, space, own);
@@ -160,7 +221,7 @@ class Attender {
     const RectifiedTerm rectified{space.vectors, space.vectors + stride_};
     if constexpr (kScore == kDot) fold_entries(chunk, space.operand, operands_, space.first, dot);
     if constexpr (kScore == kRectified) fold_entries(chunk, space.operand, operands_, space.first, rectified);
-    if constexpr (kScore != kAdditive && kPass != kForward) fold_entries(chunk, space.row, rows_, space.second, dot);
+    if constexpr (kScore != kAdditive && kPass != kForward) fold_entries(chunk, space.row, rows_, space.second(), dot);
     if constexpr (kPass != kForward) return;
 
     Floats peaks = splat(kNoPeak);
@@ -184,37 +245,56 @@ class Attender {
 
   // Leaves in `first` the weights of the other end's rows, and in `second` those that make the score's gradient.
   DGCN_INLINE void weigh(Index head, Workspace& space, Own& own) const {
+    constexpr int kTogether = 4;
+    Index entry = 0;
+    for (; entry + (kTogether - 1) * kLanes < space.chunk.size; entry += kTogether * kLanes) {
+      weigh<kTogether>(head, entry, space, own);
+    }
+    for (; entry < space.chunk.size; entry += kLanes) weigh<1>(head, entry, space, own);
+  }
+
+  template <int kCount>
+  DGCN_INLINE void weigh(Index head, Index first, Workspace& space, Own& own) const {
     const Entries& chunk = space.chunk;
-    const EdgeMask dropout = request_.dropout;
-    const Floats survivor = splat(static_cast<float>(request_.survivor_scale));
-    for (Index entry = 0; entry < chunk.size; entry += kLanes) {
-      Floats fields[4] = {{}, splat(own.peak), splat(own.delta), {}}, survival = splat(1);
+    Floats powers[kCount], slopes[kCount], deltas[kCount], words[kCount];
+    DGCN_UNROLL
+    for (int k = 0; k < kCount; ++k) {
+      const Index entry = first + k * kLanes;
+      Floats fields[4] = {{}, splat(own.peak), splat(own.delta), {}};
       if constexpr (kPass == kBySource) gather_fields(scalars_, chunk.columns + entry, fields);
-      if (dropout.row_words) {
-        const Floats words = kPass == kBySource ? fields[3] : gather(words_, chunk.columns + entry);
-        survival = survives(dropout, own.word, (Words)words, head) ? survivor : Floats{};
-      }
+      if constexpr (kScore == kAdditive || kPass == kForward) rows_.anticipate(chunk.columns + entry);
       const Floats z = kScore == kAdditive && kPass == kBySource ? fields[0] + own.score : load(space.first + entry);
-      const Floats slopes = kScore == kAdditive ? slopes_of(z) : splat(scale_), peaks = fields[1], deltas = fields[2];
-      const Floats powers = exponential(z * slopes - peaks) * load(chunk.counts + entry), weights = powers * survival;
+      slopes[k] = kScore == kAdditive ? slopes_of(z) : splat(scale_);
+      powers[k] = z * slopes[k] - fields[1], deltas[k] = fields[2], words[k] = fields[3];
+    }
+    exponentiate(powers);
+    DGCN_UNROLL
+    for (int k = 0; k < kCount; ++k) {
+      const Index entry = first + k * kLanes;
+      const Floats power = powers[k] * load(chunk.counts + entry);
+      Floats weights = power;
+      if (request_.dropout.row_words) {
+        if constexpr (kPass != kBySource) words[k] = gather(words_, chunk.columns + entry);
+        weights *= survives(request_.dropout, own.word, (Words)words[k], head) ? splat(survivor_scale_) : Floats{};
+      }
       store(space.first + entry, weights);
-      if constexpr (kPass == kForward) own.total += powers;
+      if constexpr (kPass == kForward) own.total += power;
       if constexpr (kScore == kAdditive) {
-        store(space.second + entry, weights * slopes);
-        own.tilt = multiply_add(kPass == kForward ? powers : powers * deltas, slopes, own.tilt);
+        store(space.second() + entry, weights * slopes[k]);
+        own.tilt = multiply_add(kPass == kForward ? power : power * deltas[k], slopes[k], own.tilt);
       } else if constexpr (kPass != kForward) {
-        const Floats of_scores = powers * (survival * load(space.second + entry) - deltas);
-        store(space.second + entry, of_scores);
+        const Floats of_scores = weights * load(space.second() + entry) - power * deltas[k];
+        store(space.second() + entry, of_scores);
         own.total += of_scores;
       }
     }
   }
 
-  DGCN_INLINE void add(const Workspace& space) const {
+  DGCN_INLINE void add(Workspace& space) const {
     if (kScore == kAdditive && request_.second.data) return add_entries<2>(space.chunk, space.first, rows_, space.sums);
     if constexpr (kPass != kByDestination) add_entries<1>(space.chunk, space.first, rows_, space.sums);
     if constexpr (kScore != kAdditive && kPass != kForward) {
-      add_entries<1, kScore == kRectified>(space.chunk, space.second, operands_, space.sums + stride_, space.operand);
+      add_entries<1, kScore == kRectified>(space.chunk, space.second(), operands_, space.sums + stride_, space.operand);
     }
   }
 
@@ -242,12 +322,14 @@ class Attender {
   const Block block_;
   const Matrix own_operands_, other_operands_, other_rows_;
   const Index heads_, width_, stride_;
-  const float slope_, scale_;
-  const bool has_operands_;  // apart from the rows, which in GATv2 are their own keys
+  const float slope_, scale_, survivor_scale_;
+  const bool has_operands_;                // apart from the rows, which in GATv2 are their own keys
+  const std::vector<float> largest_keys_;  // empty if no head is factored
   const Scratch<float> packed_, workspaces_;
   const Plane rows_, operands_;
   float* const scalars_;  // additive scores; by source, records of the score, the peak, the delta and the word
   float* const words_;
+  Factors* const factors_;
 };
 
 template <Score kScore>

@@ -18,14 +18,19 @@ struct Entries {
     const Index length = size = last - first;
     const std::int32_t* source = block.columns + first;
     const float* values = block.values ? block.values + first : nullptr;
-    for (Index entry = 0; entry < length; entry += kLanes) {
-      const int lanes = lanes_within(length - entry);
-      const Ints live = lane_numbers() < lanes;
-      const Ints taken = (Ints)load_first(reinterpret_cast<const float*>(source + entry), lanes);
-      const Ints padded = live ? taken : source[length - 1] - Ints{};
-      std::memcpy(columns + entry, &padded, sizeof(padded));
-      store(counts + entry, values ? load_first(values + entry, lanes) : live ? splat(1) : Floats{});
+    Index entry = 0;
+    for (; entry + kLanes <= length; entry += kLanes) {
+      prefetch(source + entry + 2 * kChunkEntries);
+      std::memcpy(columns + entry, source + entry, sizeof(Ints));
+      store(counts + entry, values ? load(values + entry) : splat(1));
     }
+    if (entry == length) return;
+    const int lanes = static_cast<int>(length - entry);
+    const Ints live = lane_numbers() < lanes;
+    const Ints taken = (Ints)load_first(reinterpret_cast<const float*>(source + entry), lanes);
+    const Ints padded = live ? taken : source[length - 1] - Ints{};
+    std::memcpy(columns + entry, &padded, sizeof(padded));
+    store(counts + entry, values ? load_first(values + entry, lanes) : live ? splat(1) : Floats{});
   }
 };
 
@@ -35,6 +40,14 @@ struct Plane {
   Index stride;
 
   DGCN_INLINE float* row(Index index) const { return data + index * stride; }
+
+  // The first lines of the rows of one vector of entries.
+  DGCN_INLINE void anticipate(const std::int32_t* columns) const {
+    for (Index offset = 0; offset < std::min<Index>(stride, 4 * kLineFloats); offset += kLineFloats) {
+      DGCN_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) prefetch_far(row(columns[lane]) + offset);
+    }
+  }
 };
 
 DGCN_INLINE void copy_padded(float* target, const float* source, Index width, float factor = 1) {
@@ -51,7 +64,8 @@ DGCN_INLINE void copy_unpadded(float* target, const float* source, Index width, 
 
 // For each entry, the sum of term(own, other, offset, sum) over the vectors of `own` and of the entry's row.
 template <class Term>
-DGCN_INLINE void fold_entries(const Entries& chunk, const float* own, const Plane others, float* out, const Term& term) {
+DGCN_INLINE void fold_entries(
+    const Entries& chunk, const float* own, const Plane others, float* out, const Term& term) {
   for (Index entry = 0; entry < chunk.size; entry += kLanes) {
     Floats sums[kLanes] = {};
     const float* rows[kLanes];
@@ -78,7 +92,7 @@ __attribute__((noinline)) void add_strip(
       const float* row = others.row(chunk.columns[entry + turn]);
       DGCN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const Floats value = load(row + v * kLanes);
+        const Floats value = (kSets > 1 ? load_once : load)(row + v * kLanes);
         DGCN_UNROLL
         for (int set = 0; set < kSets; ++set) {
           const Floats weight = splat(weights[set * kChunkEntries + entry + turn]);

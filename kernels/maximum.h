@@ -28,7 +28,8 @@ DGCN_INLINE void store_strip(const Matrix& x, Index row, Index strip, const Floa
 
 DGCN_INLINE const Floats* packed_strips(const Block& block, Index entry, const Floats* packed, int strips) {
   constexpr Index kAhead = 12;
-  const Floats* later = packed + Index{block.columns[std::min(entry + kAhead, block.entries - 1)]} * strips * kStripVectors;
+  const Floats* later =
+      packed + Index{block.columns[std::min(entry + kAhead, block.entries - 1)]} * strips * kStripVectors;
   DGCN_UNROLL
   for (int v = 0; v < strips * kStripVectors; v += kLineVectors) prefetch(later + v);
   return packed + Index{block.columns[entry]} * strips * kStripVectors;
@@ -77,7 +78,8 @@ void sum_ties_of_rows(const SumTies request, const Floats* packed, Index strip, 
     Floats own[kStripVectors], sums[kStripVectors] = {};
     load_strip(request.own, request.neighbours.rows[position], strip, own);
     for (Index entry = block.offsets[position]; entry < block.offsets[position + 1]; ++entry) {
-      const Floats *row = packed_strips(block, entry, packed, kStrips), count = splat(block.values ? block.values[entry] : 1);
+      const Floats *row = packed_strips(block, entry, packed, kStrips),
+                   count = splat(block.values ? block.values[entry] : 1);
       DGCN_UNROLL
       for (int v = 0; v < kStripVectors; ++v) {
         const Floats term = kStrips == 2 ? row[kStripVectors + v] * count : count;

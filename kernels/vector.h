@@ -106,6 +106,15 @@ DGCN_INLINE Floats load_quads(const float* records, const std::int32_t* index) {
 
 #endif
 
+// For a value with two uses, which the compiler would otherwise load twice.
+DGCN_INLINE Floats load_once(const float* source) {
+  Floats value = load(source);
+#ifdef __x86_64__
+  __asm__("" : "+v"(value));
+#endif
+  return value;
+}
+
 // The lanes of the vector that starts `remaining` floats before the end of a row.
 DGCN_INLINE int lanes_within(Index remaining) { return remaining < kLanes ? static_cast<int>(remaining) : kLanes; }
 
@@ -200,20 +209,36 @@ DGCN_INLINE void gather_fields(const float* records, const std::int32_t* index, 
   fields[3] = odds(odds(a, b), odds(c, d));
 }
 
-// e^x for x ≤ 0, to about one unit in the last place. Results under 2^-100 become 0, since denormal gradients would
+// e^x for x ≤ 88, to about one unit in the last place. Results under 2^-100 become 0, since denormal gradients would
 // slow every later product.
-DGCN_INLINE Floats exponential(Floats x) {
+// Several vectors go through each step together, since one alone would mostly wait for its own last step.
+template <int kCount>
+DGCN_INLINE void exponentiate(Floats (&x)[kCount]) {
   constexpr float kRounder = 12582912.0f;  // 1.5 × 2^23: adding it leaves the nearest integer in the low bits
-  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder)), twos = shifted - kRounder;
-  // ln 2 comes in two parts, the first short enough for an exact product.
-  const Floats rest = multiply_add(twos, splat(2.12194440e-4f), multiply_add(twos, splat(-0.693359375f), x));
-  Floats series = splat(1.0f / 5040);
+  Floats powers[kCount], series[kCount];
+  DGCN_UNROLL
+  for (int k = 0; k < kCount; ++k) {
+    const Floats shifted = multiply_add(x[k], splat(1.44269504f), splat(kRounder)), twos = shifted - kRounder;
+    const Ints vanishes = x[k] < -69.3f;
+    // ln 2 comes in two parts, the first short enough for an exact product.
+    x[k] = multiply_add(twos, splat(2.12194440e-4f), multiply_add(twos, splat(-0.693359375f), x[k]));
+    x[k] = (Floats)((Ints)x[k] & ~vanishes);
+    powers[k] = (Floats)((Ints)(((Words)shifted + 127) << 23) & ~vanishes);
+    series[k] = splat(1.0f / 5040);
+  }
   DGCN_UNROLL
   for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = multiply_add(series, rest, splat(term));
+    DGCN_UNROLL
+    for (int k = 0; k < kCount; ++k) series[k] = multiply_add(series[k], x[k], splat(term));
   }
-  const Floats power = (Floats)(((Words)shifted + 127) << 23);
-  return x < -69.3f ? Floats{} : series * power;
+  DGCN_UNROLL
+  for (int k = 0; k < kCount; ++k) x[k] = series[k] * powers[k];
+}
+
+DGCN_INLINE Floats exponential(Floats x) {
+  Floats one[1] = {x};
+  exponentiate(one);
+  return one[0];
 }
 
 DGCN_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }

@@ -44,6 +44,11 @@ class ShardedView(GraphView):
     def num_rows(self) -> int:
         return self.vertices.size
 
+    @property
+    def lists_its_edges(self) -> bool:
+        view = marked_view(self.owner.edge_index, "edges")
+        return self.graph.form == "edge_index" and view is not None and view.graph is self.graph
+
     @torch._disable_dynamo
     def inputs_of(self, x: Tensor) -> Tensor:
         if self.flow.inputs is None:
@@ -128,7 +133,7 @@ class ShardedView(GraphView):
     ) -> tuple[Tensor, Tensor]:
         """For all edges, in PyG's order: those of the graph's `edge_index`, and then any new loops."""
         edges, family = self.owner.edge_index, self.vertices.family
-        if self.graph.form != "edge_index" or getattr(marked_view(edges, "edges"), "graph", None) is not self.graph:
+        if not self.lists_its_edges:
             raise CannotFuse("attention weights need the edge_index that the graph was distributed with")
         if new_loops:
             loops = torch.arange(self.vertices.size, device=edges.device).to(edges.dtype).expand(2, -1)

@@ -134,6 +134,11 @@ class GraphView:
         """Of the features."""
         return len(self.graph.origins)
 
+    @property
+    def lists_its_edges(self) -> bool:
+        """Whether there can be `attention_weights`."""
+        return True
+
     def layers(
         self, depth: int, pruned: int = 0, prune_features: bool = False, edge_dropout: float = 0.0
     ) -> list[GraphView]:

@@ -103,7 +103,8 @@ class Softmax:
     means: Tensor
     """Σ weight·value; zeros without entries."""
     statistics: Tensor
-    """[rows, 3·heads]: the peak score, the total of exp(score − peak), and Σ weight·slope before dropout."""
+    """[rows, 3·heads]: a peak, from the largest score up to their log-sum-exp; the total of exp(score − peak); and
+    Σ weight·slope before dropout."""
     tilted: Tensor | None
     """Σ weight·slope·value, if asked for, with the rectifier's slope at each score. With the last statistic, which is
     otherwise undefined, it gives an additive score's gradient in the query without another pass over the entries."""

@@ -17,7 +17,8 @@ _SPLITS = (None, "train", "val", "test")
 
 @dataclass(frozen=True)
 class Columns:
-    """`Rows.arrays` may hold predictions, probabilities, embeddings, and labels with splits."""
+    """`Rows.arrays` may hold predictions, probabilities, embeddings, and labels with splits; or else, for edges into
+    `Rows.ids`, their sources' ids and each layer's attention."""
 
     task: str
     names: Sequence[str | int]
@@ -27,6 +28,10 @@ class Columns:
     def table(self, rows: Rows, *, lists: bool) -> pa.Table:
         """With `lists`, a set of labels or an embedding is one list, and otherwise text or many columns."""
         arrays, columns = rows.arrays, {"id": rows.ids}
+        if rows.sources is not None:
+            columns = {"source": rows.sources, "target": rows.ids}
+            for name in (name for name in arrays if name.startswith("layer")):
+                columns |= _spread(f"{name}_head", range(arrays[name].shape[1]), arrays[name])
         if "predictions" in arrays:
             columns |= self._named("prediction", arrays["predictions"], lists)
         if "labels" in arrays:

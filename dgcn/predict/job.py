@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -15,14 +16,16 @@ from torch import Tensor
 from dgcn._util.arguments import options_from
 from dgcn.comm import Communicator, gather_json, together
 from dgcn.comm.transfer import broadcast_bytes
-from dgcn.config.model import ModelOptions
+from dgcn.config.model import ATTENTION, ModelOptions
 from dgcn.errors import DataError, UsageError
 from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from dgcn.launch import outside_timeout
 from dgcn.nn import probabilities
+from dgcn.nn.models import Model
 from dgcn.partition.ready import settled_flags
 from dgcn.partition.store import Store
+from dgcn.predict.attention import attention_pieces
 from dgcn.predict.columns import Columns
 from dgcn.predict.options import PredictConfig, ResultOptions
 from dgcn.predict.stream import Rows, pieces
@@ -52,6 +55,8 @@ def predict(world: Communicator, config: PredictConfig) -> None:
     facts, settings = run.record.facts, options_from(ModelOptions, run.flags)
     if options.output == "probabilities" and facts["task"] == "regression":
         raise UsageError(f"{run.path} is a regression, which has no probabilities; leave out --output")
+    if options.output == "attention" and settings.model not in ATTENTION:
+        raise UsageError(f"{run.path} is a {settings.model} model, which has no attention; leave out --output")
     model = make_model(settings, facts["num_features"], facts["num_classes"], seed=0).to(grid.device).eval()
     with together(world):
         weights = Weights.read(run.path, console.warn) if world.rank == 0 else None
@@ -75,19 +80,17 @@ def predict(world: Communicator, config: PredictConfig) -> None:
         flags = {**run.flags, "kernel": options.kernel, "split": split}
         stack.enter_context(explaining_shortage(grid, store, flags, facts["num_classes"], training=False))
         graph = LocalGraph(grid, source, kernel=options.kernel, dtype=dtype, split=split)
-        with torch.no_grad(), grid.timer.phase("inference"):
-            outputs = model.embed(graph.x, graph) if options.output == "embeddings" else model(graph.x, graph)
-        if options.output == "classes" and (units := target_units(run.record.scaling, grid.device)):
-            outputs = outputs.float() * units[1] + units[0]
-        # Splits that were drawn for another graph say nothing about this run.
-        in_splits = is_own(run, store) or not settled_flags(store)["split_fractions"]
-        with together(world):
-            own = _own_rows(store, graph, outputs.float(), facts["task"], options, in_splits)
+        ids = store.read_ids(graph.positions.start, graph.positions.stop)
+        ids = pa.array(ids, pa.large_string() if ids.dtype == np.object_ else pa.int64())
+        total, id_length = store.facts.num_vertices, max(gather_json(world, _longest(ids)))
+        if options.output == "attention":
+            total, stream = attention_pieces(model, graph, ids)
+        else:
+            stream = _vertex_pieces(model, graph, ids, run, store, options)
 
         columns = Columns(facts["task"], class_names(run), options.output)
-        total, id_length = store.facts.num_vertices, max(gather_json(world, _longest(own.ids)))
         with grid.timer.phase("writing predictions"):
-            for rows in pieces(world, own, total, outputs.shape[1]):
+            for rows in stream:
                 with together(world):
                     if writer is not None and rows is not None:
                         writer.write(rows, columns, total, id_length)
@@ -95,7 +98,23 @@ def predict(world: Communicator, config: PredictConfig) -> None:
                 stack.close()
     for note in writer.notes() if writer else []:
         console.say("note", note)
-    console.say("wrote", f"{' and '.join(map(str, output_paths(options)))}: {total:,} vertices")
+    unit = "edges" if options.output == "attention" else "vertices"
+    console.say("wrote", f"{' and '.join(map(str, output_paths(options)))}: {total:,} {unit}")
+
+
+def _vertex_pieces(
+    model: Model, graph: LocalGraph, ids: pa.Array, run: StoredRun, store: Store, options: ResultOptions
+) -> Iterator[Rows | None]:
+    grid = graph.grid
+    with torch.no_grad(), grid.timer.phase("inference"):
+        outputs = model.embed(graph.x, graph) if options.output == "embeddings" else model(graph.x, graph)
+    if options.output == "classes" and (units := target_units(run.record.scaling, grid.device)):
+        outputs = outputs.float() * units[1] + units[0]
+    # Splits that were drawn for another graph say nothing about this run.
+    in_splits = is_own(run, store) or not settled_flags(store)["split_fractions"]
+    with together(grid.world):
+        arrays = _own_arrays(store, graph, outputs.float(), run.record.facts["task"], options, in_splits)
+    return pieces(grid.world, Rows(ids, arrays), store.facts.num_vertices, outputs.shape[1])
 
 
 def _check_graph(run: StoredRun, store: Store, options: ResultOptions) -> Seen:
@@ -109,9 +128,9 @@ def _check_graph(run: StoredRun, store: Store, options: ResultOptions) -> Seen:
     return Seen() if settled_flags(store)["split_fractions"] else seen_by(run, store)
 
 
-def _own_rows(
+def _own_arrays(
     store: Store, graph: LocalGraph, outputs: Tensor, task: str, options: ResultOptions, in_splits: bool
-) -> Rows:
+) -> dict[str, np.ndarray]:
     if not outputs.isfinite().all():
         raise DataError(f"the model's outputs are not finite: the features in {store.path} are too large for it")
     tensors = {"origins": graph.origins}
@@ -126,9 +145,7 @@ def _own_rows(
     if options.with_labels:
         roles = graph.train_mask + 2 * graph.val_mask + 3 * graph.test_mask
         tensors |= {"labels": graph.y, "splits": roles * in_splits}
-    ids = store.read_ids(graph.positions.start, graph.positions.stop)
-    arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
-    return Rows(pa.array(ids, pa.large_string() if ids.dtype == np.object_ else pa.int64()), arrays)
+    return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
 
 def _longest(ids: pa.Array) -> int:

@@ -14,14 +14,18 @@ from dgcn.launch import LaunchOptions, Parser
 from dgcn.partition.request import GraphRequest
 
 FORMATS = (".csv", ".csv.gz", ".parquet", ".npy")
-_OUTPUT, _TEXT = one_of("classes", "probabilities", "embeddings"), one_of("safe", "spreadsheet", "exact")
+_OUTPUT, _TEXT = one_of("classes", "probabilities", "embeddings", "attention"), one_of("safe", "spreadsheet", "exact")
 
 
 @dataclass(frozen=True)
 class ResultOptions(Settings):
     run: str = flag(MISSING, "the folder of a training run", Value("RUN"), group="predictions")
     out: str = flag(MISSING, f"ending in {', '.join(FORMATS)}", Value("FILE"))
-    output: str = flag("classes", "classes are a regression's values, and embeddings the last hidden layer", _OUTPUT)
+    output: str = flag(
+        "classes",
+        "classes are a regression's values, embeddings the last hidden layer, and attention has a row for each edge",
+        _OUTPUT,
+    )
     with_labels: bool = flag(False, "add each vertex's true label and its split")
     csv_text: str = flag(
         "safe", "safe puts ' before text that looks like a formula; spreadsheet also protects 007 and MAR1", _TEXT
@@ -60,6 +64,8 @@ def parse_config(argv: Sequence[str]) -> PredictConfig:
         data.check()
     if result.format == ".npy" and result.with_labels:
         raise UsageError("an .npy file holds one array, so --with-labels needs .csv or .parquet")
+    if result.output == "attention" and (result.format == ".npy" or result.with_labels):
+        raise UsageError("--output attention is a table of edges, so it needs .csv or .parquet, and no --with-labels")
     if result.csv_text == "spreadsheet" and not result.format.startswith(".csv"):
         raise UsageError("--csv-text spreadsheet is for a .csv or .csv.gz file")
     return PredictConfig(result, data, options_from(LaunchOptions, arguments))

@@ -23,6 +23,8 @@ class Rows:
 
     ids: pa.Array
     arrays: dict[str, np.ndarray]
+    sources: pa.Array | None = None
+    """If the rows are edges into those vertices, the ids at their other ends. They do not travel."""
 
     def take(self, chosen: np.ndarray) -> Rows:
         return Rows(self.ids.take(chosen), {name: array[chosen] for name, array in self.arrays.items()})

@@ -22,7 +22,8 @@ def workload_of(flags: Mapping[str, Any], features: int, classes: int, *, traini
     """Traces the model that the flags describe. A flag that is missing has its default.
 
     The real weights may not even fit in memory, so a narrow model stands in, whose widths are in the same order: that
-    decides on which side a layer aggregates. Only a model with further widths, such as those of heads, is traced at full size.
+    decides on which side a layer aggregates. Only a model with further widths, such as those of heads, is traced at
+    full size.
     """
     options = options_from(ModelOptions, flags)
 

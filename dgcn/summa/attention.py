@@ -156,8 +156,8 @@ def _merge(moves: Exchanges, part: Softmax, job: _Job, dtype: torch.dtype) -> tu
         peaks = torch.maximum(our_peaks, their_peaks)
         our_totals, their_totals = our_totals * (our_peaks - peaks).exp(), their_totals * (their_peaks - peaks).exp()
         totals = our_totals + their_totals
-        # A total is 0 without entries, and otherwise at least 1.
-        ours, others = ((each / totals.clamp(min=1))[:, :, None] for each in (our_totals, their_totals))
+        # A total is 0 without entries, and otherwise about 1 or more.
+        ours, others = ((each / totals.clamp(min=0.5))[:, :, None] for each in (our_totals, their_totals))
         merged = by_head(out.index_select(0, rows), heads).mul_(ours).addcmul_(by_head(means, heads), others)
         out.index_copy_(0, rows, merged.flatten(1))
         statistics.index_copy_(0, rows, torch.cat([peaks, totals], 1))

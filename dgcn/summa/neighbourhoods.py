@@ -38,6 +38,9 @@ class OrderedBlock:
         if len(order):
             loop_columns = column_map[loops[order] + adjacency.columns.own_start]
             block = with_entries(block, loop_rows, loop_columns, counts[order])
+        # Transposing sorts each row's columns, which then meet the caches in order.
+        for _ in range(1 if self._is_symmetric else 2):
+            block = kernel.transpose(block)
         self.by_destination = Neighbours(block, rows, columns)
 
     @cached_property
@@ -74,7 +77,7 @@ class Neighbourhoods:
 
     def mask(self, dropout: EdgeDropout | None) -> EdgeMask | None:
         """For the gathered destinations and sources."""
-        return dropout and dropout.mask(*self.ordered.origins)
+        return None if dropout is None else dropout.mask(*self.ordered.origins)
 
     def by_destination(self) -> Neighbours:
         return self._thinned(self.ordered.by_destination, self.mask(self.dropout))

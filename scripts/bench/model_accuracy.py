@@ -19,6 +19,7 @@ from torch_geometric.transforms import ToSparseTensor
 from torch_geometric.typing import WITH_TORCH_SPARSE
 
 from dgcn._util.metric_names import chosen_metric
+from dgcn.config.model import ATTENTION
 from dgcn.partition import ensure_store
 from dgcn.partition.source import TEST, TRAIN, VALIDATION
 from dgcn.train.config import TrainConfig, parse_config
@@ -26,6 +27,10 @@ from examples.pyg_models import make_pyg_model
 from scripts.bench.batch import run_batch
 from scripts.bench.common import print_table
 
+CITATION_GAT = (
+    "--model gat --hidden 64 --heads 8 --dropout 0.6 --input-dropout 0.6 --attention-dropout 0.6 --lr 0.005 "
+    "--weight-decay 5e-4 --divide-features"
+)
 RECIPES = {
     "cora-gcn": ("Cora", "--hidden 16 --weight-decay 5e-4 --epochs 200"),
     "citeseer-appnp": ("CiteSeer", "--model appnp --hidden 32 --weight-decay 5e-4 --epochs 100"),
@@ -33,6 +38,9 @@ RECIPES = {
     "photo-sage": ("amazon_photo", "--model sage --hidden 32 --epochs 50"),
     "tolokers-gcn": ("tolokers", "--residual --norm layer --layers 3 --hidden 32 --dropout 0.2 --epochs 300"),
     "ppi-gcn": ("PPI", "--hidden 64 --class-weights balanced --epochs 100"),
+    "cora-gat": ("Cora", f"{CITATION_GAT} --epochs 200"),
+    "citeseer-gat": ("CiteSeer", f"{CITATION_GAT} --epochs 200"),
+    "tolokers-gat": ("tolokers", "--model gat --residual --norm layer --hidden 32 --dropout 0.2 --epochs 200"),
 }
 ORACLES = {
     "accuracy": lambda y, out: (out.argmax(1) == y).double().mean().item(),
@@ -59,12 +67,15 @@ def read_whole(config: TrainConfig) -> tuple[Data, str]:
     facts, size = store.facts, store.facts.num_vertices
     rows, vertices = store.read_edges(0, size), store.read_vertices(0, size)
     ends = np.stack([rows.columns, np.repeat(np.arange(size), np.diff(rows.offsets))])
-    if config.model.model in ("sage", "gin"):  # the other models give every vertex a loop anyway
+    if config.model.model in ("sage", "gin", "transformer"):  # the other models give every vertex a loop anyway
         ends = np.concatenate([ends, np.tile(rows.loop_rows, (2, 1))], 1)
     arrays = {"x": store.read_features(0, size), "edge_index": ends, "y": vertices.labels}
     arrays["roles"] = vertices.splits[:, config.model.split]
     data = Data(**{name: torch.from_numpy(array) for name, array in arrays.items()})
-    data = ToSparseTensor(layout=None if WITH_TORCH_SPARSE else torch.sparse_csr)(data)
+    if config.model.model in ATTENTION:
+        data.adj_t = data.edge_index
+    else:
+        data = ToSparseTensor(layout=None if WITH_TORCH_SPARSE else torch.sparse_csr)(data)
     return data, chosen_metric(config.model.metric, facts.task, facts.num_classes)
 
 
@@ -81,7 +92,7 @@ def train_in_pyg(config: TrainConfig) -> float:
     history = []
     for epoch in range(1, config.loop.epochs + 1):
         optimizer.zero_grad()
-        out = model.train()(data.x, data.adj_t)[train]
+        out = model.train()(functional.dropout(data.x, config.model.input_dropout), data.adj_t)[train]
         if y.dim() == 1:
             functional.cross_entropy(out, y).backward()
         else:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ LEAST_EPOCHS = 2
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=PEERS)
+    parser.add_argument("model")
     parser.add_argument("folder", type=Path, help="holds adjacency.npz and vertices.npz")
     parser.add_argument("weights", type=Path, help="the first ones")
     parser.add_argument("--dropout", type=float, required=True, help="if not 0, as many epochs again follow with it")
@@ -31,10 +33,13 @@ def main() -> int:
 
     with np.load(args.folder / "vertices.npz") as arrays:
         x, y, train = (torch.from_numpy(arrays[name]).to(args.device) for name in ("x", "y", "train"))
-    weights = load_file(args.weights)
-    layers = [(weights[f"convs.{i}.lin.weight"], weights[f"convs.{i}.bias"]) for i in range(len(weights) // 2)]
+    layers = defaultdict(dict)
+    for name, tensor in load_file(args.weights).items():
+        _, depth, key = name.split(".", 2)
+        layers[int(depth)][key] = tensor
+    layers = [layers[depth] for depth in sorted(layers)]
     try:
-        forward, parameters = PEERS[args.peer](sp.load_npz(args.folder / "adjacency.npz"), x, layers)
+        forward, parameters = PEERS[args.peer][args.model](sp.load_npz(args.folder / "adjacency.npz"), x, layers)
     except ImportError:
         return NOT_INSTALLED
     optimizer = torch.optim.Adam(parameters, lr=0.01, fused=args.device.type == "cuda")

@@ -48,9 +48,13 @@ class Case:
     folder: str
     layers: int
     hidden: int
+    model: str = "gcn"
+    scale: float = 1.0
+    """Peers keep a value for each edge in attention, so only a part of the graph fits."""
 
     def __str__(self) -> str:
-        return f"{self.folder}-shaped, {self.layers}×{self.hidden}"
+        graph = f"{self.folder}-shaped{'' if self.scale == 1 else f' at {self.scale:g}'}"
+        return f"{graph}, {'' if self.model == 'gcn' else f'{self.model} '}{self.layers}×{self.hidden}"
 
 
 CASES = {
@@ -58,6 +62,8 @@ CASES = {
     "reddit-16": Case("reddit", "Reddit", 2, 16),
     "products": Case("products", "products", 3, 128),
     "arxiv": Case("arxiv", "arxiv", 3, 256),
+    "gat": Case("reddit", "Reddit", 2, 64, "gat", 0.1),
+    "gatv2": Case("reddit", "Reddit", 2, 64, "gatv2", 0.1),
 }
 
 
@@ -90,10 +96,11 @@ class Row:
 
 def prepare(case: Case, args: argparse.Namespace) -> tuple[Path, Path]:
     """dgcn's store and the peers' folder. What is missing is written, under another name until it is whole."""
-    name = case.folder if args.scale == 1 else f"{case.folder}-{args.scale:g}"
+    scale = case.scale * args.scale
+    name = case.folder if scale == 1 else f"{case.folder}-{scale:g}"
     graph, store, for_peers = (args.data / f"{name}{suffix}" for suffix in ("", ".store", ".peers"))
     writers = {
-        graph: lambda folder: write_standin(case.shape, folder, args.scale, device=args.device),
+        graph: lambda folder: write_standin(case.shape, folder, scale, device=args.device),
         store: lambda folder: write_store(GraphRequest(str(graph.resolve())), folder),
         for_peers: lambda folder: write_for_peers(graph / "raw", folder),
     }
@@ -116,11 +123,11 @@ def compare(case: Case, args: argparse.Namespace) -> Row:
     ours = [result_of(repeats[0][0], losses)]
 
     facts, peers = open_store(store).facts, {}
-    model = make_model(ModelOptions(layers=case.layers, hidden=case.hidden), facts.num_features, facts.num_classes, 0)
+    model = make_model(ModelOptions(case.model, case.layers, case.hidden), facts.num_features, facts.num_classes, 0)
     with tempfile.TemporaryDirectory() as scratch:
         save_file(model.state_dict(), weights := Path(scratch, "initial.safetensors"))
         for peer in args.peers:
-            peers[peer] = run_peer(peer, for_peers, weights, exact[0].losses, args)
+            peers[peer] = run_peer(peer, case, for_peers, weights, exact[0].losses, args)
             print(f"{case}, {peer}: {peers[peer]}", file=sys.stderr)
 
     for kernel in others:
@@ -134,7 +141,18 @@ def compare(case: Case, args: argparse.Namespace) -> Row:
 
 def run_dgcn(case: Case, store: Path, kernel: str, dropout: float, args: argparse.Namespace) -> tuple[Run, float]:
     """The run, and the seconds from its command to its first epoch."""
-    flags = ["--graph", store, "--layers", case.layers, "--hidden", case.hidden, "--eval-every", 0]
+    flags = [
+        "--graph",
+        store,
+        "--model",
+        case.model,
+        "--layers",
+        case.layers,
+        "--hidden",
+        case.hidden,
+        "--eval-every",
+        0,
+    ]
     flags += ["--device", args.device, "--threads", args.threads, "--epochs", args.epochs]
     start = time.time()
     run = run_training(*flags, "--kernel", kernel, "--dropout", dropout)
@@ -177,9 +195,11 @@ def write_for_peers(raw: Path, folder: Path) -> None:
     sp.save_npz(folder / "adjacency.npz", adjacency, compressed=False)
 
 
-def run_peer(peer: str, folder: Path, weights: Path, losses: list[float], args: argparse.Namespace) -> Result | str:
-    command = [sys.executable, "-m", "scripts.bench.peer_worker", peer, folder, weights, "--device", args.device]
-    command += ["--epochs", args.epochs, "--enough", args.enough, "--dropout", args.dropout]
+def run_peer(
+    peer: str, case: Case, folder: Path, weights: Path, losses: list[float], args: argparse.Namespace
+) -> Result | str:
+    command = [sys.executable, "-m", "scripts.bench.peer_worker", peer, case.model, folder, weights]
+    command += ["--device", args.device, "--epochs", args.epochs, "--enough", args.enough, "--dropout", args.dropout]
     environment = os.environ | {"OMP_NUM_THREADS": str(args.threads), "DGLBACKEND": "pytorch"}
     with subprocess.Popen(list(map(str, command)), env=environment, stdout=subprocess.PIPE) as worker:
         if reason := reason_to_stop(worker, args.limit, args.memory):
@@ -230,8 +250,10 @@ def repeat_cells(row: Row) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=Path("data"))
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES, default=[name for name in CASES if CASES[name].model == "gcn"]
+    )
+    parser.add_argument("--peers", nargs="*", choices=PEERS, help="by default, all that have the model")
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=["auto"], help="dgcn's; the last one counts")
     parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--epochs", type=int, default=8)
@@ -246,7 +268,12 @@ def main() -> None:
     parser.add_argument("--memory", type=float, default=math.inf, help="GiB at which a peer is stopped")
     parser.add_argument("--write", type=Path, metavar="PAGE", help="put each finished case into this page's tables")
     args = parser.parse_args()
-    args.floor &= args.device == "cpu"
+    models = {CASES[name].model for name in args.cases}
+    able = [peer for peer in PEERS if models <= PEERS[peer].keys()]
+    args.peers = able if args.peers is None else args.peers
+    if unable := set(args.peers) - set(able):
+        parser.error(f"{' and '.join(sorted(unable))} cannot run all of these cases")
+    args.floor &= args.device == "cpu" and models == {"gcn"}
     if args.epochs < LEAST_EPOCHS:
         parser.error(f"--epochs must be at least {LEAST_EPOCHS}")
     if args.prepare:

@@ -11,7 +11,7 @@ from dgcn.kernels import Attention, Block, EdgeDropout, EdgeMask, Neighbours, Sc
 from dgcn.kernels.blocks import offsets_of, transpose
 from tests.support.graphs import assert_matches
 
-ROWS, COLUMNS = 23, 300
+ROWS, COLUMNS, SLOPE = 23, 300, 0.25
 
 
 def counts_of(seed, counted):
@@ -48,11 +48,42 @@ def dense_attention(kind, counts, queries, keys, values, vector, survival):
     if kind == "dot":
         scores = (queries * keys).sum(3) / keys.shape[3] ** 0.5
     else:
-        scores = (leaky_relu(queries + keys, 0.3) * vector.view(heads, -1)).sum(3)
+        scores = (leaky_relu(queries + keys, SLOPE) * vector.view(heads, -1)).sum(3)
     # One more column, which only empty rows attend to.
     scores = torch.cat([scores + counts.log()[:, :, None], torch.full_like(scores[:, :1], -1e300)], 1)
     weights = scores.softmax(1)[:, :-1] * survival
     return torch.einsum("ijh,jhc->ihc", weights, values.view(len(values), heads, -1)).flatten(1)
+
+
+def compare(kernel, kind, counts, operands, gradient, vector, mask, tolerance, heads=2):
+    survival = every_pair(mask, heads) / (1 - mask.rate) if mask else torch.ones(1, 1, heads)
+
+    leaves = [x.double().requires_grad_() for x in operands]
+    expected = dense_attention(kind, counts.double(), *leaves, vector.double(), survival)
+    of_queries, of_keys, of_values = torch.autograd.grad(expected, leaves, gradient.double())
+
+    device, (forward, backward) = kernel.device, neighbours_of(counts, kernel.device)
+    score, gradient = Score(kind, heads, SLOPE, vector.to(device) if kind == "rectified" else None), gradient.to(device)
+    attention = Attention(score, *(x.to(device) for x in operands), on(device, mask))
+    part = kernel.on_neighbours.attend(forward, attention, kind == "additive")
+    peaks, totals, tilts = part.statistics.tensor_split(3, 1)
+    assert peaks.isfinite().all()
+
+    def dots(x):
+        return (gradient * x).view(len(x), heads, -1).sum(2)
+
+    statistics = torch.cat([peaks, 1 / totals.clamp(min=0.5), dots(part.means)], 1)
+    found_keys, found_values = kernel.on_neighbours.gradients(backward, attention, gradient, statistics, by_source=True)
+    if kind == "additive":
+        found_queries = dots(part.tilted) - dots(part.means) * tilts
+        assert_matches(kernel.on_neighbours.attend(forward, attention, False).means, part.means, "means alone")
+    else:
+        found_queries = kernel.on_neighbours.gradients(forward, attention, gradient, statistics, by_source=False)[0]
+    factor = vector if kind == "rectified" else 1
+    assert_matches(part.means.cpu(), expected, "means", tolerance)
+    assert_matches(found_values.cpu(), of_values, "gradient of the values", tolerance)
+    found = torch.cat([found_queries, found_keys]).cpu() * factor
+    assert_matches(found, torch.cat([of_queries, of_keys]), "gradient of the queries and keys", tolerance)
 
 
 @pytest.mark.parametrize("kind", ["additive", "rectified", "dot"])
@@ -69,34 +100,24 @@ def test_attention_and_its_gradients_equal_dense_algebra(kernel, kind, heads, he
     queries, keys = (x * size ** (0.5 if kind == "dot" else 1) for x in (queries, keys))
     vector = torch.ones(scored) if kind == "additive" else vector / head**0.5
     mask = EdgeDropout(rate, torch.tensor(5)).mask(torch.arange(ROWS), torch.arange(COLUMNS)) if rate else None
-    survival = every_pair(mask, heads) / (1 - rate) if mask else torch.ones(1, 1, heads)
+    compare(kernel, kind, counts, (queries, keys, values), gradient, vector, mask, 1e-5 * size**0.5, heads)
 
-    leaves = [x.double().requires_grad_() for x in (queries, keys, values)]
-    expected = dense_attention(kind, counts.double(), *leaves, vector.double(), survival)
-    of_queries, of_keys, of_values = torch.autograd.grad(expected, leaves, gradient.double())
 
-    device, (forward, backward) = kernel.device, neighbours_of(counts, kernel.device)
-    score, gradient = Score(kind, heads, 0.3, vector.to(device) if kind == "rectified" else None), gradient.to(device)
-    attention = Attention(score, *(x.to(device) for x in (queries, keys, values)), on(device, mask))
-    part = kernel.on_neighbours.attend(forward, attention, kind == "additive")
-    peaks, totals, tilts = part.statistics.tensor_split(3, 1)
-    assert peaks.isfinite().all() and (size == 1 or peaks.max() > 90)
-
-    def dots(x):
-        return (gradient * x).view(ROWS, heads, head).sum(2)
-
-    statistics = torch.cat([peaks, 1 / totals.clamp(min=1), dots(part.means)], 1)
-    found_keys, found_values = kernel.on_neighbours.gradients(backward, attention, gradient, statistics, by_source=True)
-    if kind == "additive":
-        found_queries = dots(part.tilted) - dots(part.means) * tilts
-        assert_matches(kernel.on_neighbours.attend(forward, attention, False).means, part.means, "means alone")
-    else:
-        found_queries = kernel.on_neighbours.gradients(forward, attention, gradient, statistics, by_source=False)[0]
-    factor, tolerance = vector if kind == "rectified" else 1, 1e-5 * size**0.5
-    assert_matches(part.means.cpu(), expected, "means", tolerance)
-    assert_matches(found_values.cpu(), of_values, "gradient of the values", tolerance)
-    found = torch.cat([found_queries, found_keys]).cpu() * factor
-    assert_matches(found, torch.cat([of_queries, of_keys]), "gradient of the queries and keys", tolerance)
+@pytest.mark.parametrize("head", [8, 13, 48])
+@pytest.mark.parametrize("spread", [1, 20, 60, 250])
+def test_long_rows_of_additive_scores_are_right_however_far_the_keys_spread(native, head, spread):
+    """They take no exponential for an entry while float32 can hold their factors. Row i sees only the lowest 20 + 2·i
+    keys, so most are far below the largest."""
+    generator, counts = torch.Generator().manual_seed(spread), torch.ones(140, COLUMNS)
+    counts[torch.arange(COLUMNS) >= 20 + 2 * torch.arange(140)[:, None]] = 0
+    queries, keys = (spread * (2 * torch.rand(size, 2, generator=generator) - 1) for size in counts.shape)
+    values, gradient = (
+        torch.randn(COLUMNS, 2 * head, generator=generator),
+        torch.randn(140, 2 * head, generator=generator),
+    )
+    operands = queries.round(), (4 * keys.sort(0).values).round() / 4, values
+    for scale in (1, 1e-12):
+        compare(native, "additive", counts, operands, gradient * scale, torch.ones(2), None, 1e-5)
 
 
 @pytest.mark.parametrize("shape", [(0, 0), (0, 5), (4, 0), (4, 5)])

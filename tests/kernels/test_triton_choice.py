@@ -132,4 +132,4 @@ def test_every_function_compiles_to_sound_code_for_ampere_and_hopper():
     done = run_module("scripts.compile_kernels", "--quick", cwd=REPOSITORY, deadline=500)
     assert done.returncode == 0, done.stdout + done.stderr
     for target in ("sm_80", "sm_90"):
-        assert all(f"| {target} | {name} |" in done.stdout for name in ("_sum_rows", "_multiply", "_linear"))
+        assert all(f"| {target} | {name} |" in done.stdout for name in ("_sum_rows", "_multiply", "_linear", "_attend"))

@@ -269,6 +269,16 @@ def test_a_converted_gat_is_fused_and_pruned_and_reports_each_layers_weights():
         x = x.relu()
 
 
+@pytest.mark.parametrize("recipe", [LAYERS[3], LAYERS[5]], ids=["GATv2Conv", "TransformerConv"])
+def test_a_sparse_tensor_without_values_is_fused(recipe):
+    data = hard_graph()
+    ends = {"row": data.edge_index[1], "col": data.edge_index[0], "sparse_sizes": (60, 60)}
+    data = Data(data.x, adj_t=pytest.importorskip("torch_sparse").SparseTensor(**ends))
+    graph = dgcn.distribute(data, alone())
+    for edges in (graph, graph.adj_t):
+        assert_matches(loaded(dgcn.nn, recipe)(graph.x, edges), loaded(pyg, recipe)(data.x, data.adj_t), "output")
+
+
 def test_in_a_checkpoint_a_layer_with_dropout_is_left_to_pyg_which_replays_it():
     graph = dgcn.distribute(hard_graph(), grid := alone())
     layer, x = dgcn.convert(pyg.GATConv(WIDTH, 3, dropout=0.5, bias=False), grid), graph.x.clone()

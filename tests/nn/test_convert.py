@@ -166,7 +166,7 @@ def usual(layer, d):
 
 
 LEFT_TO_PYG = [
-    (lambda: pyg.SAGEConv(5, 3, aggr="max"), usual),
+    (lambda: pyg.SAGEConv(5, 3, aggr="std"), usual),
     (lambda: pyg.GCNConv(5, 3, flow="target_to_source"), usual),
     (lambda: pyg.GraphConv(-1, 3), usual),
     (lambda: Custom(5, 3), usual),

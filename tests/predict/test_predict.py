@@ -16,6 +16,7 @@ from dgcn.layout import GridShape
 from dgcn.predict import stream, writers
 from dgcn.predict.job import predict
 from dgcn.predict.options import parse_config
+from examples.pyg_models import load_run
 from tests.support.commands import run_module, train_on
 from tests.support.graphs import Case, assert_matches
 from tests.support.runs import attempt, crash, ending_of, predict_on, read_rows, save_arrays, save_store, snapshot
@@ -70,6 +71,7 @@ def test_probabilities_equal_pyg_s_on_any_grid(ranks, run, tmp_path, shape):
         (3, "--dtype bf16"),
         (2, "--model sage --norm batch --residual --layers 3"),
         (2, "--model appnp"),
+        (2, "--model transformer --heads 2 --edge-dropout 0.2"),
     ],
 )
 def test_accuracy_from_the_file_equals_the_summary_s(ranks, graph, tmp_path, size, flags):
@@ -82,6 +84,44 @@ def test_accuracy_from_the_file_equals_the_summary_s(ranks, graph, tmp_path, siz
             int(row["prediction"]) == data.y[int(row["id"])] for row in rows if data[f"{split}_mask"][int(row["id"])]
         ]
         assert int(sum(right)) / len(right) == summary[f"{split}_accuracy"]
+
+
+def test_attention_is_pyg_s_for_each_edge_under_the_users_ids(ranks, run, tmp_path):
+    data, names = CASE.build().as_pyg(), [f"v{number:03}" for number in range(CASE.vertices)]
+    edges = torch.cat([data.edge_index, data.edge_index[:, :40]], 1)
+    (tmp_path / "edges.csv").write_text("source,target\n" + "".join(f"{names[u]},{names[v]}\n" for u, v in edges.t()))
+    lines = (
+        f"{name},{label},{','.join(map(str, row))}\n"
+        for name, label, row in zip(names, data.y.tolist(), data.x.tolist(), strict=True)
+    )
+    (tmp_path / "vertices.csv").write_text("id,label,a,b,c,d,e,f\n" + "".join(lines))
+    files = [
+        "--edges",
+        tmp_path / "edges.csv",
+        "--features",
+        tmp_path / "vertices.csv",
+        "--directed",
+        "--duplicates",
+        "sum",
+    ]
+    train_on(ranks, 1, tmp_path / "run", *files, *MODEL, "--model", "gat", "--heads", 2, "--attention-dropout", 0.5)
+    ending = predict_on(ranks, 4, tmp_path / "run", tmp_path / "out.csv", "--output", "attention", piece_bytes=20_000)
+
+    model, expected = load_run(tmp_path / "run"), []
+    x = (data.x - model.feature_mean) / model.feature_scale
+    for conv in model.model.convs:
+        x, ((sources, targets), weights) = conv(x, edges, return_attention_weights=True)
+        x, order = x.relu(), (targets * CASE.vertices + sources).argsort()
+        expected.append(weights[order])
+    rows = read_rows(tmp_path / "out.csv")
+    assert list(rows[0]) == ["source", "target", "layer_0_head_0", "layer_0_head_1", "layer_1_head_0"]
+    assert [(row["source"], row["target"]) for row in rows] == [(names[sources[i]], names[targets[i]]) for i in order]
+    assert_matches(numbers(rows, "layer"), torch.cat(expected, 1), "attention")
+    assert f"{len(rows):,} edges" in ending.output
+    assert (
+        "gcn model, which has no attention"
+        in predict_on(ranks, 2, run, tmp_path / "a.csv", "--output", "attention").error
+    )
 
 
 def test_with_labels_gives_the_split_that_the_run_used(ranks, graph, tmp_path):

@@ -225,7 +225,7 @@ def test_a_reducer_on_a_converted_model_counts_each_gradient_once(world):
 def test_the_gradients_of_generic_layers_are_compressed_too(world):
     graph, sent = both(world)[1], {}
     for reducer in ("dense", "topk:k=2"):
-        model = dgcn.wrap(pyg.GATConv(WIDTH, 200), graph.grid, reducer)
+        model = dgcn.wrap(pyg.GATConv(WIDTH, 200, aggr="mean"), graph.grid, reducer)
         before = world.traffic.sent["gradients"]
         (model(graph.x, graph.edge_index).square().mean() + penalty(model)).backward()
         sent[reducer] = world.traffic.sent["gradients"] - before

@@ -68,13 +68,9 @@ def test_a_new_fields_tags_take_effect(new_flag):
 
 
 def test_a_flag_of_one_model_is_in_its_architecture_alone():
-    @dataclass(frozen=True)
-    class WithHeads(ModelOptions):
-        heads: int = flag(1, "attention heads", at_least(1), models=("gin",))
-
-    options = WithHeads(model="gin", heads=4)
-    assert options.architecture()["heads"] == 4 and "heads" not in WithHeads().architecture()
-    with pytest.raises(UsageError, match="--heads applies to --model gin, not to sage"):
+    options = ModelOptions(model="gat", heads=8)
+    assert options.architecture()["heads"] == 8 and "heads" not in ModelOptions().architecture()
+    with pytest.raises(UsageError, match="--heads applies to --model gat or gatv2 or transformer, not to sage"):
         replace(options, model="sage")
 
 

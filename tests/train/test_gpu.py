@@ -51,12 +51,31 @@ def test_the_loss_curve_equals_the_cpus(usual, tmp_path, cpu_curve, kernel, flag
 
 
 @pytest.mark.parametrize(
+    "model",
+    [
+        "gat --attention-dropout 0.2",
+        "gatv2 --edge-dropout 0.2",
+        "transformer",
+        "sage --aggr max",
+        "gcn --edge-dropout 0.2",
+    ],
+)
+def test_attention_maxima_and_edge_dropout_give_the_cpus_curve(usual, tmp_path, caplog, model):
+    train(tmp_path / "cpu", flags := f"{usual} --model {model}", torch.device("cpu"))
+    for kernel in ("torch", "triton"):
+        assert train(tmp_path / kernel, f"{flags} --kernel {kernel}").result.summary["kernel"] == kernel
+        assert read_losses(tmp_path / kernel) == pytest.approx(read_losses(tmp_path / "cpu"), abs=1e-4)
+    assert "is not used" not in caplog.text
+
+
+@pytest.mark.parametrize(
     "flags",
     [
         "",
         "--dtype bf16",
         "--model sage --norm batch --optimizer sgd --momentum 0.9",
         "--model gcn2 --norm layer --recompute --class-weights balanced",
+        "--model gatv2 --attention-dropout 0.2",
     ],
 )
 def test_triton_runs_are_bitwise_equal_whether_replayed_or_eager(usual, tmp_path, flags):

@@ -52,6 +52,7 @@ def eager(usual, tmp_path_factory):
         "--model gcn2 --layers 4 --norm batch --recompute",
         "--model gin --norm layer --residual --class-weights balanced",
         "--model appnp --hops 2 --dtype bf16 --eval-every 2",
+        "--model gat --heads 2 --attention-dropout 0.3",
     ],
 )
 def test_a_replayed_run_equals_the_eager_one_bit_for_bit(usual, tmp_path, flags):
@@ -95,6 +96,7 @@ class Full(CpuGraph):
     [
         ("--no-cuda-graph", CpuGraph, "--no-cuda-graph"),
         ("--schedule classic", CpuGraph, "classic"),
+        ("--edge-dropout 0.1", CpuGraph, "--edge-dropout"),
         ("--timing", CpuGraph, "--timing"),
         ("--reducer topk:k=2", CpuGraph, "reduction"),
         ("--double-buffer", CpuGraph, "reduction"),

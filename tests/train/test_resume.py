@@ -31,6 +31,7 @@ from tests.support.runs import (
 
 CASE = Case(vertices=120, edges=500, features=9, classes=4, weighted=True)
 COMPRESS_ALL = ["--pack-kib", 0]
+ON_EDGES = "--attention-dropout 0.3 --edge-dropout 0.3"
 SGD = ["--optimizer", "sgd", "--lr", 0.2, "--momentum", 0.9]
 
 
@@ -87,10 +88,25 @@ def test_every_reducer_resumes_bitwise(ranks, usual, tmp_path, reducer):
         ),
         (2, "--dtype bf16 --eval-every 0"),
         (2, "--model sage --norm batch --residual --layers 3"),
+        (4, f"--grid 2x2 --model gat {ON_EDGES} --activation-bits 4 --reducer {SPECS['powersgd']} --pack-kib 0"),
     ],
 )
 def test_other_settings_resume_bitwise(ranks, usual, tmp_path, size, flags):
     assert_resumes_bitwise(ranks, size, tmp_path, *usual, *flags.split())
+
+
+@pytest.mark.parametrize(
+    "model", ["gat", "gatv2 --residual --recompute --optimizer sgd --lr 0.2", "transformer --norm layer"]
+)
+def test_with_dropout_on_the_edges_there_is_one_curve_on_every_grid_and_it_resumes_bitwise(
+    ranks, usual, tmp_path, model
+):
+    """Some of GATv2's gradients are exactly zero, and Adam would turn their rounding errors into steps."""
+    flags = [*usual, *f"--epochs 6 --eval-every 0 --model {model} {ON_EDGES}".split()]
+    assert_resumes_bitwise(ranks, 1, tmp_path, *flags)
+    for size, grid in ((3, "1x3"), (3, "3x1"), (4, "2x2"), (6, "2x3")):
+        train_on(ranks, size, tmp_path / grid, *flags, "--grid", grid, "--checkpoint-every", 100)
+        assert read_losses(tmp_path / grid) == pytest.approx(read_losses(tmp_path / "whole"), abs=1e-5)
 
 
 @pytest.mark.parametrize(("size", "flags"), [(1, []), (3, ["--order", "random"]), (4, ["--schedule", "classic"])])

@@ -153,6 +153,27 @@ def test_a_run_is_not_repeated_from_other_starting_weights(ranks, graph, tmp_pat
     assert "have changed since" in attempt(ranks, 2, tmp_path / "third", "--config", tmp_path / "first").error
 
 
+def test_a_run_from_before_aggr_keeps_its_mean(ranks, graph, tmp_path):
+    train_on(ranks, 1, tmp_path / "old", *graph, *SMALL, "--model", "sage")
+    record = read_record(tmp_path / "old")
+    del record["identity"]["aggr"]
+    (tmp_path / "old" / "run.json").write_text(json.dumps(record))
+    flags = [*graph, *SMALL, "--model", "sage", "--init-from", tmp_path / "old"]
+    assert "--aggr was mean and is now max" in attempt(ranks, 1, tmp_path / "new", *flags, "--aggr", "max").error
+    assert attempt(ranks, 1, tmp_path / "new", *flags).error is None
+
+
+def test_attention_flags_are_checked_and_its_dropout_is_no_part_of_the_weights():
+    def options(flags):
+        return parse_config(["--graph", "synthetic", *flags.split()]).model
+
+    with pytest.raises(UsageError, match=r"--heads 3 does not divide --hidden 64, .* take --hidden 63 or 66"):
+        options("--model gatv2 --hidden 64 --heads 3")
+    with pytest.raises(UsageError, match="--attention-dropout applies to --model gat or gatv2 or transformer"):
+        options("--attention-dropout 0.5")
+    assert options("--model gat --attention-dropout 0.5").architecture() == options("--model gat").architecture()
+
+
 def test_a_weighted_run_needs_weights_to_predict(ranks, tmp_path):
     weighted, plain = TABLES.store(tmp_path / "a", {"weight_column": "weight"}), TABLES.store(tmp_path / "b")
     for model in ("gcn", "sage"):
@@ -184,6 +205,7 @@ CHANGES = """
 | --metric macro_f1 | --class-weights 1,2,3 | --positive-class x | --no-rescale | --optimizer sgd | --lr 0.1
 | --momentum 0.5 | --weight-decay 0.1 | --reducer topk:k=2 | --double-buffer | --aggregate-every 2 | --flush-every 2
 | --dtype bf16 | --activation-bits 4 | --epochs 2 | --seed 1 | --eval-every 2 | --lr-schedule linear | --lr-warmup 3
+| --edge-dropout 0.3 | --attention-dropout 0.3 | --heads 2 | --aggr max
 | --init-from origin | --preset cagnet | --config settings.json
 """
 """One other value for each flag that bears on what is learned."""

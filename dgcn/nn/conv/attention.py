@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter, init
 
 from dgcn.errors import UsageError
-from dgcn.graph import Edges, GraphView
+from dgcn.graph import Edges, Graph, GraphView
 from dgcn.kernels import EdgeDropout, Score
 from dgcn.nn.layer import Channels, GraphLayer, view_of
 
@@ -62,8 +62,10 @@ class AttentionLayer(GraphLayer):
 
     def _attend(self, x: Tensor, view: GraphView, wants_weights: bool, *, dropped: bool) -> tuple[Tensor, Any]:
         """The heads, joined or averaged, in a tensor that backward may need, and the `Weights` or None."""
-        if wants_weights and view.graph.form != "edge_index":
-            raise self._refusal("return_attention_weights", "it needs the graph's edge_index, and no sparse matrix")
+        if wants_weights and not view.lists_its_edges:
+            raise self._refusal(
+                "return_attention_weights", "it needs the edge_index that the graph was distributed with"
+            )
         dropout: EdgeDropout | None = view.attention_dropout(self.dropout if self.training else 0)
         operands, loops = self._operands(x, view), self.add_self_loops
         out = view.attend(*operands, dropout, new_loops=loops, training=self.training)
@@ -75,8 +77,11 @@ class AttentionLayer(GraphLayer):
 
     def _view_without_values(self, edge_index: Edges, edge_attr: Tensor | None) -> GraphView:
         """For the layers to which PyG hands the values of a sparse matrix as `edge_attr`."""
-        view, storage = view_of(edge_index), getattr(getattr(edge_index, "edge_index", edge_index), "storage", None)
-        is_pattern = view.graph.form == "SparseTensor" and storage is not None and storage.value() is None
+        view: Any = view_of(edge_index)
+        is_pattern = False
+        if view.graph.form == "SparseTensor":
+            matrix: Any = view.owner.edge_index if isinstance(edge_index, Graph | GraphView) else edge_index
+            is_pattern = matrix.storage.value() is None
         if edge_attr is not None or not (view.graph.form == "edge_index" or is_pattern):
             raise self._refusal("edge_attr, or a sparse matrix with values", "it keeps no value for an edge")
         return view

@@ -1,0 +1,42 @@
+"""The attention on every edge, on its way to rank 0."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from dgcn.comm import gather_json, together
+from dgcn.errors import DataError
+from dgcn.graph import LocalGraph
+from dgcn.predict.stream import Rows, pieces
+
+_EDGE_NUMBERS = 32
+"""The room that an edge's two ids are given in a piece."""
+
+
+def attention_pieces(model: Any, graph: LocalGraph, ids: pa.Array) -> tuple[int, Iterator[Rows | None]]:
+    """The number of edges, and on rank 0 their rows by target, then by source. Rank 0 holds all `ids`. Collective."""
+    world, vertices = graph.grid.world, graph.facts.num_vertices
+    with torch.no_grad(), graph.grid.timer.phase("inference"):
+        layers = model.attention_weights(graph.x, graph)
+    sources, targets = layers[0][0].cpu().numpy()  # All layers list the same edges in the same order.
+    weights = {f"layer_{depth}": each.cpu().numpy() for depth, (_, each) in enumerate(layers)}
+    with together(world):
+        if not all(np.isfinite(each).all() for each in weights.values()):
+            raise DataError("the model's attention is not finite: the graph's features are too large for it")
+    named = [
+        rows.ids for rows in pieces(world, Rows(ids, {"origins": graph.origins.cpu().numpy()}), vertices, 0) if rows
+    ]
+    names, total = pa.concat_arrays([ids[:0], *named]), sum(gather_json(world, len(sources)))
+    width = (_EDGE_NUMBERS + sum(each.shape[1] for each in weights.values())) * -(-total // max(1, vertices))
+
+    def with_names(rows: Rows) -> Rows:
+        rows = rows.take(np.lexsort((rows.ids.to_numpy(), rows.arrays["origins"])))
+        return Rows(names.take(rows.arrays["origins"]), rows.arrays, names.take(rows.ids))
+
+    own = Rows(pa.array(sources), {"origins": targets, **weights})
+    return total, (rows and with_names(rows) for rows in pieces(world, own, vertices, width))
