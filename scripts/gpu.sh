@@ -25,8 +25,7 @@ export PYTHONPATH=$checkout${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
 # Seconds from the start by which each stage must end, so a stage inherits the time that earlier ones have left.
 built_by=60 tested_by=230 compared_by=440 swept_by=525
-peers=("$python" -m scripts.bench.peers --peers "PyG, torch CSR" "Hand-tuned torch" --kernels torch triton)
-peers+=(--dropout 0.5 --repeat --no-floor)
+peers=("$python" -m scripts.bench.peers --kernels torch triton --dropout 0.5 --repeat --no-floor)
 if $dry; then
     export CUDA_VISIBLE_DEVICES='' TRITON_INTERPRET=1
     cases=(reddit-16) tests=(tests/train/test_gpu.py) sweep=(--dry)
@@ -34,7 +33,7 @@ if $dry; then
 else
     "$python" -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch sees no CUDA device")' || exit
     unset TRITON_INTERPRET
-    cases=(reddit-256 products arxiv) tests=(-n 6 --continue-on-collection-errors) sweep=()
+    cases=(reddit-256 products arxiv gat) tests=(-n 6 --continue-on-collection-errors) sweep=()
     peers+=(--device cuda --data data/gpu --limit 40)
 fi
 
@@ -48,6 +47,13 @@ start() {
     shift 2
     timeout --signal=INT --kill-after=5 $((seconds > 1 ? seconds : 1)) "$@" > "$out/$name.txt" 2> "$out/$name.log" &
     running[$name]=$!
+}
+
+# compare NAME DEADLINE CASE FLAGS...
+compare() {
+    local others=("PyG, torch CSR" "Hand-tuned torch")
+    [[ $3 == gat ]] && others=("PyG, edge_index")
+    start "$1" "$2" "${peers[@]}" --peers "${others[@]}" --cases "${@:3}"
 }
 
 # Waits for all that have been started.
@@ -76,12 +82,12 @@ fi
 # The tests measure nothing, so the graphs are drawn and stored meanwhile.
 start tests $tested_by "$python" -m pytest -m gpu "${tests[@]}" -v --durations=10 -p no:cacheprovider
 for case in "${cases[@]}"; do
-    start "store-$case" $tested_by "${peers[@]}" --cases "$case" --prepare
+    compare "store-$case" $tested_by "$case" --prepare
 done
 finish
 
 for case in "${cases[@]}"; do
-    start "peers-$case" $compared_by "${peers[@]}" --cases "$case"
+    compare "peers-$case" $compared_by "$case"
     finish
 done
 

@@ -56,6 +56,12 @@ def test_layers_equal_pyg_on_a_gpu(name):
     compare(lambda: make().to(grid.device), call, data.to(grid.device), graph)
 
 
+def without_edge_features(layer):
+    if hasattr(layer, "edge_dim"):
+        layer.edge_dim = None
+    return layer
+
+
 def test_the_manual_says_what_becomes_of_each_layer():
     rows = re.findall(
         r"^\| (Fused|Generic|Generic, with assembly|Refused) \| (.*?) \|", PAGES["layers.md"].read_text(), re.M
@@ -65,7 +71,7 @@ def test_the_manual_says_what_becomes_of_each_layer():
     for name, kind in listed.items():
         if name not in LAYERS:
             assert kind == "Refused", name
-        elif isinstance(dgcn.convert(LAYERS[name][0](), alone()), Fused):
+        elif isinstance(dgcn.convert(without_edge_features(LAYERS[name][0]()), alone()), Fused):
             assert kind == "Fused", name
         else:
             assert kind == "Generic" + ", with assembly" * (name in ASSEMBLING), name
