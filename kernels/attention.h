@@ -42,7 +42,7 @@ class Attender {
         slope_(static_cast<float>(request.slope)),
         scale_(kScore == kDot ? static_cast<float>(1 / std::sqrt(width_)) : 1.0f),
         survivor_scale_(static_cast<float>(request.survivor_scale)),
-        has_operands_(kScore != kAdditive && other_operands_.data != other_rows_.data),
+        has_operands_(kScore != kAdditive && (kPass == kBySource || !keys_are_values(request))),
         largest_keys_(may_factor(request) ? largest_keys(request) : std::vector<float>()),
         packed_(pool, block_.num_columns * (stride_ * (1 + has_operands_) + 4 + 4 * !largest_keys_.empty()) + 1),
         workspaces_(pool, threads * kWorkspaceRows * round_up(stride_, kLineFloats)),
@@ -74,6 +74,10 @@ class Attender {
     std::uint32_t word;
     Floats total, tilt;
   };
+
+  static bool keys_are_values(const Attend& request) {
+    return request.keys.data == request.values.data && request.keys.stride == request.values.stride;
+  }
 
   static bool may_factor(const Attend& request) {
     const Block& block = request.neighbours.block;

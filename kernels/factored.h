@@ -64,6 +64,7 @@ __attribute__((noinline)) void add_signed_strip(const SignedEntries& entries, co
   const auto add = [&](Floats(&total)[2][kParts], Index entry) __attribute__((always_inline)) {
     DGCN_UNROLL
     for (int v = 0; v < kVectors; v += kLineVectors) prefetch_far(rows.row(later[entry]) + v * kLanes);
+    prefetch_far(factors + later[entry]);
     const Factors& other = factors[columns[entry]];
     const float* row = rows.row(columns[entry]);
     const Ints above = splat(other.score) > threshold;

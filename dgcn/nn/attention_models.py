@@ -31,6 +31,9 @@ class _AttentionStack(Stack):
             found.append(conv.weights(inputs[0], view))
 
         with ExitStack() as hooks:
+            # Recomputed layers would hand the weights detached inputs.
+            hooks.callback(setattr, self, "recompute", self.recompute)
+            self.recompute = False
             for conv in self.convs:
                 hooks.enter_context(conv.register_forward_pre_hook(record))
             self(x, view)

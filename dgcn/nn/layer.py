@@ -19,7 +19,7 @@ from dgcn.summa import BySource, DenseStep, MeanAggregation, Normalised, Operato
 
 Channels = int | tuple[int, int]
 Forward = TypeVar("Forward", bound=Callable[..., Tensor])
-_ON_MESSAGES = ("_propagate_", "_message_", "_aggregate_", "_explain")
+_ON_MESSAGES = ("_propagate_", "_message_", "_aggregate_", "_edge_update_", "_explain")
 
 
 class Fused(Module):

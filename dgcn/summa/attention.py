@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dgcn.kernels import Attention, EdgeDropout, Kernel, Score, Softmax, row_major
+from dgcn.kernels import Attention, EdgeDropout, Score, Softmax, row_major
 from dgcn.kernels.attention import by_head, head_sums
 from dgcn.kernels.base import first_order
+from dgcn.kernels.torch_epilogue import row_chunks
 from dgcn.summa.entries import BlockEntries
 from dgcn.summa.exchanges import Exchanges
 from dgcn.summa.flow import MessageFlow
@@ -103,7 +104,7 @@ class _Attend(torch.autograd.Function):
         neighbourhoods, heads, gradient = job.neighbourhoods, job.score.heads, row_major(gradient)
         moves, kernel, timer = neighbourhoods.exchanges, neighbourhoods.kernel, neighbourhoods.timer
         shares = totals.reciprocal().masked_fill_(totals == 0, 0)
-        statistics = torch.cat([peaks, shares, _head_dots(kernel, gradient, out, heads)], 1)
+        statistics = torch.cat([peaks, shares, _head_dots(gradient, out, heads)], 1)
         statistics = moves.gather(moves.destinations, statistics)
         gradient = moves.gather(moves.destinations, gradient.to(ctx.dtype), job.bits).float()
         attention, by_source = _attention(job, queries, keys, values), neighbourhoods.by_source()
@@ -116,14 +117,14 @@ class _Attend(torch.autograd.Function):
             own_peaks, own_totals, tilts = own_statistics.tensor_split(3, 1)
             peaks, shares, deltas = statistics.tensor_split(3, 1)
             block_shares = own_totals * (own_peaks - peaks).exp() * shares
-            of_queries = block_shares * (_head_dots(kernel, gradient, tilted, heads) - deltas * tilts)
+            of_queries = block_shares * (_head_dots(gradient, tilted, heads) - deltas * tilts)
         elif job.score.kind != "additive":
             by_destination = neighbourhoods.by_destination()
             with timer.phase("attention"):
                 of_queries = kernel.on_neighbours.gradients(by_destination, *operands, by_source=False)[0]
         if vector is not None and of_queries is not None:
             # leaky(z) is z times its own derivative, which these two gradients have summed.
-            of_vector = (attention.queries * of_queries).sum(0) + (attention.keys * of_keys).sum(0)
+            of_vector = _column_dots(attention.queries, of_queries) + _column_dots(attention.keys, of_keys)
             of_queries, of_keys = of_queries.mul_(vector), of_keys.mul_(vector)
 
         def returned(route: Route, rows: Tensor, like: Tensor, bits: int | None) -> Tensor:
@@ -164,5 +165,12 @@ def _merge(moves: Exchanges, part: Softmax, job: _Job, dtype: torch.dtype) -> tu
     return out, statistics[:, :heads], statistics[:, heads:]
 
 
-def _head_dots(kernel: Kernel, a: Tensor, b: Tensor, heads: int) -> Tensor:
-    return head_sums(torch.mul(a, b, out=kernel.empty(*a.shape)), heads)
+def _head_dots(a: Tensor, b: Tensor, heads: int) -> Tensor:
+    dots = a.new_empty(len(a), heads)
+    for rows in row_chunks(a):
+        dots[rows] = head_sums(a[rows] * b[rows], heads)
+    return dots
+
+
+def _column_dots(a: Tensor, b: Tensor) -> Tensor:
+    return sum(((a[rows] * b[rows]).sum(0) for rows in row_chunks(a)), a.new_zeros(a.shape[1]))

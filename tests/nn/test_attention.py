@@ -126,6 +126,31 @@ def test_scores_that_overflow_exp_give_pygs_result(ranks):
         assert_same(actual, reference, "overflow", 1e-5)
 
 
+def dense_graph():
+    """Rows long enough for the native kernel to factor GAT's scores in some blocks, and keys that spread widely."""
+    generator = torch.Generator().manual_seed(0)
+    is_edge = torch.rand(120, 120, generator=generator) < torch.linspace(0.1, 0.9, 120)
+    return Data(
+        torch.randn(120, WIDTH, generator=generator) * torch.linspace(1, 12, 120)[:, None], is_edge.nonzero().t()
+    )
+
+
+def observe_dense(library, data, vertices):
+    layer = loaded(library, LAYERS[0])
+    return [observe(layer, partial(layer, edge_index=data.edge_index), data.x.clone().requires_grad_(), vertices)]
+
+
+def dense_on_grid(world, shape):
+    graph = dgcn.distribute(dense_graph(), dgcn.Grid(world, shape))
+    return observe_dense(dgcn.nn, graph, graph.origins)
+
+
+@pytest.mark.parametrize("shape", ["1x1", "2x3"])
+def test_long_rows_give_pygs_result(ranks, shape):
+    (expected,) = observe_dense(pyg, dense_graph(), torch.arange(120))
+    assert_same(agreed(on(ranks, shape, dense_on_grid))[0], expected, shape, 1e-5)
+
+
 def local_view(data):
     return LocalGraph(alone(), from_arrays(len(data.x), *data.edge_index.numpy(), order="natural")).adj_t
 
@@ -277,6 +302,25 @@ def test_a_sparse_tensor_without_values_is_fused(recipe):
     graph = dgcn.distribute(data, alone())
     for edges in (graph, graph.adj_t):
         assert_matches(loaded(dgcn.nn, recipe)(graph.x, edges), loaded(pyg, recipe)(data.x, data.adj_t), "output")
+
+
+def test_a_hook_on_pygs_scores_still_fires():
+    graph, seen = dgcn.distribute(hard_graph(), grid := alone()), []
+    layer = dgcn.convert(pyg.GATConv(WIDTH, 3, 2, add_self_loops=False), grid)
+    layer.register_edge_update_forward_hook(lambda module, inputs, weights: seen.append(weights.shape))
+    layer(graph.x, graph.edge_index)
+    assert seen == [(graph.num_edges, 2)]
+
+
+def test_a_loss_on_a_models_weights_reaches_earlier_layers_under_recomputation():
+    graph, gradients = dgcn.distribute(hard_graph(), alone()), []
+    for recompute in (False, True):
+        torch.manual_seed(0)
+        model = dgcn.nn.GraphTransformer(WIDTH, 4, 5, 3, heads=2, recompute=recompute)
+        model.attention_weights(graph.x, graph)[2][1].square().sum().backward()
+        gradients.append(model.convs[0].lin_value.weight.grad)
+        assert model.recompute == recompute
+    assert_matches(*gradients, "gradient")
 
 
 def test_in_a_checkpoint_a_layer_with_dropout_is_left_to_pyg_which_replays_it():

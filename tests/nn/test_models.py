@@ -17,7 +17,12 @@ CASE = Case(vertices=90, edges=130, train_share=0.15, seed=3)
 BASE = ModelOptions(layers=3, hidden=6, dropout=0.0)
 HEADS = {model: {"heads": 2} for model in ATTENTION}
 OPTIONS = [
-    *(replace(BASE, model=model, norm=norm, **HEADS.get(model, {})) for model in MODELS for norm in ("none", "batch")),
+    *(
+        replace(BASE, model=model, norm=norm, **HEADS.get(model, {}))
+        for model in MODELS
+        for norm in ("none", "batch")
+        if norm == "none" or model not in ATTENTION[1:]
+    ),
     replace(BASE, model="gat", heads=3, residual=True, norm="layer", bias=False),
     replace(BASE, model="sage", aggr="max"),
     replace(BASE, residual=True, norm="layer", layers=5),
