@@ -80,8 +80,9 @@ def predict(world: Communicator, config: PredictConfig) -> None:
         flags = {**run.flags, "kernel": options.kernel, "split": split}
         stack.enter_context(explaining_shortage(grid, store, flags, facts["num_classes"], training=False))
         graph = LocalGraph(grid, source, kernel=options.kernel, dtype=dtype, split=split)
-        ids = store.read_ids(graph.positions.start, graph.positions.stop)
-        ids = pa.array(ids, pa.large_string() if ids.dtype == np.object_ else pa.int64())
+        with together(world):
+            names = store.read_ids(graph.positions.start, graph.positions.stop)
+            ids = pa.array(names, pa.large_string() if names.dtype == np.object_ else pa.int64())
         total, id_length = store.facts.num_vertices, max(gather_json(world, _longest(ids)))
         if options.output == "attention":
             total, stream = attention_pieces(model, graph, ids)

@@ -80,7 +80,7 @@ def test_the_models_page_runs(tmp_path, monkeypatch):
     lines = [
         line for block in blocks(PAGES["models.md"], "sh") for line in block.splitlines() if "--graph synthetic" in line
     ]
-    assert len(lines) == 3
+    assert len(lines) == 4
     for line in lines:
         assert train(LocalCommunicator(), parse_config(shlex.split(line)[2:])).summary["test_accuracy"] > 0.5
     exec("\n".join(blocks(PAGES["models.md"], "python")), {})
