@@ -70,6 +70,12 @@ def cache_order(keys: Tensor | None, degrees: Tensor) -> Tensor:
     return order if keys is None else order[keys[order].argsort(stable=True)]
 
 
+def inverse_of(places: Tensor, size: int) -> Tensor:
+    """int32: where each index below `size` stands among the places, or −1. It is a column map for `select`."""
+    numbers = torch.arange(len(places), dtype=torch.int32, device=places.device)
+    return numbers.new_full((size,), -1).index_copy_(0, places, numbers)
+
+
 def offsets_of(lengths: Tensor) -> Tensor:
     offsets = lengths.new_zeros(len(lengths) + 1, dtype=torch.int64)
     torch.cumsum(lengths, 0, out=offsets[1:])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dgcn.comm.timing import PhaseTimer
 from dgcn.kernels import EdgeDropout, EdgeMask, Kernel, Neighbours
-from dgcn.kernels.blocks import cache_order, with_entries
+from dgcn.kernels.blocks import cache_order, inverse_of, with_entries
 from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.exchanges import Exchanges
 from dgcn.summa.routes import Route
@@ -28,7 +28,10 @@ class OrderedBlock:
         uses = block.columns.bincount(minlength=block.num_columns)
         rows = cache_order(adjacency.rows.communities[row_places], block.offsets.diff()[row_places])
         columns = cache_order(adjacency.columns.communities[column_places], uses[column_places])
-        row_map, column_map = _inverse(row_places[rows], block.num_rows), _inverse(column_places[columns], len(uses))
+        row_map, column_map = (
+            inverse_of(row_places[rows], block.num_rows),
+            inverse_of(column_places[columns], len(uses)),
+        )
 
         loops = torch.arange(len(adjacency.origins), device=kernel.device) if new_loops else adjacency.loop_rows
         counts = torch.ones_like(loops) if new_loops else adjacency.loop_weights
@@ -92,9 +95,3 @@ class Neighbourhoods:
         mask = EdgeMask(mask.rate, mask.row_words[neighbours.rows], mask.column_words[neighbours.columns])
         with self.timer.phase("dropout"):
             return replace(neighbours, block=self.kernel.thin(neighbours.block, mask))
-
-
-def _inverse(places: Tensor, size: int) -> Tensor:
-    """int32: where each index stands among the places, or −1."""
-    numbers = torch.arange(len(places), dtype=torch.int32, device=places.device)
-    return numbers.new_full((size,), -1).index_copy_(0, places, numbers)

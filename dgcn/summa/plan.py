@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from dgcn.kernels import NO_EPILOGUE, Block, Epilogue, Product, Scales
+from dgcn.kernels.blocks import inverse_of
 from dgcn.summa.routes import Arrival, Route, RowWork
 
 
@@ -36,10 +36,9 @@ class Plan:
         (rows, columns), (row_keys, column_keys) = routes, keys
         kernel, tiles, entries = rows.wire.kernel, {}, {}
         for column, column_places in enumerate(columns.parts):
-            column_map = None
-            if len(column_places) < block.num_columns:
-                column_map = block.columns.new_full((block.num_columns,), -1)
-                column_map[column_places] = torch.arange(len(column_places), dtype=torch.int32, device=kernel.device)
+            column_map = (
+                inverse_of(column_places, block.num_columns) if len(column_places) < block.num_columns else None
+            )
             for row, row_places in enumerate(rows.parts):
                 chosen = row_places if len(row_places) < block.num_rows else None
                 tile = kernel.select(block, chosen, column_map, len(column_places))

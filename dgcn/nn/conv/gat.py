@@ -11,7 +11,7 @@ from torch.nn import Linear, Parameter, init
 from dgcn.graph import Edges, GraphView
 from dgcn.kernels import Score
 from dgcn.nn.conv.attention import AttentionLayer, Operands, glorot_
-from dgcn.nn.layer import Channels, apply_linear, or_generic, view_of, with_root
+from dgcn.nn.layer import Channels, apply_linear, or_generic, view_of, with_bias, with_root
 
 
 class _GraphAttention(AttentionLayer):
@@ -32,7 +32,7 @@ class _GraphAttention(AttentionLayer):
     def _layer(self, x: Tensor, view: GraphView, wants_weights: bool | None) -> Any:
         out, weights = self._attend(x, view, bool(wants_weights), dropped=True)
         out = with_root(out, self.res, x, view)
-        out = out.clone() if self.bias is None else out + self.bias.to(out.dtype)
+        out = out.clone() if self.bias is None else with_bias(out, self.bias)
         return (out, weights) if wants_weights else out
 
 

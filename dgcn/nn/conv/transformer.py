@@ -11,7 +11,7 @@ from torch.nn import Linear
 from dgcn.graph import Edges, GraphView
 from dgcn.kernels import Score
 from dgcn.nn.conv.attention import AttentionLayer, Operands
-from dgcn.nn.layer import Channels, apply_linear, or_generic, reset_children
+from dgcn.nn.layer import Channels, apply_linear, or_generic, reset_children, with_root
 
 
 class TransformerConv(AttentionLayer):
@@ -70,9 +70,9 @@ class TransformerConv(AttentionLayer):
         if not self.root_weight:
             out = out.clone()
         elif self.lin_beta is None:
-            out = out + view.keep(apply_linear(self.lin_skip, x, view))
+            out = with_root(out, self.lin_skip, x, view)
         else:
-            root = view.keep(apply_linear(self.lin_skip, x, view))
+            root = apply_linear(self.lin_skip, view.keep(x), view)
             out = out.lerp(root, apply_linear(self.lin_beta, torch.cat([out, root, out - root], 1), view).sigmoid())
         return (out, weights) if wants_weights else out
 
