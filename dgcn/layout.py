@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 from dgcn.errors import UsageError
 
@@ -14,6 +15,9 @@ DEEP_PRUNING = 3
 """A pruned layer has its own copy of the adjacency, so models that are meant to be deep prune only their last few."""
 FEATURE_PANEL_WIDTH = 64
 """How many of the features' columns their constant product replaces at a time."""
+
+KEPT_DECODER_BYTES = 128 << 20
+"""Of a perceptron decoder's hidden layer, for the edges and again for the negatives, from forward to backward."""
 
 _BUFFER_BYTES = 128 << 20
 _WIDTH_STEP = 64
@@ -100,6 +104,11 @@ class Layout:
     @property
     def _peers(self) -> int:
         return self.shape.rows + self.shape.columns - 2
+
+
+def block_owners(shape: GridShape, source_owners: Any, destination_owners: Any) -> Any:
+    """An edge lies in its destination's row of the grid, and in its source's column."""
+    return destination_owners // shape.columns * shape.columns + source_owners % shape.columns
 
 
 def widest_pass(bytes_per_column: int) -> int:

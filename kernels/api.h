@@ -8,7 +8,7 @@ namespace dgcn {
 using Index = std::int64_t;
 
 // Goes up with every change to this file, so that Python refuses a stale build.
-constexpr Index kInterfaceVersion = 2;
+constexpr Index kInterfaceVersion = 3;
 
 enum Status : int { kDone, kOutOfMemory, kBadIndex, kBadBlock, kBadLabel, kBadRequest };
 
@@ -144,6 +144,25 @@ struct Maximum {
 struct SumTies {
   Neighbours neighbours;
   Matrix own, other, terms, out;  // null terms are ones
+};
+
+struct Sample {
+  Block block;
+  Matrix left, right;
+  float* products;
+};
+
+struct Contains {
+  Block block, sought;
+  std::uint8_t* found;
+};
+
+struct KeepBest {
+  Rows<Index> best;
+  Matrix scores;
+  const Index* ids;
+  Block known;
+  Index first_column;
 };
 
 struct Linear {

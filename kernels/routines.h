@@ -34,6 +34,9 @@ struct Routines {
   Routine<Attend> attend;
   Routine<Maximum> maximum;
   Routine<SumTies> sum_ties;
+  Routine<Sample> sample;
+  Routine<Contains> contains;
+  Routine<KeepBest> keep_best;
   Routine<Linear> linear;
   Routine<Gradients> gradients;
   Routine<ColumnSum> column_sum;

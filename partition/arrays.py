@@ -187,8 +187,10 @@ def _hash_features(features: np.ndarray) -> int:
 
 
 def _checked_labels(labels: ArrayLike | None, task: Task | None, size: int) -> tuple[np.ndarray, Task, int]:
+    if task == "link":
+        raise UsageError("a graph in memory needs no task for links: give it the training edges, and use dgcn.nn.Links")
     if task is not None and task not in get_args(Task):
-        raise UsageError(f"the task must be one of {', '.join(get_args(Task))}, not {task!r}")
+        raise UsageError(f"the task must be one of multiclass, multilabel, regression, unlabelled, not {task!r}")
     if labels is None or task == "unlabelled":
         return np.full(size, -1, np.int64), "unlabelled", 0
     table = _per_vertex(labels, size, "labels")

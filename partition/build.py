@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from dgcn.partition.arrays import placed_loops
 from dgcn.partition.communities import find_communities
 from dgcn.partition.entries import Matrix, Sorter, offsets_of
 from dgcn.partition.generated import DEFAULT_RANDOM_FEATURES, random_features, random_labels
-from dgcn.partition.hashing import fingerprint, hash_by_vertex, row_hashes
+from dgcn.partition.hashing import fingerprint, hash_by_vertex, row_hashes, with_pairs
 from dgcn.partition.idle_flags import refuse_idle_flags
 from dgcn.partition.ids import VertexIds
 from dgcn.partition.labels import Targets, settle_labels
+from dgcn.partition.links import LinkSplit
 from dgcn.partition.merge import MergedEdges, merge_edges
 from dgcn.partition.oddities import warn_of_isolation, warn_of_targets, watched_for_leaks
 from dgcn.partition.orders import metis_order, plain_order, positions_of
@@ -28,7 +29,7 @@ from dgcn.partition.progress import Progress
 from dgcn.partition.raw import MAX_WIDTH, Context, Features, RawGraph
 from dgcn.partition.readers import read_graph
 from dgcn.partition.request import USUAL_FRACTIONS, GraphRequest
-from dgcn.partition.source import TRAIN, GraphFacts
+from dgcn.partition.source import SIDES, TRAIN, GraphFacts
 from dgcn.partition.spill import Workspace, spans
 from dgcn.partition.splits import drawn_split, given_splits
 from dgcn.partition.stamps import Stamps
@@ -71,7 +72,12 @@ def _write_arrays(context: Context, writer: StoreWriter, parts: int | None) -> d
     request, ids = context.request, graph.ids
     if not callable(graph.features):
         _check_room(graph, _choose_features(graph.features, ids, context), writer.folder, context)
-    targets, splits, drawn = _choose_targets(graph, context)
+    links = LinkSplit(graph, context) if request.task == "link" else None
+    if links is None:
+        targets, splits, drawn = _choose_targets(graph, context)
+    else:
+        targets = replace(settle_labels(None, ids, context), task="link")
+        splits, drawn = np.zeros((len(ids), 1), np.uint8), links.drawn
     warn_of_targets(targets, splits, drawn, context)
     trains = splits[:, 0] == TRAIN
     trains = trains if trains.any() else ~trains
@@ -81,7 +87,8 @@ def _write_arrays(context: Context, writer: StoreWriter, parts: int | None) -> d
     normalize = graph.normalize if request.normalize_features is None else request.normalize_features
     features = transformed(watched_for_leaks(features, ids, targets, context), ids, trains, normalize, context)
 
-    edges = merge_edges(graph.edges, ids, context)
+    edges = merge_edges(links.training if links else graph.edges, ids, context)
+    held_out = links.finish(edges) if links else {}
     symmetric = edges.edge_hash.symmetric
     warn_of_isolation(edges.degrees, context)
     communities = find_communities(edges.matrix, edges.degrees, symmetric, context.workspace, context.progress)
@@ -97,12 +104,17 @@ def _write_arrays(context: Context, writer: StoreWriter, parts: int | None) -> d
         writer.write(name, values.dtype.str, (values[origins[start:stop]] for start, stop in steps), values.shape[1:])
     writer.write("origins", "<i8", [origins])
 
+    for name, keys in held_out.items():
+        writer.write(name, "<i4", [keys.view("<i4").reshape(-1, 2)], (2,))
     identity = fingerprint(edges.edge_hash, edges.loop_hash, feature_hash, features.width, targets.values, splits)
+    requires = ["links"] * bool(links) + ["sides"] * bool(ids.num_sources)
+    if requires:
+        identity = with_pairs(identity, held_out, ids.num_sources)
     sizes = len(ids), int(edges.matrix.offsets[-1]), features.width, len(targets.names), splits.shape[1]
-    facts = GraphFacts(*sizes, targets.task, symmetric, edges.weights, identity)
+    facts = GraphFacts(*sizes, targets.task, symmetric, edges.weights, identity, ids.num_sources)
     schema = context.schema or _schema(graph, features, edges, targets, context)
     made = {"order": order, "cuts": cuts, "drawn": drawn, "weights_read": graph.edges.weighted}
-    return {**asdict(facts), **made, "schema": schema}
+    return {**asdict(facts), **made, "requires": requires, "schema": schema}
 
 
 def _schema(
@@ -118,6 +130,7 @@ def _schema(
         "edge_columns": earlier.get("edge_columns", shared_edge_columns(context)),
         "task": targets.task,
         "class_names": targets.names,
+        **({"sides": list(graph.titles or SIDES)} if graph.ids.num_sources else {}),
     }
 
 

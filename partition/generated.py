@@ -22,7 +22,7 @@ def random_features(ids: VertexIds, width: int, seed: int, by_id: bool, context:
     def blocks() -> FeatureBlocks:
         for start, stop in spans(len(ids), context.workspace.block_rows(4 * width)):
             vertices = np.arange(start, stop)
-            yield vertices, _noise(id_keys(ids.take(vertices) if by_id else vertices), width, seed, "features")
+            yield vertices, _noise(ids.keys(vertices) if by_id else id_keys(vertices), width, seed, "features")
 
     context.note(f"the {width:,} features are random (uniform, variance 1, seed {seed})")
     return Features("the random features", width, blocks, random_seed=seed, random_by_id=by_id)
@@ -30,7 +30,7 @@ def random_features(ids: VertexIds, width: int, seed: int, by_id: bool, context:
 
 def random_labels(ids: VertexIds, classes: int, context: Context) -> Labels:
     request, vertices = context.request, np.arange(len(ids))
-    keys = id_keys(vertices if request.legacy else ids.take(vertices))
+    keys = id_keys(vertices) if request.legacy else ids.keys(vertices)
     values = keyed_words(keys, request.data_seed, "labels") % np.uint64(classes)
     context.used.add("data_seed")
     context.note(f"the labels are random ({classes:,} classes), so accuracy means nothing")

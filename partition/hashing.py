@@ -108,3 +108,9 @@ def fingerprint(
     label_hash = sum(hash_rows(vertices[start:stop], labels[start:stop]) for start, stop in steps) % _WORD
     parts = [edges.forward, loops.forward, features % _WORD, label_hash, hash_rows(vertices, splits)]
     return hashlib.sha256(json.dumps([parts, num_features, labels.shape, splits.shape]).encode()).hexdigest()[:32]
+
+
+def with_pairs(identity: str, held_out: dict[str, np.ndarray], num_sources: int) -> str:
+    """A fingerprint that also covers the held-out pairs, in any order, and where the second side begins."""
+    sums = {name: int(mix(keys).sum()) for name, keys in held_out.items()}
+    return hashlib.sha256(json.dumps([identity, sums, num_sources], sort_keys=True).encode()).hexdigest()[:32]

@@ -34,6 +34,12 @@ def id_keys(ids: np.ndarray | pa.Array) -> np.ndarray:
     return keys
 
 
+def sided_keys(ids: np.ndarray | pa.Array, origins: np.ndarray, num_sources: int) -> np.ndarray:
+    """As `id_keys`, but in a bipartite graph a target does not share its key with the source of the same id."""
+    keys = id_keys(ids)
+    return np.where(origins >= num_sources, mix(keys), keys) if num_sources else keys
+
+
 def _text_hashes(text: pa.Array) -> np.ndarray:
     """Sums a hash of each byte with its place in the string."""
     _, offsets, content = text.buffers()

@@ -20,6 +20,8 @@ from dgcn._util.units import readable_memory
 from dgcn.errors import DataError
 from dgcn.partition.entries import MAX_VERTICES
 from dgcn.partition.hashing import distinct
+from dgcn.partition.id_keys import sided_keys
+from dgcn.partition.source import SIDES
 
 Ids: TypeAlias = np.ndarray | pa.Array
 """int64 in NumPy, or Arrow's large strings."""
@@ -31,6 +33,9 @@ _BYTES_PER_VERTEX = 80
 
 class VertexIds:
     """Distinct ids in the natural order."""
+
+    num_sources = 0
+    """As in `GraphFacts`."""
 
     def __init__(self, values: range | Ids) -> None:
         if isinstance(values, np.ndarray) and len(values) and int(values[-1]) - int(values[0]) == len(values) - 1:
@@ -77,8 +82,12 @@ class VertexIds:
             return positions.astype(np.int64) + self.values.start
         return self.values.take(positions)
 
-    def find(self, ids: Ids) -> np.ndarray:
-        """Each id's position, or −1."""
+    def keys(self, positions: np.ndarray) -> np.ndarray:
+        """uint64, from which whatever is drawn for a vertex follows."""
+        return sided_keys(self.take(positions), positions, self.num_sources)
+
+    def find(self, ids: Ids, sides: np.ndarray | int = 0) -> np.ndarray:
+        """Each id's position, or −1. In a bipartite graph, `sides` is 0 for a source and 1 for a target."""
         values = self.values
         if self.is_text or not isinstance(ids, np.ndarray):
             known = as_text(self.take(np.arange(len(self))) if isinstance(values, range) else values)
@@ -108,6 +117,33 @@ class VertexIds:
         table = np.full(values[-1] - values[0] + 1, -1, np.int32)
         table[values - values[0]] = np.arange(len(values))
         return table
+
+
+class TwoSides(VertexIds):
+    """The sources of a bipartite graph, and then its targets. An id may stand once on each side."""
+
+    def __init__(self, sources: VertexIds, targets: VertexIds) -> None:
+        self.sides, self.num_sources = (sources, targets), len(sources)
+        self.values = joined([side.take(np.arange(len(side))) for side in self.sides])
+
+    def spell(self, position: int) -> str:
+        return f"{SIDES[bool(position >= self.num_sources)]} {super().spell(position)}"
+
+    def find(self, ids: Ids, sides: np.ndarray | int = 0) -> np.ndarray:
+        positions = np.empty(len(ids), np.int64)
+        for number, side in enumerate(self.sides):
+            chosen = np.flatnonzero(np.broadcast_to(sides, len(ids)) == number)
+            found = side.find(ids.take(chosen))
+            positions[chosen] = np.where(found < 0, -1, found + number * self.num_sources)
+        return positions
+
+
+def stored_ids(ids: np.ndarray, num_sources: int) -> VertexIds:
+    """From a store's, in the natural order."""
+    values = as_text(ids) if ids.dtype == object else ids
+    return (
+        TwoSides(VertexIds(values[:num_sources]), VertexIds(values[num_sources:])) if num_sources else VertexIds(values)
+    )
 
 
 def spell(ids: range | Ids, index: int) -> str:

@@ -20,7 +20,7 @@ _SAMPLE_ROWS, _SAMPLE_CELLS, _SAMPLE_CLASSES = 1024, 1 << 20, 8
 def warn_of_targets(targets: Targets, splits: np.ndarray, drawn: dict[str, Any], context: Context) -> None:
     """`drawn` holds the flags that say what was drawn."""
     fractions = drawn["split_fractions"]
-    if targets.task == "unlabelled" or context.schema is not None or drawn["random_labels"]:
+    if targets.task in ("link", "unlabelled") or context.schema is not None or drawn["random_labels"]:
         return
     if targets.task == "multiclass":
         sizes = np.bincount(targets.values[targets.known])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -23,6 +23,10 @@ MAX_WIDTH = 1 << 20
 
 FeatureBlocks = Iterator[tuple[np.ndarray, np.ndarray]]
 """Some vertices and their float32 rows, which the receiver may overwrite; NaN is a missing value."""
+
+
+HeldOut = dict[str, np.ndarray]
+"""Some of the lists in `HELD_OUT`, as the keys of `Entries`."""
 
 
 @dataclass
@@ -118,3 +122,7 @@ class RawGraph:
     """The schema of the store that this was read from."""
     settled: dict[str, Any] | None = None
     """That store's `settled_flags`."""
+    held_out: HeldOut | None = None
+    """For links, unless they are to be drawn."""
+    titles: Sequence[str] | None = None
+    """The names of the columns that the sources and the targets came from."""

@@ -42,6 +42,7 @@ def settled_flags(store: Store) -> dict[str, Any]:
     return {
         "order": store.order,
         "directed": schema["directed"],
+        "bipartite": bool(store.facts.num_sources),
         "duplicates": schema["duplicates"] or "merge",
         "normalize_features": "normalize" in steps,
         "standardize": "standardize" in steps,

@@ -13,6 +13,7 @@ from dgcn._util.units import readable_bytes
 from dgcn.layout import GridShape
 from dgcn.partition.labels import ROLE_NAMES
 from dgcn.partition.progress import Progress
+from dgcn.partition.source import HELD_OUT
 from dgcn.partition.spill import row_spans, spans
 from dgcn.partition.store import Store
 from dgcn.partition.writer import PICTURE
@@ -31,8 +32,10 @@ def describe_store(store: Store) -> Iterator[tuple[str, str]]:
     yield "store", f"{store.path} ({readable_bytes(sum(f.stat().st_size for f in store.path.glob('*.npy')))})"
     yield "vertices", f"{facts.num_vertices:,} in the {store.order} order, with {facts.num_features:,} features"
     yield "edges", f"{facts.num_edges:,} entries, {'symmetric' if facts.symmetric else 'directed'}{weights}"
-    if facts.task == "unlabelled":
-        yield "labels", "none; training needs --labels, --label-column or --random-labels"
+    if facts.task == "link":
+        yield "held out", ", ".join(f"{store.count_pairs(name):,} {name.replace('_', ' ')}" for name in HELD_OUT)
+    elif facts.task == "unlabelled":
+        yield "labels", "none; training needs --labels, --label-column, --random-labels or --task link"
     else:
         counts = np.zeros(4, np.int64)
         for start, stop in spans(

@@ -16,7 +16,7 @@ from dgcn.errors import UsageError
 from dgcn.partition.catalogue import DATASETS, find_dataset
 
 TABLES = ("edges", "features", "labels", "splits")
-USUAL_FRACTIONS = "0.6,0.2,0.2"
+USUAL_FRACTIONS, USUAL_LINK_FRACTIONS = "0.6,0.2,0.2", "0.85,0.05,0.1"
 
 
 class _Once(argparse.Action):
@@ -101,7 +101,7 @@ class GraphRequest(Settings):
     )
     splits: str | None = flag(
         None,
-        "an array, a table, or a folder of train, valid and test id lists (drawn)",
+        "an array, a table, or a folder of train, valid and test id lists; for links, lists of pairs (drawn)",
         _FILE,
         Tag.PATH,
         excludes="split_fractions",
@@ -113,6 +113,9 @@ class GraphRequest(Settings):
 
     directed: bool | None = flag(
         None, "keep the edges' direction (only for a PyG Data, or if the file says so)", ON_OFF, group="reading edges"
+    )
+    bipartite: bool | None = flag(
+        None, "sources and targets are two kinds of vertices, each with its own ids (asked, if they seem so)", ON_OFF
     )
     reverse: bool = flag(False, "send messages from target to source")
     duplicates: str | None = flag(None, "what a repeated edge weighs (merge)", _MERGE)
@@ -140,6 +143,15 @@ class GraphRequest(Settings):
     target_column: str | Sequence[str] | None = flag(None, "in the edges (inferred)", _COLUMN, needs=_EDGE_TABLE)
     weight_column: str | Sequence[str] | None = flag(
         None, "in the edges (none)", _COLUMN, needs=_EDGE_TABLE, excludes="ignore_weights"
+    )
+    time_column: str | Sequence[str] | None = flag(
+        None, "in the edges: for --task link, hold out the latest (none)", _COLUMN, needs=_EDGE_TABLE, excludes="splits"
+    )
+    id_side: str | Sequence[str] | None = flag(
+        None,
+        "with --bipartite, the side that the ids in features, labels and splits are of",
+        _word_per_file("source", "target"),
+        needs="--bipartite, and a table of features, labels or splits",
     )
     id_column: str | Sequence[str] | None = flag(
         None,
@@ -205,11 +217,18 @@ class GraphRequest(Settings):
         one_of("values", "indices"),
         needs="a column of lists among the features",
     )
-    task: str | None = flag(None, "what the labels are (inferred)", one_of("multiclass", "multilabel", "regression"))
+    task: str | None = flag(
+        None,
+        "what the labels are; or link, to predict edges (inferred)",
+        one_of("multiclass", "multilabel", "regression", "link"),
+    )
     random_features: int | None = flag(None, "use N random features", at_least(1, below=65537), excludes="features")
     random_labels: int | None = flag(None, "use N random classes; all vertices train", at_least(2, below=65537))
     split_fractions: str | None = flag(
-        None, f"draw train, validation and test sets by id ({USUAL_FRACTIONS})", _SHARES, needs="labels"
+        None,
+        f"draw train, validation and test sets by id ({USUAL_FRACTIONS}; for links, {USUAL_LINK_FRACTIONS})",
+        _SHARES,
+        needs="labels or --task link",
     )
     data_seed: int = flag(0, "for orders, drawn splits and random data", COUNT)
     divide_features: bool = flag(False, "--normalize-features without subtracting the least value, as in CAGNET")

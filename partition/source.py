@@ -7,10 +7,15 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-Task = Literal["multiclass", "multilabel", "regression", "unlabelled"]
+Task = Literal["multiclass", "multilabel", "regression", "link", "unlabelled"]
 
 TRAIN, VALIDATION, TEST = 1, 2, 3
 """Values in a splits array; 0 is a vertex in no split."""
+
+HELD_OUT_SPLITS = ("val", "test")
+HELD_OUT = tuple(f"{split}_{kind}" for split in HELD_OUT_SPLITS for kind in ("edges", "negatives"))
+"""The lists of pairs that a graph for links has beside its edges."""
+SIDES = ("source", "target")
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,12 @@ class GraphFacts:
     """With "counts", a weight says how often an unweighted edge (or loop) was repeated."""
     fingerprint: str
     """Equal for equal graphs (edges, features, labels and splits), whatever their vertex order."""
+    num_sources: int = 0
+    """In a bipartite graph, the vertices of the first side, which come first in the natural order. Otherwise 0."""
+
+    @property
+    def has_labels(self) -> bool:
+        return self.task not in ("link", "unlabelled")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import numpy as np
 
 from dgcn.errors import UsageError
 from dgcn.partition.hashing import keyed_words, random_words, unit_interval
-from dgcn.partition.id_keys import id_keys
 from dgcn.partition.ids import VertexIds
 from dgcn.partition.labels import ROLE_NAMES, Targets
 from dgcn.partition.raw import Context
@@ -36,7 +35,7 @@ def drawn_split(ids: VertexIds, targets: Targets, context: Context) -> np.ndarra
     if request.legacy:
         places = _format_1_places(vertices, targets, request.data_seed)
     else:
-        places = unit_interval(keyed_words(id_keys(ids.take(vertices)), request.data_seed, "splits"))
+        places = unit_interval(keyed_words(ids.keys(vertices), request.data_seed, "splits"))
     drawn = np.array([TRAIN, VALIDATION, TEST, 0], np.uint8)[np.searchsorted(np.cumsum(request.fractions), places)]
     roles[vertices, 0] = drawn
     counts = ", ".join(f"{np.count_nonzero(drawn == role):,} {name}" for role, name in ROLE_NAMES.items())

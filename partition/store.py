@@ -18,6 +18,7 @@ from dgcn.errors import DataError
 from dgcn.partition.cache_folder import is_cached
 from dgcn.partition.chunks import ArrayFile, Damage
 from dgcn.partition.format_1 import Format1File
+from dgcn.partition.id_keys import sided_keys
 from dgcn.partition.orders import even_bounds
 from dgcn.partition.progress import Progress
 from dgcn.partition.source import EdgeRows, GraphFacts, VertexRows
@@ -28,7 +29,7 @@ MANIFEST = "manifest.json"
 
 _READERS = {1: Format1File, 2: ArrayFile}
 """By format version."""
-_UNDERSTOOD: frozenset[str] = frozenset()
+_UNDERSTOOD: frozenset[str] = frozenset({"links", "sides"})
 """What a manifest may list under `requires`: additions that a reader must not ignore."""
 _DAMAGED = "damaged"
 """The file that marks a cached store in which a read has found damage."""
@@ -82,7 +83,9 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = manifest = _read_manifest(path)
-        self.facts = GraphFacts(**{name: manifest[name] for name in GraphFacts.__dataclass_fields__})
+        self.facts = GraphFacts(
+            **{name: manifest[name] for name in GraphFacts.__dataclass_fields__ if name in manifest}
+        )
         self.order: str = manifest["order"]
         self.notes: list[str] = manifest["notes"]
         """What was inferred, merged or dropped when the store was written."""
@@ -150,6 +153,20 @@ class Store:
         text = self._read("id_bytes", int(offsets[0]), int(offsets[-1])).tobytes()
         ends = (offsets - offsets[0]).tolist()
         return np.array([text[ends[row] : ends[row + 1]].decode() for row in range(stop - start)], dtype=object)
+
+    def read_keys(self, start: int, stop: int) -> np.ndarray:
+        """uint64: what stands for each vertex's id."""
+        return sided_keys(self.read_ids(start, stop), self._read("origins", start, stop), self.facts.num_sources)
+
+    def count_pairs(self, name: str) -> int:
+        return self._arrays[name].rows
+
+    def read_pairs(self, name: str, part: int = 0, parts: int = 1) -> np.ndarray:
+        """int32 [2, pairs]: an even share of one of `HELD_OUT`, by the positions of the natural order."""
+        pairs = self._read(name, *even_bounds(self.count_pairs(name), parts)[part : part + 2])
+        if pairs.size and pairs.view(np.uint32).max() >= self.facts.num_vertices:
+            raise self._damaged(name, "it names a vertex outside the graph")
+        return np.ascontiguousarray(pairs.T)
 
     def read_signatures(self, start: int, stop: int) -> np.ndarray:
         """uint64: a hash of each vertex's features, or 0 where they do not tell it from the other vertices."""

@@ -1,5 +1,6 @@
 """What the library and the flags both offer. Free of torch, so that `--help` and the cost model can use it."""
 
+LINK_LOSSES = ("bce", "bpr", "softmax")
 KERNELS = ("auto", "native", "triton", "torch", "torch-sparse", "torch-scatter")
 
 EXACT_BITS = 32

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dgcn._util.arguments import ON_OFF, POSITIVE, Value, at_least, one_of
+from dgcn._util.arguments import COUNT, ON_OFF, POSITIVE, Value, at_least, one_of
+from dgcn._util.choices import LINK_LOSSES
 from dgcn._util.flags import Settings, Tag, declared, flag, spelled
-from dgcn._util.metric_names import METRICS
+from dgcn._util.metric_names import METRICS, chosen_metric, is_among
 from dgcn.errors import UsageError
 
 ATTENTION = ("gat", "gatv2", "transformer")
 _STACKS = ("gcn", "sage", "gin", *ATTENTION)
-MODELS = (*_STACKS, "appnp", "gcn2")
+MODELS = (*_STACKS, "appnp", "gcn2", "lightgcn")
 
-_NORM, _METRIC = one_of("none", "layer", "batch"), one_of("auto", *METRICS)
+_NORM = one_of("none", "layer", "batch")
+_METRIC = Value("NAME", f"one of auto, {', '.join(METRICS)}", accepts=lambda name: name == "auto" or is_among(name))
+_FOR_LINKS = ("decoder", "loss", "negatives", "batch_size")
+_FOR_LABELS = ("class_weights", "positive_class")
 _SHARE = at_least(0.0, "P", below=1)
 _CLASS_WEIGHTS = Value(
     "W,...",
@@ -28,6 +33,9 @@ class ModelOptions(Settings):
     model: str = flag("gcn", "the architecture", one_of(*MODELS), Tag.ARCHITECTURE | Tag.STATIONARY, group="model")
     layers: int = flag(2, "depth", POSITIVE, Tag.ARCHITECTURE)
     hidden: int = flag(256, "hidden width, of all heads together", POSITIVE, Tag.ARCHITECTURE)
+    embedding_dim: int = flag(
+        0, "learn a vector for each vertex, beside any real features", COUNT, Tag.ARCHITECTURE | Tag.STATIONARY
+    )
     dropout: float = flag(0.5, "between layers", _SHARE)
     input_dropout: float = flag(0.0, "on the features", _SHARE)
     edge_dropout: float = flag(0.0, "on the edges, the same ones in all layers", _SHARE, Tag.STATIONARY)
@@ -48,12 +56,21 @@ class ModelOptions(Settings):
     init: str = flag("glorot", "initial weights: uniform is on [0, 1), glorot as in PyG", one_of("glorot", "uniform"))
 
     split: int = flag(0, "which of the graph's splits, from 0", at_least(0, "K"), Tag.IDENTITY, group="task")
-    metric: str = flag("auto", "chooses the best weights and governs --patience", _METRIC, Tag.IDENTITY)
+    metric: str = flag(
+        "auto", f"chooses the best weights and governs --patience: {', '.join(METRICS)}", _METRIC, Tag.IDENTITY
+    )
     class_weights: str = flag("none", "balanced, or a weight for each class", _CLASS_WEIGHTS, Tag.IDENTITY)
     positive_class: str | None = flag(None, "of two, for average precision (the rarer)", Value("NAME"), Tag.IDENTITY)
     rescale: bool = flag(
         True, "learn on standardised targets and table columns; scores keep their units", ON_OFF, Tag.IDENTITY
     )
+
+    decoder: str = flag(
+        "dot", "scores a pair; mlp has a hidden layer", one_of("dot", "mlp"), Tag.ARCHITECTURE, group="for --task link"
+    )
+    loss: str = flag("bce", "binary cross-entropy, BPR or sampled softmax", one_of(*LINK_LOSSES), Tag.IDENTITY)
+    negatives: int = flag(1, "drawn for each edge in each step", POSITIVE)
+    batch_size: int = flag(0, "about N edges in each step, each step on the whole graph; 0 is all", COUNT)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,6 +78,11 @@ class ModelOptions(Settings):
             if each.models and self.model not in each.models and (value := getattr(self, name)) != each.default:
                 given = spelled(f"no_{name}" if value is False else name)
                 raise UsageError(f"{given} applies to --model {' or '.join(each.models)}, not to {self.model}")
+        if self.model == "lightgcn":
+            if not self.embedding_dim:
+                raise UsageError("--model lightgcn learns only a vector for each vertex; give its --embedding-dim")
+            of_decoder = ("hidden", "dropout", "init") if self.decoder == "dot" else ()
+            self._refuse(("norm", "recompute", *of_decoder), "--model lightgcn has no hidden layers")
         if self.model in ATTENTION and self.hidden % self.heads and (self.layers > 1 or self.residual):
             nearest = " or ".join(
                 str(n * self.heads) for n in (self.hidden // self.heads, self.hidden // self.heads + 1) if n
@@ -69,6 +91,24 @@ class ModelOptions(Settings):
                 f"--heads {self.heads} does not divide --hidden {self.hidden}, the width of all heads together; take "
                 f"--hidden {nearest}"
             )
+
+    def check_task(self, task: str, classes: int) -> None:
+        """Refuses the flags that the graph's task has no use for."""
+        if task == "link":
+            self._refuse(_FOR_LABELS, "--task link has no classes")
+        else:
+            self._refuse(_FOR_LINKS, "that is for --task link")
+        if self.model == "lightgcn" and task != "link":
+            raise UsageError("--model lightgcn has no output layer, so it is for --task link")
+        if chosen_metric(self.metric, task, classes) == "loss" and self.loss != "bce":
+            raise UsageError(
+                f"held-out edges have no negatives of their own for --loss {self.loss}; take another --metric"
+            )
+
+    def _refuse(self, names: Sequence[str], reason: str) -> None:
+        for name in names:
+            if getattr(self, name) != declared(type(self))[name].default:
+                raise UsageError(f"{spelled(name)} would change nothing: {reason}")
 
     @property
     def weighs_edges(self) -> bool:

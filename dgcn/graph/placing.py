@@ -11,7 +11,6 @@ from torch import Tensor
 from dgcn.graph.fusing import ShardedView, mark
 from dgcn.graph.graph import Graph, Placement
 from dgcn.graph.local import LocalGraph
-from dgcn.layout import GridShape
 from dgcn.sharded import Family, Part, Rows, ShardedTensor, history_of, wrap
 
 
@@ -33,11 +32,6 @@ def family_of(local: LocalGraph, assemble_limit: int) -> tuple[Family, Rows]:
 def named(name: str, part: Part) -> Tensor:
     assert part.rows is not None
     return wrap(part.rows.family, part, history_of(name))
-
-
-def block_owners(shape: GridShape, source_owners: Any, destination_owners: Any) -> Any:
-    """An edge lies in its destination's row of the grid, and in its source's column."""
-    return destination_owners // shape.columns * shape.columns + source_owners % shape.columns
 
 
 def as_graph(data: Any, placement: Placement, **members: Any) -> Graph:

@@ -15,9 +15,10 @@ from dgcn.comm import bytes_of, require_same, together
 from dgcn.errors import DataError, UsageError
 from dgcn.graph.graph import Graph, Placement
 from dgcn.graph.local import Form, LocalGraph
-from dgcn.graph.placing import as_graph, block_owners, family_of, fused_graph, named
+from dgcn.graph.placing import as_graph, family_of, fused_graph, named
 from dgcn.graph.vertices import check_split
 from dgcn.grid import Grid
+from dgcn.layout import block_owners
 from dgcn.partition import from_arrays
 from dgcn.partition.orders import even_bounds, plain_order
 from dgcn.partition.source import Task

@@ -13,8 +13,11 @@ from torch import Tensor
 from dgcn.comm import exchange, gather_json, together
 from dgcn.graph.graph import Graph
 from dgcn.graph.local import LocalGraph
-from dgcn.graph.placing import Attributes, block_owners, family_of, fused_graph, named
-from dgcn.partition.source import EdgeRows, GraphSource
+from dgcn.graph.placing import Attributes, family_of, fused_graph, named
+from dgcn.layout import block_owners
+from dgcn.partition.orders import even_bounds
+from dgcn.partition.source import HELD_OUT, EdgeRows, GraphSource
+from dgcn.partition.store import Store
 from dgcn.sharded import Part, Rows, deferred
 from dgcn.summa import route_to
 
@@ -39,6 +42,13 @@ def stored_graph(local: LocalGraph, source: GraphSource, assemble_limit: int) ->
     if local.facts.weights == "given":
         weights = deferred(family, "edge_weight", lambda: Part(listed()[2], listed()[0]), like[0].float())
     tensors |= {"edge_index": edges, "edge_weight": weights}
+    if isinstance(source, Store) and source.facts.task == "link":
+        with together(family.world):
+            held_out = {name: source.read_pairs(name, local.grid.rank, local.grid.world_size) for name in HELD_OUT}
+        for name, own in held_out.items():
+            pairs, count = torch.from_numpy(own).to(local.origins), source.count_pairs(name)
+            span = even_bounds(count, local.grid.world_size)[local.grid.rank :][:2]
+            tensors[name] = named(name, Part(pairs, Rows.of(family, count, torch.arange(*span).to(pairs)), 1))
     if find_spec("torch_geometric") is None:
         width = local.facts.num_features
         data = Attributes(**tensors, num_nodes=vertices.size, num_features=width, num_node_features=width)

@@ -173,8 +173,8 @@ class Kernel(Protocol):
     def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
         """The keys (int32) are hints: rows and columns with near keys share many entries."""
 
-    def wrap(self, block: Block) -> Product:
-        """For a block that is used once: no copy. Its columns are ascending and distinct in each row."""
+    def wrap(self, block: Block, *, ordered: bool = True) -> Product:
+        """For a block that is used once. If it is `ordered`, with ascending, distinct columns in each row: no copy."""
 
     def select(self, block: Block, rows: Tensor | None, column_map: Tensor | None, num_columns: int) -> Block:
         """The given rows, with column c renamed `column_map[c]` (int32) and dropped where that is −1, in order."""
@@ -187,6 +187,19 @@ class Kernel(Protocol):
 
     def thin(self, block: Block, mask: EdgeMask) -> Block:
         """The entries that the mask keeps, in order."""
+
+    def sample(self, block: Block, left: Tensor, right: Tensor) -> Tensor:
+        """float32 [entries]: left[i]·right[j] for each entry (i, j), from float32 matrices. It holds no row for one."""
+
+    def contains(self, block: Block, sought: Block) -> Tensor:
+        """bool [entries of sought]: those that are also entries of the block, whose columns ascend in each row."""
+
+    def keep_best(self, best: Tensor, scores: Tensor, ids: Tensor, known: Block, first_column: int) -> None:
+        """Keep each row of `best` the largest ranking keys so far, in falling order.
+
+        `scores` has a column for each of the candidates `ids`, which are columns `first_column` onwards of `known`.
+        A candidate does not count in a row where `known` has an entry for it. Those entries ascend.
+        """
 
     def empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """An uninitialised, contiguous matrix on the kernel's device, in memory already mapped where possible."""

@@ -64,6 +64,11 @@ def with_entries(block: Block, rows: Tensor, columns: Tensor, values: Tensor) ->
     return Block(offsets, merged(block.columns, columns), values_of_all, block.num_columns)
 
 
+def one_in_each_row(columns: Tensor, num_columns: int) -> Block:
+    """Its transpose lists the positions of each value in `columns`, so transposing it is a counting sort."""
+    return Block(torch.arange(len(columns) + 1, device=columns.device), columns, None, num_columns)
+
+
 def cache_order(keys: Tensor | None, degrees: Tensor) -> Tensor:
     """By community, and within it by falling degree."""
     order = degrees.argsort(stable=True, descending=True)

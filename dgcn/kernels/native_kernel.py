@@ -55,7 +55,7 @@ class NativeKernel(TorchKernel):
             return self.wrap(block)
         return LayoutProduct(self.context, block, row_keys, column_keys)
 
-    def wrap(self, block: Block) -> Product:
+    def wrap(self, block: Block, *, ordered: bool = True) -> Product:
         return BlockProduct(self.context, block)
 
     def select(self, block: Block, rows: Tensor | None, column_map: Tensor | None, num_columns: int) -> Block:
@@ -105,6 +105,37 @@ class NativeKernel(TorchKernel):
         used = _vector(block.num_columns, torch.bool)
         self._run(self._library.dgcn_used_columns, requests.USED_COLUMNS.pack(*fields, address(used)))
         return used
+
+    def sample(self, block: Block, left: Tensor, right: Tensor) -> Tensor:
+        operands, width, products = Operands(), left.shape[1], self.empty(block.num_entries, 1).view(-1)
+        request = requests.SAMPLE.pack(
+            *operands.block(block),
+            *operands.matrix(left, (block.num_rows, width), "the rows' vectors"),
+            *operands.matrix(right, (block.num_columns, width), "the columns' vectors"),
+            address(products),
+        )
+        self._run(self._library.dgcn_sample, request)
+        return products
+
+    def contains(self, block: Block, sought: Block) -> Tensor:
+        check_shape(sought.offsets, block.offsets.shape, "the offsets of the entries sought")
+        operands, found = Operands(), _vector(sought.num_entries, torch.bool)
+        fields = *operands.block(block), *operands.block(sought)
+        self._run(self._library.dgcn_contains, requests.CONTAINS.pack(*fields, address(found)))
+        return found
+
+    def keep_best(self, best: Tensor, scores: Tensor, ids: Tensor, known: Block, first_column: int) -> None:
+        if not (best.dtype is torch.int64 and best.is_contiguous() and len(best) == known.num_rows):
+            return super().keep_best(best, scores, ids, known, first_column)
+        operands = Operands()
+        request = requests.KEEP_BEST.pack(
+            *matrix(best),
+            *operands.matrix(scores, (len(best), len(ids)), "the scores"),
+            operands.vector(ids, torch.int64, len(ids), "the candidates"),
+            *operands.block(known),
+            first_column,
+        )
+        self._run(self._library.dgcn_keep_best, request)
 
     def empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.context.empty(rows, width, dtype)

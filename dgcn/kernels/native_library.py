@@ -23,7 +23,7 @@ from dgcn.kernels.noise import dropout_terms, mix_key
 INSTRUCTION_SETS = {"avx512": "AVX-512", "avx2": "AVX2", "portable": "portable vectors"}
 """From fastest to slowest, with their names for people."""
 
-_INTERFACE_VERSION = 2
+_INTERFACE_VERSION = 3
 _OUT_OF_MEMORY = 1
 _FAULTS = {
     2: "an index lies outside its matrix",
@@ -34,7 +34,7 @@ _FAULTS = {
 _OPERATIONS = (
     *("prepare", "select", "transpose", "used_columns", "multiply", "multiply_block", "linear", "gradients"),
     *("column_sum", "take_rows", "add_rows", "activate", "cross_entropy", "quantise", "dequantise"),
-    *("thin", "attend", "maximum", "sum_ties"),
+    *("thin", "attend", "maximum", "sum_ties", "sample", "contains", "keep_best"),
 )
 _POOLED_TYPES = {torch.float32: "<f4", torch.uint8: "|u1"}
 _LEAST_POOLED_BYTES = 1 << 17
@@ -55,6 +55,9 @@ THIN = Struct(f"{_BLOCK}{_MASK}3Q")
 ATTEND = Struct(f"{_NEIGHBOURS}3qdQ{_MASK}d{_MATRIX * 7}")
 MAXIMUM = Struct(_NEIGHBOURS + _MATRIX * 2)
 SUM_TIES = Struct(_NEIGHBOURS + _MATRIX * 4)
+SAMPLE = Struct(f"{_BLOCK}{_MATRIX * 2}Q")
+CONTAINS = Struct(f"{_BLOCK * 2}Q")
+KEEP_BEST = Struct(f"{_MATRIX * 2}Q{_BLOCK}q")
 LINEAR = Struct(f"{_MATRIX * 2}Qqq")
 GRADIENTS = Struct(f"{_MATRIX * 2}QQ")
 COLUMN_SUM = Struct(f"{_MATRIX}Q")

@@ -86,6 +86,12 @@ def vertex_words(key: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     return seed.to(torch.int32), (seed >> 32).to(torch.int32)
 
 
+def uniform_below(key: Tensor, ids: Tensor, first: int, second: int) -> tuple[Tensor, Tensor]:
+    """Two unrelated int64 for each id, uniform below `first` and below `second`, which are under 2^31."""
+    seed = _seeds(key, ids)
+    return _shift_right(seed, 32).mul_(first) >> 32, (seed & 0xFFFFFFFF).mul_(second) >> 32
+
+
 def edge_noise(words: Tensor, heads: int) -> Tensor:
     """int32 [edges, heads], uniform in [0, 2^24), from the sum of a word for each end. A sum of 0 gives 0 in head 0."""
     return _scramble(words, 0, heads, 0)

@@ -65,6 +65,7 @@ def results(kernel: Kernel, dtype: torch.dtype) -> Results:
         kernel.prepare(Block(offsets, columns, values, _COLUMNS)).multiply(x, total, scales, epilogue, add=True)
         yield name, total
 
+    yield "sampled product", kernel.sample(Block(offsets, columns, None, _COLUMNS), out.float(), x.float())
     yield "dense product", kernel.linear(out, floats(_OUTPUTS, _WIDTH), Epilogue(floats(_OUTPUTS), True, dropout))
     yield "weight gradient", kernel.weight_gradient(matrix(600, _OUTPUTS), x[:600])
     yield from zip(("loss", "loss's gradient"), kernel.cross_entropy(out, index % _WIDTH - 1, 0.5), strict=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dgcn._util.choices import packed_row_bytes
-from dgcn.kernels import blocks, torch_neighbours, torch_quantiser
+from dgcn.kernels import blocks, torch_neighbours, torch_pairs, torch_quantiser
 from dgcn.kernels.attention import EdgeMask
 from dgcn.kernels.base import NO_EPILOGUE, Block, Epilogue, NeighbourKernel, Product
 from dgcn.kernels.torch_epilogue import apply_epilogue, row_chunks
@@ -37,11 +37,11 @@ class TorchKernel:
         return torch_neighbours.TorchNeighbours()
 
     def prepare(self, block: Block, row_keys: Tensor | None = None, column_keys: Tensor | None = None) -> Product:
-        # torch's CSR layout alone requires ascending, distinct columns.
-        return self.wrap(blocks.merge_repeats(block) if self._product is CsrProduct else block)
+        return self.wrap(block, ordered=False)
 
-    def wrap(self, block: Block) -> Product:
-        return self._product(block)
+    def wrap(self, block: Block, *, ordered: bool = True) -> Product:
+        # torch's CSR layout alone requires ascending, distinct columns.
+        return self._product(blocks.merge_repeats(block) if self._product is CsrProduct and not ordered else block)
 
     def select(self, block: Block, rows: Tensor | None, column_map: Tensor | None, num_columns: int) -> Block:
         return blocks.select(block, rows, column_map, num_columns)
@@ -54,6 +54,16 @@ class TorchKernel:
 
     def thin(self, block: Block, mask: EdgeMask) -> Block:
         return torch_neighbours.thin(block, mask)
+
+    @torch.no_grad()
+    def sample(self, block: Block, left: Tensor, right: Tensor) -> Tensor:
+        return torch_pairs.sample(block, left, right)
+
+    def contains(self, block: Block, sought: Block) -> Tensor:
+        return torch_pairs.contains(block, sought)
+
+    def keep_best(self, best: Tensor, scores: Tensor, ids: Tensor, known: Block, first_column: int) -> None:
+        torch_pairs.keep_best(best, scores, ids, known, first_column)
 
     def empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(rows, width, dtype=dtype, device=self.device)

@@ -22,8 +22,9 @@ from dgcn.nn.conv import (
     TransformerConv,
 )
 from dgcn.nn.embedding import VertexEmbedding
+from dgcn.nn.links import Links, PerceptronDecoder
 from dgcn.nn.losses import Objective
-from dgcn.nn.models import GCN, GCNII, GIN, APPNPNet, GraphSAGE
+from dgcn.nn.models import GCN, GCNII, GIN, APPNPNet, GraphSAGE, LightGCN
 from dgcn.nn.objective import probabilities
 
 __all__ = [
@@ -45,8 +46,11 @@ __all__ = [
     "GraphSAGE",
     "GraphTransformer",
     "LGConv",
+    "LightGCN",
+    "Links",
     "MixHopConv",
     "Objective",
+    "PerceptronDecoder",
     "SAGEConv",
     "SGConv",
     "SSGConv",

@@ -31,7 +31,7 @@ class Objective:
         vertices, self._vertices = copy.copy(local_graph(graph)), vertex_rows(graph)
         own = None if mask is None else own_mask(graph, mask)
         family, vertices.positive_class = self._vertices.family, graph.positive_class
-        if vertices.facts.task != "unlabelled":
+        if vertices.facts.has_labels:
             begin(family, "counting the labels", graph.y, mask)
             vertices.y = to_local(graph.y.detach(), self._vertices).to(family.world.device)
         self._chosen = self._vertices if own is None else self._vertices.select(own).rows

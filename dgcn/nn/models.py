@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dgcn.errors import UsageError
 from dgcn.graph import CannotFuse, Edges, GraphView
 from dgcn.layout import DEEP_PRUNING
-from dgcn.nn.conv import APPNP, GCN2Conv, GCNConv, GINConv, SAGEConv
+from dgcn.nn.conv import APPNP, GCN2Conv, GCNConv, GINConv, LGConv, SAGEConv
 from dgcn.nn.layer import Fused, apply_linear, check_type, is_plain, or_generic, reset_children, view_of
 from dgcn.nn.mlp import MLP
 from dgcn.nn.norms import make_norms
@@ -387,3 +387,39 @@ class GCNII(Model):
 
     def _outputs(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
         return apply_linear(self.lin_out, self._hidden(x, path), path[-1])
+
+
+class LightGCN(Model):
+    """The mean of x and of what each of `num_layers` `LGConv` layers makes of it (He et al. 2020). It has no weights.
+
+    With a `VertexEmbedding` for x, it is `get_embedding` of PyG's `LightGCN`.
+
+    Args:
+        channels: the width of x and of the output.
+        num_layers, input_dropout, edge_dropout: as for `GCN`.
+
+    Shapes:
+        x, edge_index, edge_weight, edge_attr, batch, batch_size, num_sampled_nodes_per_hop, num_sampled_edges_per_hop
+        and the output are as for `GCN`.
+    """
+
+    def __init__(
+        self, channels: int, num_layers: int, *, input_dropout: float = 0.0, edge_dropout: float = 0.0
+    ) -> None:
+        super().__init__(channels, channels, num_layers, channels, 0.0, None, input_dropout, edge_dropout, False)
+        self.convs = nn.ModuleList(LGConv() for _ in range(num_layers))
+
+    @property
+    def _has_hidden_layer(self) -> bool:
+        return True
+
+    def _prunable(self) -> tuple[int, bool]:
+        return 0, False
+
+    def _hidden(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
+        total = x
+        for conv, view in zip(self.convs, path, strict=True):
+            total = total + (x := conv(x, view))
+        return total / (self.num_layers + 1)
+
+    _outputs = _hidden

@@ -41,7 +41,7 @@ class SliceObjective:
     def __init__(self, graph: Vertices, mask: Tensor | None = None, *, class_weights: ClassWeights = None) -> None:
         self._facts = facts = graph.facts
         self._world = graph.grid.world
-        if facts.task == "unlabelled":
+        if not facts.has_labels:
             raise DataError("the graph has no labels; write a loss of your own in plain torch")
         self._task: Task = (
             Multiclass(facts.num_classes, graph.kernel, graph.positive_class)

@@ -1,31 +1,83 @@
-"""Exact ROC AUC and average precision over scores that are spread across ranks."""
+"""Exact metrics of a ranking, over scores that are spread across ranks."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from dgcn.comm import Communicator, exchange
+from dgcn.comm import Communicator, exchange, gather_json
+from dgcn.comm.local import LocalCommunicator
+
+_SAMPLES = 32
+"""Of each rank's scores, from which the ranges are cut."""
+
+
+@dataclass(frozen=True)
+class Standings:
+    """Where this rank's share of the positives stands among all ranks' scores. Each metric is a share that adds up."""
+
+    above: Tensor
+    """float64, for each positive: the negatives with a higher score."""
+    tied: Tensor
+    ahead: Tensor
+    """The positives with at least its score, itself included."""
+    positives: int
+    negatives: int
+
+    @classmethod
+    def of(cls, positives: Tensor, negatives: Tensor, world: Communicator) -> Standings:
+        """Collective. Each rank takes a range of the scores, so none sorts them all, and equal ones meet."""
+        positives, negatives = positives.float().sort().values, negatives.float().sort().values
+        if world.size > 1:
+            own = torch.cat([scores[:: len(scores) // _SAMPLES + 1] for scores in (positives, negatives)])
+            sample = exchange(world, [own] * world.size, kind="control")[0].sort().values
+            cuts = torch.cat([sample, sample.new_zeros(1)])[torch.arange(1, world.size) * len(sample) // world.size]
+            positives, negatives = (
+                exchange(world, scores.tensor_split(torch.searchsorted(scores, cuts).tolist()), kind="control")[0]
+                .sort()
+                .values
+                for scores in (positives, negatives)
+            )
+        counts = torch.tensor(gather_json(world, [len(positives), len(negatives)]))
+        positives_from_here, negatives_from_here = counts[world.rank :].sum(0).tolist()
+        below, not_above = (torch.searchsorted(negatives, positives, right=right).double() for right in (False, True))
+        ahead = positives_from_here - torch.searchsorted(positives, positives).double()
+        return cls(negatives_from_here - not_above, not_above - below, ahead, *counts.sum(0).tolist())
+
+    def roc_auc(self) -> Tensor:
+        return self._mean(1 - (self.above + self.tied / 2) / self.negatives)
+
+    def average_precision(self) -> Tensor:
+        return self._mean(self.ahead / (self.ahead + self.above + self.tied))
+
+    def hits(self, k: int) -> Tensor:
+        """As OGB counts them: positives that beat the k-th best negative."""
+        return self._mean((self.above + self.tied < k).double())
+
+    def reciprocal_rank(self) -> Tensor:
+        """As in OGB, a positive stands in the middle of the negatives that it ties with."""
+        return self._mean(1 / (1 + self.above + self.tied / 2))
+
+    def _mean(self, terms: Tensor) -> Tensor:
+        return terms.sum() / self.positives
 
 
 def ranking_tallies(scores: Tensor, targets: Tensor, world: Communicator) -> Tensor:
-    """[Σ ROC AUC, Σ average precision, columns] over this rank's share of the columns. Collective.
+    """This rank's share of [Σ ROC AUC, Σ average precision, columns]. Collective.
 
     `targets` holds 1, 0 or NaN. A column with only one class has neither score, and is not counted.
     """
-    tallies = scores.new_zeros(3, dtype=torch.float64)
-    for column, labels in _own_columns(torch.stack([scores.float(), targets], 2), world).permute(1, 2, 0):
-        known = ~labels.isnan()
-        ordered, order = column[known].sort(descending=True)
-        ties = ordered.unique_consecutive(return_counts=True)[1]
-        seen = ties.cumsum(0)
-        hits = labels[known][order].double().cumsum(0)[seen - 1]
-        misses = seen - hits
-        if len(seen) and hits[-1] > 0 and misses[-1] > 0:
-            new_hits, new_misses = (counts.diff(prepend=counts.new_zeros(1)) for counts in (hits, misses))
-            area = (new_misses * (hits - new_hits / 2)).sum() / (hits[-1] * misses[-1])
-            precision = (new_hits * hits / seen).sum() / hits[-1]
-            tallies += torch.stack([area, precision, torch.ones_like(area)])
+    table, tallies = torch.stack([scores.float(), targets], 2), scores.new_zeros(3, dtype=torch.float64)
+    if scores.shape[1] > 1:  # Several columns are shared out whole, which takes one exchange for all.
+        table, world = _own_columns(table, world), LocalCommunicator()
+    for column, labels in table.permute(1, 2, 0):
+        column = column.nan_to_num(0, torch.inf, -torch.inf)
+        standings = Standings.of(column[labels == 1], column[labels == 0], world)
+        if standings.positives and standings.negatives:
+            count = tallies.new_tensor(world.rank == 0)
+            tallies += torch.stack([standings.roc_auc(), standings.average_precision(), count])
     return tallies.masked_fill(scores.isnan().any(), torch.nan)
 
 

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from dgcn._util.arguments import options_from
+from dgcn.comm import Communicator, together
 from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, DgcnError
 from dgcn.partition import ensure_store
-from dgcn.partition.id_keys import id_keys
 from dgcn.partition.request import GraphRequest
+from dgcn.partition.source import HELD_OUT
 from dgcn.partition.store import Store, open_store
 from dgcn.runs.stored import StoredRun
 
@@ -41,6 +45,13 @@ def own_store(run: StoredRun, request: GraphRequest, show_progress: bool = False
     return store
 
 
+def own_pairs(store: Store, world: Communicator) -> dict[str, Tensor]:
+    """This rank's share of each list of held-out pairs. Collective."""
+    with together(world):
+        shares = {name: store.read_pairs(name, world.rank, world.size) for name in HELD_OUT}
+    return {name: torch.from_numpy(pairs).to(world.device) for name, pairs in shares.items()}
+
+
 def require_edge_weights(run: StoredRun, store: Store) -> None:
     """A model that has learned with them gives other outputs without them."""
     needed = run.record.facts.get("weights") == "given" and options_from(ModelOptions, run.flags).weighs_edges
@@ -64,8 +75,17 @@ def require_same_random_features(run: StoredRun, store: Store) -> None:
             )
 
 
+def require_same_vertices(run: StoredRun, store: Store) -> None:
+    """An embedding has a row for each vertex of the run's graph, in the order of their ids."""
+    if Path(run.record.store) == store.path.resolve() and is_own(run, store):
+        return
+    is_as_large = store.facts.num_vertices == run.record.facts["num_vertices"]
+    if not (is_as_large and np.array_equal(_keys_by_row(own_store(run, own_request(run))), _keys_by_row(store))):
+        raise DataError(f"{run.path} has learned a vector for each of its own vertices, and {store.path} has others")
+
+
 def _keys_by_row(store: Store) -> np.ndarray:
     count = store.facts.num_vertices
     keys = np.empty(count, np.uint64)
-    keys[store.read_vertices(0, count).origins] = id_keys(store.read_ids(0, count))
+    keys[store.read_vertices(0, count).origins] = store.read_keys(0, count)
     return keys

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dgcn.config.model import ATTENTION, ModelOptions
-from dgcn.nn import GAT, GCN, GCNII, GIN, APPNPNet, GraphSAGE, GraphTransformer
+from dgcn.graph import LocalGraph
+from dgcn.nn import (
+    GAT,
+    GCN,
+    GCNII,
+    GIN,
+    APPNPNet,
+    GraphSAGE,
+    GraphTransformer,
+    LightGCN,
+    PerceptronDecoder,
+    VertexEmbedding,
+)
 from dgcn.nn.models import Model
 
 _CLASSES: dict[str, Callable[..., Model]] = {
@@ -27,17 +39,28 @@ _KEYWORDS = {"activation": "act", "hops": "K", "normalize_adjacency": "normalize
 """Each flag of the architecture is passed to the class. These go by PyG's names there, and the others by their own."""
 
 
-def make_model(options: ModelOptions, features: int, outputs: int, seed: int) -> Model:
-    """On the CPU, with initial weights that depend on the seed alone."""
+def make_model(options: ModelOptions, features: int, classes: int, seed: int) -> Model:
+    """On the CPU, with initial weights that depend on the seed alone. It lacks the embedding, which needs a graph.
+
+    With no `classes` it is for links: it gives a vector for each vertex, and holds any perceptron as its `decoder`.
+    """
     given = {_KEYWORDS.get(name, name): value for name, value in options.architecture().items()}
-    kind, hidden, layers = _CLASSES[given.pop("model")], given.pop("hidden"), given.pop("layers")
-    keywords: dict[str, Any] = {name: getattr(options, name) for name in ("input_dropout", "edge_dropout", "recompute")}
+    name, hidden, layers, decoder = map(given.pop, ("model", "hidden", "layers", "decoder"))
+    width = features + given.pop("embedding_dim")
+    keywords: dict[str, Any] = {name: getattr(options, name) for name in ("input_dropout", "edge_dropout")}
     if options.model in ATTENTION:
         keywords |= {"attention_dropout": options.attention_dropout, "output_heads": 1}
-    keywords |= {name: None if value == "none" else value for name, value in given.items()}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = kind(features, hidden, layers, outputs, options.dropout, **keywords)
+        if name == "lightgcn":
+            model: Model = LightGCN(width, layers, **keywords)
+        else:
+            keywords |= {name: None if value == "none" else value for name, value in given.items()}
+            model = _CLASSES[name](
+                width, hidden, layers, classes or hidden, options.dropout, recompute=options.recompute, **keywords
+            )
+        if decoder == "mlp":
+            model.decoder = PerceptronDecoder(model.out_channels, hidden, options.dropout)
         if options.init == "uniform":
             for parameter in model.parameters():
                 if parameter.dim() > 1:
@@ -45,6 +68,30 @@ def make_model(options: ModelOptions, features: int, outputs: int, seed: int) ->
     return model
 
 
+def model_on(graph: LocalGraph, options: ModelOptions, classes: int, seed: int) -> Model:
+    """The whole model, on the graph's device. Collective."""
+    model = make_model(options, graph.facts.num_features, classes, seed).to(graph.grid.device)
+    if width := options.embedding_dim:
+        glorot = (2 / (graph.facts.num_vertices + width)) ** 0.5
+        model.embedding = VertexEmbedding(graph, width, std=glorot, seed=seed)
+    return model
+
+
+def inputs_of(model: nn.Module, graph: LocalGraph) -> Tensor:
+    """The features, and beside them any embedding."""
+    if (embedding := getattr(model, "embedding", None)) is None:
+        return graph.x
+    learned = embedding().to(graph.x.dtype)
+    return torch.cat([graph.x, learned], 1) if graph.x.shape[1] else learned
+
+
+def reads_features(options: ModelOptions, schema: Mapping[str, Any]) -> bool:
+    """Random features only tell vertices apart, which an embedding does better."""
+    are_random = schema["features"]["random_seed"] is not None
+    return options.model != "lightgcn" and not (options.embedding_dim and are_random)
+
+
 def keeps_features(options: ModelOptions) -> bool:
     """False if the model reads the features only through its first product, which may then overwrite them."""
-    return options.model != "gcn" or options.residual or options.input_dropout > 0 or options.edge_dropout > 0
+    changes = options.input_dropout or options.edge_dropout or options.embedding_dim
+    return options.model != "gcn" or options.residual or bool(changes)

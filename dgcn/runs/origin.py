@@ -9,8 +9,9 @@ from pathlib import Path
 
 from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, DgcnError, UsageError
+from dgcn.partition.ready import settled_flags
 from dgcn.partition.store import Store
-from dgcn.runs.graph import is_own, own_request, own_store, require_same_random_features
+from dgcn.runs.graph import is_own, own_request, own_store, require_same_random_features, require_same_vertices
 from dgcn.runs.record import MODEL, RECORD, SEEN
 from dgcn.runs.seen import Seen
 from dgcn.runs.stored import StoredRun
@@ -41,6 +42,21 @@ class Origin:
                 raise DataError(f"{source} is for another model: {name} has {len(values)} values there, not {wanted}")
         if self.run is not None and self.whole:
             require_same_random_features(self.run, store)
+        if self.run is not None and options.embedding_dim:
+            require_same_vertices(self.run, store)
+
+    def require_unseen_edges(self, store: Store) -> None:
+        """Refuses unless the edges that `store` holds out cannot have trained these weights."""
+        run = self.run
+        if run is not None and run.record.facts["task"] == "link" and not run.flags.get("init_from"):
+            ours, theirs = settled_flags(store), settled_flags(own_store(run, own_request(run)))
+            is_drawn_alike = all(ours[name] == theirs[name] for name in ("data_seed", "split_fractions"))
+            if is_own(run, store) or (is_drawn_alike and ours["split_fractions"]):
+                return
+        raise UsageError(
+            f"the edges held out here may have trained {self.weights.source}, so their scores could flatter it; start from"
+            " a run that drew its edges with the same --data-seed and --split-fractions, or say --eval-every 0"
+        )
 
     def seen(self, store: Store) -> Seen | None:
         """None if the weights do not tell. `store` is the graph that they are about to be used on."""

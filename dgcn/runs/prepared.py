@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,10 +21,12 @@ class PreparedGraph:
     store: Store
     scaling: Scaling
     seen: Seen
+    has_features: bool = True
+    """False for a model that does not read them."""
 
     @property
     def facts(self) -> GraphFacts:
-        return self.store.facts
+        return self.store.facts if self.has_features else replace(self.store.facts, num_features=0)
 
     def slice_bounds(self, slices: int) -> list[int]:
         return self.store.slice_bounds(slices)
@@ -33,6 +35,8 @@ class PreparedGraph:
         return self.store.read_edges(start, stop)
 
     def read_features(self, start: int, stop: int) -> np.ndarray:
+        if not self.has_features:
+            return np.empty((stop - start, 0), np.float32)
         return scale_features(self.store.read_features(start, stop), self.scaling)
 
     def read_vertices(self, start: int, stop: int) -> VertexRows:

@@ -29,7 +29,7 @@ def fit_scaling(world: Communicator, store: Store, split: int) -> dict[str, list
     first, last = store.slice_bounds(world.size)[world.rank : world.rank + 2]
     with together(world):
         vertices = store.read_vertices(first, last)
-        trains = vertices.splits[:, split] == TRAIN
+        trains = (vertices.splits[:, split] == TRAIN) | (facts.task == "link")
         if len(targets.mean):
             targets.add(vertices.labels[trains])
         for start, stop in spans(last - first, max(1, _BLOCK_VALUES // facts.num_features)) if columns.any() else ():

@@ -12,7 +12,6 @@ from xxhash import xxh3_128_hexdigest
 
 from dgcn.errors import DataError
 from dgcn.partition.hashing import distinct, mix
-from dgcn.partition.id_keys import id_keys
 from dgcn.partition.source import TEST, TRAIN, VALIDATION
 from dgcn.partition.store import Store
 
@@ -81,5 +80,4 @@ class Seen:
 
 def _marks(store: Store, start: int, stop: int) -> np.ndarray:
     """[vertices, 2]; 0 is no mark."""
-    keys = id_keys(store.read_ids(start, stop))
-    return np.stack([mix(keys), store.read_signatures(start, stop)], axis=1)
+    return np.stack([mix(store.read_keys(start, stop)), store.read_signatures(start, stop)], axis=1)

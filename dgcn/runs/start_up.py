@@ -26,7 +26,7 @@ def open_everywhere(world: Communicator, open_here: Callable[[], Store], console
     facts = store.facts
     require_same(world, "data", identity_of(store, world.size))
     sizes = [f"{facts.num_vertices:,} vertices", f"{facts.num_edges:,} edges", f"{facts.num_features:,} features"]
-    if facts.task != "unlabelled":
+    if facts.has_labels:
         sizes.append(f"{facts.num_classes:,} {'classes' if facts.task == 'multiclass' else 'targets'}")
     console.say("graph", ", ".join(sizes))
     console.say("store", str(store.path))

@@ -4,6 +4,7 @@ from dgcn.summa.activation import activate
 from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.attention import attend, attention_weights
 from dgcn.summa.blocks import deliver_block, rows_on, swap
+from dgcn.summa.decoders import Decoder, DotProduct, Perceptron
 from dgcn.summa.entries import BlockEntries
 from dgcn.summa.extremes import extreme
 from dgcn.summa.flow import MessageFlow, Pruning
@@ -17,19 +18,23 @@ from dgcn.summa.operators import (
     Operator,
     SumAggregation,
 )
+from dgcn.summa.pairs import PairGrid, PlacedPairs
 from dgcn.summa.product import ConstantProducts, DenseStep, SparseStep, run_steps
 from dgcn.summa.routes import Route, Wire, Witness
 from dgcn.summa.routing import Directory, route_to, route_to_even
 from dgcn.summa.selection import select_rows
 from dgcn.summa.thinning import thinned
+from dgcn.summa.top_k import top_k
 
 __all__ = [
     "Adjacency",
     "BlockEntries",
     "BySource",
     "ConstantProducts",
+    "Decoder",
     "DenseStep",
     "Directory",
+    "DotProduct",
     "Extreme",
     "Incoming",
     "Laplacian",
@@ -37,6 +42,9 @@ __all__ = [
     "MessageFlow",
     "Normalised",
     "Operator",
+    "PairGrid",
+    "Perceptron",
+    "PlacedPairs",
     "Pruning",
     "Route",
     "SparseStep",
@@ -55,4 +63,5 @@ __all__ = [
     "select_rows",
     "swap",
     "thinned",
+    "top_k",
 ]

@@ -24,6 +24,8 @@ from dgcn.train.scoring import Scoring, Validation
 class ClassicLearner:
     """The stationary schedule's model holds the weights, but its `forward` is never called."""
 
+    batches = 1
+
     def __init__(self, grid: Grid, source: GraphSource, config: TrainConfig, record: RunRecord | None) -> None:
         options, facts = config.model, source.facts
         self._grid, self._options = grid, options

@@ -68,6 +68,7 @@ class _Job:
         self.world, self.start, self.console = world, start, console
         self.config, self.folder = start.config, start.folder
         graph, self.record = start.prepare_graph()
+        self.graph = graph
         seen, self.withheld = graph.account(world, self.config.model.split)
         seen = seen if self.config.loop.epochs else graph.seen
         self.seen_checksum = seen.checksum if start.lists_seen else None
@@ -79,12 +80,14 @@ class _Job:
         if any(self.withheld.values()):
             counts = f"{self.withheld['val']:,} validation and {self.withheld['test']:,} test vertices"
             console.say("note", f"{counts} are not scored, since the starting weights have seen them")
+        if not graph.has_features:
+            console.say("note", "the embedding takes the place of the features")
         for part in ("feature", "target"):
             if f"{part}_mean" in graph.scaling:
                 console.say("note", f"the model learns on rescaled {part}s; scores and predictions keep their units")
 
         if start.fixed_grid is None:
-            shape, reason = choose_grid(world, start.store, self.config)
+            shape, reason = choose_grid(world, graph, self.config)
             self.grid = Grid(world, shape)
         else:
             self.grid, reason = start.fixed_grid, "as asked"
@@ -99,8 +102,7 @@ class _Job:
         self.replay = Replay(self.learner, self.grid, self.config, console.warn, step_graph)
 
     def explaining_shortage(self) -> AbstractContextManager[None]:
-        store = self.start.store
-        return explaining_shortage(self.grid, store, self.config.flags(), store.facts.num_classes)
+        return explaining_shortage(self.grid, self.graph, self.config.flags(), self.graph.facts.num_classes)
 
     def run(self, signals: StopSignals, started: float, sent_before: Counter[str]) -> Outcome:
         config, grid, learner = self.config, self.grid, self.learner
@@ -172,7 +174,9 @@ class _Job:
             load_weights(world, self.learner.model, origin.weights if origin else None)
         first_loss = rehearse(self.learner, self.grid) if config.loop.epochs else math.inf
         if config.loop.patience and not self.learner.scoring.validates:
-            raise UsageError("--patience needs validation vertices, and this graph has none")
+            raise UsageError(
+                f"--patience needs validation {'edges' if self.graph.facts.task == 'link' else 'vertices'}, and this graph has none"
+            )
         state = self._new_state()
         if not resuming:
             return state

@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from dgcn.kernels import Kernel
+from dgcn.train.link_scoring import LinkScoring
 from dgcn.train.scoring import Scoring, Validation
 
 
@@ -20,13 +21,17 @@ class Learner(Protocol):
     def kernel(self) -> Kernel: ...
 
     @property
-    def scoring(self) -> Scoring: ...
+    def scoring(self) -> Scoring | LinkScoring: ...
+
+    @property
+    def batches(self) -> int:
+        """The steps of an epoch."""
 
     def begin_epoch(self, epoch: int) -> None:
         """The host's part of a step: write the epoch's keys to the device."""
 
     def loss(self) -> Tensor:
-        """This rank's share of the training loss. The shares add up, and so do their gradients."""
+        """This rank's share of the loss of the epoch's next batch. The shares add up, and so do their gradients."""
 
     def validate(self) -> Validation | None:
         """None if the graph has no validation vertices."""

@@ -143,13 +143,16 @@ def finished(epoch: int, best_epoch: int | None, options: LoopOptions) -> bool:
 
 
 def train_step(learner: Learner, updater: Updater, timer: PhaseTimer, epoch: int, rate: float) -> Tensor:
-    """Returns the loss of all ranks, without waiting for it."""
+    """One epoch. Returns the loss of all ranks, as the mean over its batches, without waiting for it."""
     # The host's part: all that differs between epochs is written into tensors on the device.
     learner.begin_epoch(epoch)
     updater.set_rate(rate)
-    with timer.direction("forward"):
-        share = learner.loss()
-    return updater.step(share)
+    losses = []
+    for _ in range(learner.batches):
+        with timer.direction("forward"):
+            share = learner.loss()
+        losses.append(updater.step(share))
+    return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
 
 
 def _reported_step(

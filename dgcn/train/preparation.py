@@ -9,6 +9,7 @@ from typing import Any
 
 from dgcn.comm import Communicator, gather_json, together
 from dgcn.comm.transfer import broadcast_bytes
+from dgcn.config.classic import beyond_classic
 from dgcn.errors import DataError
 from dgcn.graph.vertices import check_split
 from dgcn.launch import outside_timeout
@@ -17,6 +18,7 @@ from dgcn.partition.store import Store
 from dgcn.reducers.spec import format_1_spec
 from dgcn.runs.console import Console
 from dgcn.runs.folder import RunFolder
+from dgcn.runs.models import reads_features
 from dgcn.runs.origin import Origin, is_bare_file
 from dgcn.runs.prepared import PreparedGraph
 from dgcn.runs.record import RECORD, SEEN, RunRecord, scaling_digest
@@ -83,7 +85,8 @@ class Preparation:
                 require_repeat(config.source, store, init_sha256, config)
         facts, path = asdict(store.facts), str(store.path.resolve())
         record = RunRecord(identity, facts, store.schema, path, world.size, scaling)
-        return PreparedGraph(store, scaling, Seen.decode(broadcast_bytes(world, seen.encode()))), record
+        seen = Seen.decode(broadcast_bytes(world, seen.encode()))
+        return PreparedGraph(store, scaling, seen, reads_features(config.model, store.schema)), record
 
     @property
     def lists_seen(self) -> bool:
@@ -127,7 +130,10 @@ class Preparation:
             world, lambda: ensure_store(config.data, grid=shape, schema=schema, show_progress=console.talks), console
         )
         if store.facts.task == "unlabelled":
-            raise DataError(f"{store.path} has no labels to train on; give them with --labels")
+            raise DataError(f"{store.path} has no labels to train on; give them with --labels, or say --task link")
+        config.model.check_task(store.facts.task, store.facts.num_classes)
+        if store.facts.task == "link" and config.product.schedule == "classic":
+            raise beyond_classic("does not support --task link")
         if self.folder is not None:
             console.say("output", str(self.folder.path))
         return store
@@ -154,6 +160,8 @@ class Preparation:
             return (None, None), Seen()
         self.origin = origin = self.origin or Origin.read(text, self._console.warn)
         origin.check(self.store, self.config.model)
+        if self.store.facts.task == "link" and self.config.loop.eval_every:
+            origin.require_unseen_edges(self.store)
         if (inherited := origin.seen(self.store)) is None:
             self._console.say("note", f"which vertices trained {text} is unknown, so they may be among those scored")
         return (origin.weights.scaling, origin.weights.sha256), inherited or Seen()

@@ -11,6 +11,7 @@ from dgcn.grid import Grid
 from dgcn.train.config import TrainConfig
 from dgcn.train.cuda_graph import CudaGraph, StepGraph
 from dgcn.train.learner import Learner
+from dgcn.train.link_scoring import LinkScoring
 from dgcn.train.updates import Updater
 
 _NOISE = 10
@@ -89,6 +90,8 @@ class Replay:
             return "the classic schedule lays out its blocks anew in each step"
         if self._config.model.edge_dropout:
             return "--edge-dropout changes the blocks in each step"
+        if isinstance(self._learner.scoring, LinkScoring):
+            return "--task link draws other negatives in each step"
         if self._config.loop.timing:
             return "--timing takes the time between a step's kernels"
         if not updater.is_lone:

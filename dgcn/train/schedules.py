@@ -8,6 +8,7 @@ from dgcn.grid import Grid
 from dgcn.layout import GridShape
 from dgcn.partition.source import GraphSource
 from dgcn.reducers import make_reducer
+from dgcn.runs.prepared import PreparedGraph
 from dgcn.runs.record import RunRecord
 from dgcn.train.config import TrainConfig
 from dgcn.train.learner import Learner
@@ -28,6 +29,10 @@ def make_learner(grid: Grid, source: GraphSource, config: TrainConfig, record: R
         from dgcn.train.classic import ClassicLearner
 
         return ClassicLearner(grid, source, config, record)
+    if isinstance(source, PreparedGraph) and source.facts.task == "link":
+        from dgcn.train.links import LinkLearner
+
+        return LinkLearner(grid, source, config)
     from dgcn.train.stationary import StationaryLearner
 
     return StationaryLearner(grid, source, config, record)

@@ -27,6 +27,11 @@ class Validation:
     merit: float
     """The score that chooses the best weights, signed so that more is better."""
 
+    @classmethod
+    def by(cls, metric: str, scores: dict[str, float]) -> Validation:
+        merit = scores.get(f"val_{metric}", math.nan)
+        return cls(scores, -merit if metric in LOWER_IS_BETTER else merit)
+
 
 class Scoring:
     """Outputs have a row for each vertex of the slice, or only for those of the split in question. Collective."""
@@ -63,9 +68,7 @@ class Scoring:
 
     def validate(self, outputs: Tensor) -> Validation:
         extra = ["accuracy"] if self._facts.task == "multiclass" else []
-        scores = self._scores("val", outputs, [self._metric, *extra, "loss"])
-        merit = scores.get(f"val_{self._metric}", math.nan)
-        return Validation(scores, -merit if self._metric in LOWER_IS_BETTER else merit)
+        return Validation.by(self._metric, self._scores("val", outputs, [self._metric, *extra, "loss"]))
 
     def final_scores(self, outputs: Tensor) -> dict[str, float]:
         metrics = [self._metric, *usual_metrics(self._facts.task, self._facts.num_classes), "loss"]

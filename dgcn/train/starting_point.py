@@ -121,7 +121,7 @@ def _refuse_differences(action: str, earlier: Mapping[str, Any], current: Mappin
 
 def _differences(earlier: Mapping[str, Any], current: Mapping[str, Any]) -> str:
     """A setting that an older release did not record is no difference, unless that release had it fixed."""
-    earlier = {"aggr": "mean", "edge_dropout": 0.0, **earlier}
+    earlier = {"aggr": "mean", "edge_dropout": 0.0, "embedding_dim": 0, "decoder": "dot", **earlier}
     return "; ".join(
         f"{_TITLES.get(name, spelled(name))} was {earlier[name]} and is now {value}"
         for name, value in current.items()

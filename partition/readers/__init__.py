@@ -3,34 +3,44 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from dgcn._util.flags import spelled
 from dgcn.errors import DataError, UsageError
 from dgcn.partition.catalogue import find_dataset
 from dgcn.partition.download import edge_tensors, fetch
-from dgcn.partition.files import kind_of
+from dgcn.partition.files import kind_of as kind_of
 from dgcn.partition.generated import synthetic_graph
+from dgcn.partition.links import split_by_time
 from dgcn.partition.raw import Context, RawGraph
-from dgcn.partition.readers.arrays import Archive, Array
+from dgcn.partition.readers.arrays import Archive as Archive, Array as Array
 from dgcn.partition.readers.assembly import join_edge_list, join_graph
-from dgcn.partition.readers.bundles import one_array, read_bundle
-from dgcn.partition.readers.edge_lists import EdgeList, array_edge_list, joined_edge_list
-from dgcn.partition.readers.edge_tables import read_edge_table
+from dgcn.partition.readers.bundles import one_array, read_bundle as read_bundle
+from dgcn.partition.readers.edge_files import open_edge_files
+from dgcn.partition.readers.edge_lists import EdgeList, array_edge_list, joined_edge_list, placed_chunks
+from dgcn.partition.readers.edge_tables import read_edge_table as read_edge_table
 from dgcn.partition.readers.first_rows import settle_first_rows
 from dgcn.partition.readers.folders import read_folder
-from dgcn.partition.readers.layouts import open_edge_layout
-from dgcn.partition.readers.loose import open_arrays, open_loose_files
-from dgcn.partition.readers.matlab import MatlabReader, load_matlab
-from dgcn.partition.readers.matrices import read_matrix_market, read_metis
+from dgcn.partition.readers.held_out import open_held_out
+from dgcn.partition.readers.layouts import open_edge_layout as open_edge_layout
+from dgcn.partition.readers.loose import LooseFiles, open_loose_files
+from dgcn.partition.readers.matlab import MatlabReader as MatlabReader, load_matlab as load_matlab
+from dgcn.partition.readers.matrices import read_matrix_market as read_matrix_market, read_metis as read_metis
+from dgcn.partition.readers.sides import aligned, ask_about_sides
 from dgcn.partition.readers.stored import read_store
 from dgcn.partition.readers.tensors import load_tensors
 from dgcn.partition.store import MANIFEST, is_store, open_store
-from dgcn.partition.tables.flags import FileFlags
+from dgcn.partition.tables.flags import FileFlags as FileFlags
 
-_OWN_READERS = ("adjlist", "networkx", "node-link", "graphml")
-"""Layouts whose flag outranks a suffix such as .graph."""
-_EDGE_COLUMN_FLAGS = ("source_column", "target_column", "weight_column")
+_NOT_FOR_LINKS = {
+    **dict.fromkeys(("labels", "random_labels", "split_column"), "the edges are what it learns"),
+    "features_from_edges": "the held-out edges would shape the features",
+    "reverse": "suggestions go from source to target; exchange --source-column and --target-column instead",
+}
 
 
 def read_graph(context: Context) -> RawGraph:
@@ -50,11 +60,56 @@ def read_graph(context: Context) -> RawGraph:
     source = (
         _open_several(context) if len(context.request.edge_lists) > 1 else open_edges(context.request.name, context)
     )
-    files = open_loose_files(context)
-    settle_first_rows(source, files, context)
+    sides = (context.schema or {}).get("sides")
     if isinstance(source, EdgeList):
-        return join_edge_list(source, files, context, assumed_vertices)
-    return join_graph(source, files, context)
+        source = aligned(source, None if context.request.source_column else sides)
+        ask_about_sides(source, context)
+    elif context.request.bipartite is not None and context.request.bipartite != bool(source.ids.num_sources):
+        raise UsageError(
+            f"{source.edges.name} has {'two sides' if source.ids.num_sources else 'one set of vertices'} already;"
+            " --bipartite and --no-bipartite apply to a list of edges"
+        )
+    if context.request.task == "link":
+        return _for_links(source, context, assumed_vertices)
+    if context.request.time_column:
+        raise UsageError("--time-column splits the edges, so it needs --task link")
+    return _joined(source, open_loose_files(context), [], context, assumed_vertices)
+
+
+def _joined(
+    source: EdgeList | RawGraph, files: LooseFiles, pairs: list[EdgeList], context: Context, assumed_vertices: int
+) -> RawGraph:
+    """Where the edges decide which vertices there are, so do the lists of `pairs`."""
+    if not isinstance(source, EdgeList):
+        settle_first_rows(source, files, context)
+        return join_graph(source, files, context)
+    mentions = joined_edge_list([replace(listed, weighted=False) for listed in (source, *pairs)], source.name)
+    settle_first_rows(mentions, files, context)
+    return join_edge_list(source, mentions, files, context, assumed_vertices)
+
+
+def _for_links(source: EdgeList | RawGraph, context: Context, assumed_vertices: int) -> RawGraph:
+    request = context.request
+    for name, reason in _NOT_FOR_LINKS.items():
+        if getattr(request, name) and not (name == "random_labels" and assumed_vertices):
+            raise UsageError(f"{spelled(name)} does not go with --task link, since {reason}")
+    lists = open_held_out(request.splits, context) if request.splits else {}
+    if request.bipartite and isinstance(source, EdgeList):
+        lists = {name: aligned(listed, source.titles) for name, listed in lists.items()}
+    files = replace(open_loose_files(replace(context, request=replace(request, splits=None))), labels=None, splits=None)
+    graph = _joined(source, files, list(lists.values()), context, assumed_vertices)
+
+    def placed(listed: EdgeList) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        unknown = f"is not in {graph.edges.name}; or say --unknown-vertices drop"
+        return ((entries.keys, times) for entries, times in placed_chunks(listed, graph.ids, unknown, context))
+
+    if request.time_column and isinstance(source, EdgeList):
+        return replace(graph, held_out=split_by_time(placed(source), context))
+    given = {
+        name: np.concatenate([np.empty(0, np.uint64), *(keys for keys, _ in placed(listed))])
+        for name, listed in lists.items()
+    }
+    return replace(graph, held_out=given or graph.held_out)
 
 
 def _follow_direction(context: Context, schema: dict) -> None:
@@ -68,8 +123,14 @@ def _follow_direction(context: Context, schema: dict) -> None:
         )
     if request.task not in (None, schema["task"]):
         raise UsageError(f"the run was trained for --task {schema['task']}, not {request.task}")
+    if request.bipartite not in (None, "sides" in schema):
+        raise UsageError(
+            f"the run was trained {'with' if 'sides' in schema else 'without'} --bipartite; leave out the flag"
+        )
     context.request = replace(
         request,
+        task="link" if schema["task"] == "link" else request.task,
+        bipartite="sides" in schema,
         directed=schema["directed"],
         reverse=schema["reverse"],
         duplicates=request.duplicates or schema["duplicates"],
@@ -89,7 +150,7 @@ def _open_several(context: Context) -> EdgeList:
             sources[part.resolve()] = text
         if not isinstance(listed := open_edges(text, context), EdgeList):
             raise UsageError(f"{text} is a whole graph with its own vertices, so it cannot be one of several --edges")
-        lists.append(listed)
+        lists.append(aligned(listed, lists[0].titles if lists and context.request.bipartite else None))
     return joined_edge_list(lists, context.request.name)
 
 
@@ -117,37 +178,8 @@ def open_edges(text: str, context: Context) -> RawGraph | EdgeList:
         raise DataError(
             f"{text} is no store or known dataset layout; name its files with --edges, --features and --labels"
         )
-    return _open_parts(text, parts, context)
+    return open_edge_files(text, parts, context)
 
 
 def _benchmark_edges(path: Path, context: Context) -> EdgeList:
     return array_edge_list([one_array(load_tensors(path)[0], "edges", str(path), context)], str(path), context)
-
-
-def _open_parts(name: str, parts: list[Path], context: Context) -> RawGraph | EdgeList:
-    kind = kind_of(parts[0])
-    if kind in ("mtx", "metis") and FileFlags(context, "edges", name).peek("edge_layout") in _OWN_READERS:
-        kind = "text"
-    if len(parts) == 1 and kind in ("mtx", "metis"):
-        return (read_matrix_market if kind == "mtx" else read_metis)(parts[0], context)
-    if len(parts) == 1 and kind == "mat":
-        return MatlabReader(load_matlab(parts[0]), name, context).graph()
-    if len(parts) == 1 and kind in ("npz", "torch"):
-        content, pyg = load_tensors(parts[0]) if kind == "torch" else (Archive(parts[0], context.workspace), False)
-        if isinstance(content, Array) or (len(list(content)) == 1 and not pyg):
-            return array_edge_list([one_array(content, "edges", name, context)], name, context)
-        return read_bundle(content, name, context, pyg=pyg)
-    if kind in ("npy", "torch"):
-        arrays = [array for part in parts if isinstance(array := open_arrays(part, context), Array)]
-        if len(arrays) < len(parts):
-            raise DataError(f"the parts of {name} must each be one array of edges, as {parts[0]} is")
-        return array_edge_list(arrays, name, context)
-    if isinstance(table := open_edge_layout(name, parts, context), EdgeList):
-        return table
-    if context.schema is not None:
-        trained = dict(zip(_EDGE_COLUMN_FLAGS, context.schema["edge_columns"], strict=True))
-        if context.request.ignore_weights:
-            del trained["weight_column"]
-        kept = {flag: text for flag, text in trained.items() if text and not getattr(context.request, flag)}
-        context.request = replace(context.request, **kept)
-    return read_edge_table(table, context)

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dgcn.errors import DataError
-from dgcn.partition.ids import Ids, VertexIds
+from dgcn.errors import DataError, UsageError
+from dgcn.partition.ids import Ids, TwoSides, VertexIds
 from dgcn.partition.raw import Context, RawGraph
 from dgcn.partition.readers.edge_lists import EdgeList, placed_edges
 from dgcn.partition.readers.loose import LooseFiles
 from dgcn.partition.readers.pieces import require_rows
+from dgcn.partition.readers.sides import side_of, two_sides
 from dgcn.partition.readers.vertex_files import VertexFile
 from dgcn.partition.tables.cells import matches
 
@@ -24,13 +25,24 @@ _MOST_UNUSED_PER_ID = 16
 """Past this, the numbers in an edge array are taken as ids with gaps and not as row numbers."""
 
 
-def join_edge_list(edges: EdgeList, files: LooseFiles, context: Context, assumed_vertices: int = 0) -> RawGraph:
-    """`assumed_vertices` is a named graph's published size, which may include isolated vertices at the end."""
+def join_edge_list(
+    edges: EdgeList, mentions: EdgeList, files: LooseFiles, context: Context, assumed_vertices: int = 0
+) -> RawGraph:
+    """`mentions` are the edges with any other pairs that name vertices.
+
+    `assumed_vertices` is a named graph's published size, which may include isolated vertices at the end.
+    """
     request, features = context.request, files.features
     keys = [file.keys for file in files.present() if file.keys is not None]
     unkeyed = next((file for file in files.present() if file.keys is None), None)
-    every_id = itertools.chain(_scanned(edges, context), keys)
-    if features is not None and features.keys is not None and features.complete and not request.num_vertices:
+    every_id = itertools.chain(_scanned(mentions, context), keys)
+    if request.bipartite:
+        if request.num_vertices:
+            raise UsageError("--num-vertices numbers one set of vertices, and --bipartite makes two; leave it out")
+        keyed = [(role, file) for role, file in vars(files).items() if file is not None]
+        ids: VertexIds = two_sides(mentions, keyed, context)
+        unknown = "appeared while the file was being read"
+    elif features is not None and features.keys is not None and features.complete and not request.num_vertices:
         ids = VertexIds.among(every_id if request.unknown_vertices == "keep" else [features.keys])
         unknown = f"has no features in {features.name}; check --id-column, or say --unknown-vertices drop or keep"
         if unkeyed is not None:
@@ -53,9 +65,10 @@ def join_edge_list(edges: EdgeList, files: LooseFiles, context: Context, assumed
         if not request.text_ids:
             _refuse_stray_ids(ids, " or ".join(dict.fromkeys([edges.name, *(file.name for file in files.present())])))
         context.note(f"the ids are text, from {ids.spell(0)} to {ids.spell(len(ids) - 1)}")
-    elif not isinstance(ids.values, range):
+    elif not isinstance(ids.values, range) and not ids.num_sources:
         context.note(f"the ids have gaps: {len(ids):,} lie between {ids.spell(0)} and {ids.spell(len(ids) - 1)}")
-    return _with_files(RawGraph(ids, placed_edges(edges, ids, unknown, context)), files, unknown, context)
+    graph = RawGraph(ids, placed_edges(edges, ids, unknown, context), titles=edges.titles)
+    return _with_files(graph, files, unknown, context)
 
 
 def join_graph(graph: RawGraph, files: LooseFiles, context: Context) -> RawGraph:
@@ -76,6 +89,11 @@ def join_graph(graph: RawGraph, files: LooseFiles, context: Context) -> RawGraph
 
 def _refuse_stray_ids(ids: VertexIds, files: str) -> None:
     """Such ids would become vertices of their own without a word."""
+    if isinstance(ids, TwoSides):
+        for side in ids.sides:
+            if side.is_text:
+                _refuse_stray_ids(side, files)
+        return
     text: Any = ids.values
     words = np.flatnonzero(~matches(text, r"^-?\d+$"))
     totals = np.flatnonzero(matches(text, r"^(?i)(grand )?total:?$"))
@@ -156,11 +174,11 @@ def _with_files(graph: RawGraph, files: LooseFiles, unknown: str, context: Conte
     parts = {}
     for role, file in vars(files).items():
         if file is not None and not (role == "splits" and context.request.split_fractions):
-            parts[role] = file.place(graph.ids, _positions(file, graph.ids, unknown, context))
+            parts[role] = file.place(graph.ids, _positions(role, file, graph.ids, unknown, context))
     return replace(graph, **parts, normalize=graph.normalize and files.features is None)
 
 
-def _positions(file: VertexFile[Any], ids: VertexIds, unknown: str, context: Context) -> np.ndarray:
+def _positions(role: str, file: VertexFile[Any], ids: VertexIds, unknown: str, context: Context) -> np.ndarray:
     if file.keys is None:
         if file.rows != len(ids):
             raise DataError(
@@ -168,7 +186,7 @@ def _positions(file: VertexFile[Any], ids: VertexIds, unknown: str, context: Con
                 " needs a row for each (NaN, not a blank line, if missing); check --id-column and --header"
             )
         return np.arange(len(ids))
-    positions = ids.find(file.keys)
+    positions = ids.find(file.keys, side_of(role, file, context) if ids.num_sources else 0)
     if strangers := int(np.count_nonzero(positions < 0)):
         if context.request.unknown_vertices != "drop":
             raise DataError(f"{file.name}: {ids.explain_missing(file.keys, int(np.argmin(positions)), unknown)}")

@@ -15,7 +15,8 @@ from dgcn.partition.ids import Ids, VertexIds, joined
 from dgcn.partition.raw import Context, Edges
 from dgcn.partition.readers.arrays import Array
 from dgcn.partition.readers.pieces import edge_axis, edge_blocks, whole_numbers
-from dgcn.partition.tables.cells import missing_ids, read_ids, read_numbers
+from dgcn.partition.source import SIDES
+from dgcn.partition.tables.cells import missing_ids, read_ids, read_numbers, read_times
 from dgcn.partition.tables.flags import FileFlags
 from dgcn.partition.tables.table import Cells, Doubt, Table
 
@@ -27,6 +28,7 @@ class ListedEdges(NamedTuple):
     where: Callable[[int], str]
     lone: Ids | None = None
     """Vertices that are listed without an edge."""
+    times: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class EdgeList:
     numbered: bool = False
     """The ids are meant as row numbers from 0, so one that never appears is an isolated vertex."""
     doubts: tuple[Doubt, ...] = ()
+    titles: tuple[str, str] | None = None
+    """The names of the columns of sources and targets."""
 
     def ends(self) -> Iterator[Ids]:
         return (ids for chunk in self.chunks() for ids in (chunk.ends, chunk.lone) if ids is not None)
@@ -70,7 +74,9 @@ def joined_edge_list(lists: list[EdgeList], name: str) -> EdgeList:
         raise DataError(f"{kinds[True]} has a --weight-column and {kinds[False]} has none; give both one, or neither")
     doubts = tuple(doubt for listed in lists for doubt in listed.doubts)
     numbered = all(listed.numbered for listed in lists)
-    return EdgeList(name, chunks, sum(listed.count for listed in lists), lists[0].weighted, numbered, doubts)
+    return EdgeList(
+        name, chunks, sum(listed.count for listed in lists), lists[0].weighted, numbered, doubts, lists[0].titles
+    )
 
 
 def read_text_ids(values: np.ndarray, name: str) -> Ids:
@@ -81,12 +87,12 @@ def _edge_numbers(name: str, start: int) -> Callable[[int], str]:
     return lambda row: f"{name}, edge {start + row}"
 
 
-def table_edge_list(table: Table, columns: list[int], context: Context) -> EdgeList:
+def table_edge_list(table: Table, columns: list[int], context: Context, time: int | None = None) -> EdgeList:
     """`columns` hold the sources, the targets and perhaps the weights."""
 
     def chunks() -> Iterator[ListedEdges]:
         dropped = 0
-        for chunk in table.chunks(columns):
+        for chunk in table.chunks(columns if time is None else [*columns, time]):
             try:
                 ends = [read_ids(cells, "; --unknown-vertices drop leaves out such edges") for cells in chunk[:2]]
             except DataError:
@@ -97,11 +103,13 @@ def table_edge_list(table: Table, columns: list[int], context: Context) -> EdgeL
                 if not len(kept):
                     continue
                 ends = [read_ids(cells) for cells in chunk[:2]]
-            weights = read_numbers(chunk[2]) if len(chunk) > 2 else None
+            weights = read_numbers(chunk[2]) if len(columns) > 2 else None
             if weights is not None and not (good := (weights >= 0) & (weights <= np.finfo(np.float32).max)).all():
                 problem = "is negative, missing or infinite, so it cannot be a weight; or leave out --weight-column"
                 raise chunk[2].error(int(np.argmin(good)), problem)
-            yield ListedEdges(joined(ends), weights, chunk[0].where)
+            yield ListedEdges(
+                joined(ends), weights, chunk[0].where, times=None if time is None else read_times(chunk[-1])
+            )
         if dropped:
             context.note(f"{dropped:,} edges of {table.name} lack an end, and were dropped")
 
@@ -109,7 +117,8 @@ def table_edge_list(table: Table, columns: list[int], context: Context) -> EdgeL
     doubts = (
         (Doubt(table, [cell for column in columns[:2] for cell in table.doubts[0][column:][:1]]),) if is_words else ()
     )
-    return EdgeList(table.name, chunks, table.estimated_rows, len(columns) == 3, doubts=doubts)
+    titles = (table.names[columns[0]], table.names[columns[1]]) if table.has_header else None
+    return EdgeList(table.name, chunks, table.estimated_rows, len(columns) == 3, doubts=doubts, titles=titles)
 
 
 def _some_rows(cells: Cells, rows: np.ndarray) -> Cells:
@@ -120,24 +129,33 @@ def placed_edges(listed: EdgeList, ids: VertexIds, unknown: str, context: Contex
     """`unknown` ends the message about an id that is not a vertex."""
 
     def chunks() -> Iterator[Entries]:
-        dropped = 0
-        for chunk, positions in _looked_up(listed.chunks(), ids):
-            count, known = len(positions) // 2, positions >= 0
-            entries = Entries.of(positions[:count], positions[count:], chunk.weights)
-            if not known.all():
-                good = known[:count] & known[count:]
-                if context.request.unknown_vertices != "drop":
-                    row = int(np.argmin(good))
-                    cause = ids.explain_missing(chunk.ends, row + count * bool(known[row]), unknown)
-                    raise DataError(f"{chunk.where(row)}: {cause}")
-                entries, dropped = entries.select(good), dropped + count - int(good.sum())
-            if chunk.lone is not None and len(chunk.lone) and (ids.find(chunk.lone) < 0).any():
-                context.note(f"vertices without edges that only {listed.name} lists were dropped")
-            yield entries
-        if dropped:
-            context.note(f"{dropped:,} edges to unknown vertices were dropped")
+        return (entries for entries, _ in placed_chunks(listed, ids, unknown, context))
 
     return Edges(listed.name, chunks, listed.count, listed.weighted)
+
+
+def placed_chunks(
+    listed: EdgeList, ids: VertexIds, unknown: str, context: Context
+) -> Iterator[tuple[Entries, np.ndarray | None]]:
+    """As `placed_edges`, with any times."""
+    dropped = 0
+    for chunk, positions in _looked_up(listed.chunks(), ids):
+        count, known, times = len(positions) // 2, positions >= 0, chunk.times
+        entries = Entries.of(positions[:count], positions[count:], chunk.weights)
+        if not known.all():
+            good = known[:count] & known[count:]
+            if context.request.unknown_vertices != "drop":
+                row = int(np.argmin(good))
+                side = f"{SIDES[bool(known[row])]} " * bool(ids.num_sources)
+                cause = ids.explain_missing(chunk.ends, row + count * bool(known[row]), unknown)
+                raise DataError(f"{chunk.where(row)}: {side}{cause}")
+            entries, dropped = entries.select(good), dropped + count - int(good.sum())
+            times = None if times is None else times[good]
+        if chunk.lone is not None and len(chunk.lone) and (ids.find(chunk.lone) < 0).any():
+            context.note(f"vertices without edges that only {listed.name} lists were dropped")
+        yield entries, times
+    if dropped:
+        context.note(f"{dropped:,} edges to unknown vertices were dropped")
 
 
 def _looked_up(chunks: Iterator[ListedEdges], ids: VertexIds) -> Iterator[tuple[ListedEdges, np.ndarray]]:
@@ -146,7 +164,9 @@ def _looked_up(chunks: Iterator[ListedEdges], ids: VertexIds) -> Iterator[tuple[
     waiting = 0
 
     def flush() -> Iterator[tuple[ListedEdges, np.ndarray]]:
-        positions = ids.find(batch[0].ends if len(batch) == 1 else joined([chunk.ends for chunk in batch]))
+        halves = [len(chunk.ends) // 2 for chunk in batch for _ in SIDES]
+        sides = np.repeat(np.arange(len(halves)) % 2, halves) if ids.num_sources else 0
+        positions = ids.find(batch[0].ends if len(batch) == 1 else joined([chunk.ends for chunk in batch]), sides)
         yield from zip(batch, np.split(positions, np.cumsum([len(chunk.ends) for chunk in batch])[:-1]), strict=True)
 
     for chunk in chunks:

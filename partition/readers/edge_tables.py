@@ -29,6 +29,11 @@ def read_edge_table(table: Table, context: Context) -> RawGraph | EdgeList:
         for part in ("source", "target", "weight")
     ]
     layout = table.flags.get("edge_layout")
+    time = None
+    if layout not in ("rows", "matrix") and (text := table.flags.get("time_column")):
+        if (time := table.column(text, "--time-column")) in chosen[:2]:
+            raise DataError(f"{table.name}: --time-column must differ from --source-column and --target-column")
+        columns, layout = [column for column in columns if column != time], "list"
     is_labelled = row_names and table.sample[0][:1].to_pylist() == table.names[1:2]
     if layout is None and chosen == [None] * 3 and (is_labelled or not table.named(words.SOURCE | words.TARGET)):
         _ask_about_layout(table, columns)
@@ -36,7 +41,7 @@ def read_edge_table(table: Table, context: Context) -> RawGraph | EdgeList:
         ends = _choose_columns(table, columns, *chosen)
         if table.doubts and table.doubts[0][0] == "0":
             _settle_numbered_row(table, ends, context)
-        return table_edge_list(table, ends, context)
+        return table_edge_list(table, ends, context, time)
     if chosen != [None] * 3:
         raise DataError(f"{table.name} has no columns of ends or weights under --edge-layout {layout}")
     rows = sum(len(cells) for (cells,) in table.chunks([0]))

@@ -10,10 +10,11 @@ import numpy as np
 
 from dgcn.errors import UsageError
 from dgcn.partition.entries import Entries
-from dgcn.partition.ids import VertexIds, as_text
+from dgcn.partition.ids import stored_ids
 from dgcn.partition.orders import positions_of
 from dgcn.partition.raw import Context, Edges, FeatureBlocks, Features, Labels, RawGraph
 from dgcn.partition.ready import settled_flags
+from dgcn.partition.source import HELD_OUT
 from dgcn.partition.spill import row_spans, spans
 from dgcn.partition.store import Store
 
@@ -24,6 +25,12 @@ def read_store(store: Store, context: Context) -> RawGraph:
     if context.schema is not None:
         _check_direction(store, context.schema)
         context.request = replace(request, reverse=False, duplicates=None)
+    if facts.task == "link":
+        if request.task not in (None, "link") or request.labels or request.splits or request.split_fractions:
+            raise UsageError(
+                f"{name} has held edges out for --task link; to split it anew, start from the original files"
+            )
+        context.request = replace(context.request, task="link")
     vertices = store.read_vertices(0, count)
     origins, positions = vertices.origins, positions_of(vertices.origins)
     weighted = facts.weights == "counts" or (facts.weights == "given" and not request.ignore_weights)
@@ -41,17 +48,21 @@ def read_store(store: Store, context: Context) -> RawGraph:
             yield origins[start:stop], store.read_features(start, stop)
 
     ids = store.read_ids(0, count)[positions]
-    labelled = facts.task != "unlabelled"
+    labelled = facts.has_labels
     for note in store.notes:
         context.note(note)
     return RawGraph(
-        VertexIds(as_text(ids) if ids.dtype == object else ids),
+        stored_ids(ids, facts.num_sources),
         Edges(name, chunks, facts.num_edges, weighted, "stored", False, facts.weights == "counts"),
         Features(name, blocks=blocks, **described),
         Labels(name, vertices.labels[positions], store.schema["class_names"], facts.task) if labelled else None,
         vertices.splits[positions] if labelled else None,
         earlier=store.schema,
         settled=settled_flags(store),
+        held_out={name: Entries.of(*store.read_pairs(name)).keys for name in HELD_OUT}
+        if facts.task == "link"
+        else None,
+        titles=store.schema.get("sides"),
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dgcn.errors import DataError
 from dgcn.partition.ids import Ids, as_text
 from dgcn.partition.tables.table import Cells
 from dgcn.partition.tables.words import MISSING, NUMBER
@@ -142,6 +143,19 @@ def read_numbers(cells: Cells, advice: str = "") -> np.ndarray:
     text = _with_decimal_points(text, cells)
     _refuse(cells, ~matches(text, _FLOAT) & mask(text.is_valid()), f"is not a number{advice}")
     return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+
+
+def read_times(cells: Cells) -> np.ndarray:
+    """float64 that order as the times do: numbers as they are, and dates as microseconds since 1970."""
+    values, advice = cells.values, "; a time is a number, or ISO 8601 such as 2026-12-30 or 2026-12-30T08:00:00Z"
+    _refuse(cells, is_missing(values), "is a missing time")
+    if pa.types.is_temporal(values.type) or (is_text(values) and matches(values[:1], r"^\d{4}-\d\d-")[0]):
+        for zone in (None, "UTC"):
+            with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                unit = values.cast(pa.timestamp("ns", zone)) if is_text(values) else values
+                return unit.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64()).to_numpy().astype(np.float64)
+        raise DataError(f"column {cells.column} from {cells.where(0)} on does not hold times of one form{advice}")
+    return read_numbers(cells, advice)
 
 
 def _with_decimal_points(text: pa.Array, cells: Cells) -> pa.Array:

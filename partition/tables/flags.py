@@ -16,7 +16,7 @@ from dgcn.partition.raw import Context
 from dgcn.partition.request import TABLES, parse_delimiter, split_scope
 from dgcn.partition.tables import words
 
-_COLUMN_FLAGS = tuple(f"{role}_column" for role in ("source", "target", "weight", "id", "label", "split"))
+_COLUMN_FLAGS = tuple(f"{role}_column" for role in ("source", "target", "weight", "time", "id", "label", "split"))
 
 
 @dataclass(frozen=True)

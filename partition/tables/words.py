@@ -42,12 +42,34 @@ ROLES = {
 _BESIDE_ROLES = {"mask", "masks", "idx", "index", "indices", "ids", "nodes", "is", "set"}
 
 
+_BESIDE_LINK_ROLES = re.compile(r"(?<![a-z])(?:edges?|pairs|pos|positives?|(neg|negs|negatives?))(?![a-z])")
+
+_KINDS = (
+    "user customer client buyer shopper visitor viewer listener reader reviewer member account profile uid",
+    "session basket cart order invoice playlist",
+    "item product article asin sku movie film book isbn song track artist album game video business venue iid",
+    "author actor student person",
+    "paper publication document doc course post tag group company recipe job",
+    "drug compound",
+    "disease",
+    "gene protein",
+)
+"""Two columns that are named from different lines hold different kinds of things."""
+
+
 def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.lower())
 
 
 def is_column_name(cell: str) -> bool:
     return plain(cell) in HEADER or cell.lower().endswith("_id")
+
+
+def are_two_kinds(first: str, second: str) -> bool:
+    """Whether two columns, such as userId and movieId, are named after things that cannot be the same."""
+    patterns = [f"({kind.replace(' ', '|')})(id|idx|index|key|name|no|code)?s?" for kind in _KINDS]
+    kinds = [[pattern for pattern in patterns if re.fullmatch(pattern, plain(name))] for name in (first, second)]
+    return all(kinds) and kinds[0] != kinds[1]
 
 
 def is_number(cell: str) -> bool:
@@ -63,3 +85,9 @@ def role_of(name: str) -> int | None:
     """The role that a name such as train_mask or idx_val stands for."""
     words = [word for word in re.split(r"[-_ ]", name.lower()) if word not in _BESIDE_ROLES]
     return ROLES.get(words[0]) if len(words) == 1 else None
+
+
+def link_role_of(name: str) -> tuple[int | None, bool]:
+    """The role of a list of pairs with a name such as valid_neg or test_edges, and whether they are negatives."""
+    rest = _BESIDE_LINK_ROLES.sub(" ", name.lower())
+    return role_of("_".join(re.findall(r"[^-_ ]+", rest))), any(_BESIDE_LINK_ROLES.findall(name.lower()))

@@ -24,7 +24,7 @@ from dgcn.kernels.base import (
 from dgcn.kernels.torch_kernel import TorchKernel
 from dgcn.kernels.torch_neighbours import TorchNeighbours
 from dgcn.kernels.torch_quantiser import check_bits, check_packed
-from dgcn.kernels.triton import dense, layout, loss, maxima, quantiser, softmax
+from dgcn.kernels.triton import dense, layout, loss, maxima, pairs, quantiser, softmax
 from dgcn.kernels.triton.launcher import Launcher, is_plain
 from dgcn.kernels.triton.product import TritonProduct
 from dgcn.kernels.triton.rows import move_rows
@@ -62,8 +62,14 @@ class TritonKernel(TorchKernel):
         ordered = layout.ordered(block, row_keys, column_keys, self._launcher.tuning)
         return TritonProduct(self._launcher, ordered, block.num_columns)
 
-    def wrap(self, block: Block) -> Product:
+    def wrap(self, block: Block, *, ordered: bool = True) -> Product:
         return TritonProduct(self._launcher, layout.in_place(block, self._launcher.tuning), block.num_columns)
+
+    @torch.no_grad()
+    def sample(self, block: Block, left: Tensor, right: Tensor) -> Tensor:
+        check_shape(left, (block.num_rows, left.shape[1]), "the rows' vectors")
+        check_shape(right, (block.num_columns, left.shape[1]), "the columns' vectors")
+        return pairs.sample(self._launcher, block, left, right)
 
     def take_rows(self, x: Tensor, index: Tensor | None, scale: Tensor | None, out: Tensor | None = None) -> Tensor:
         if not is_plain(x, out):
