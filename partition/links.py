@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from dgcn.partition.source import HELD_OUT_SPLITS
 Roles = Callable[[Entries], np.ndarray]
 """For each edge: 0 if it trains, and otherwise the number of its split, from 1."""
 
-_MOST_DRAWS = 1 << 24
+_MOST_DRAWS = 1 << 20
 """Beyond twice the negatives wanted, which only a nearly complete graph needs."""
 
 
@@ -28,7 +29,7 @@ def undirected(keys: np.ndarray) -> np.ndarray:
 
 
 def split_by_time(pieces: Iterable[tuple[np.ndarray, np.ndarray | None]], context: Context) -> HeldOut:
-    """From the edges' keys and times. An edge that is repeated goes by its first time, and equal times stay together."""
+    """From the edges' keys and times. A repeated edge goes by its first time, and equal times stay together."""
     listed = []
     for keys, times in pieces:
         if times is None:
@@ -56,7 +57,7 @@ class LinkSplit:
         self._found: list[list[np.ndarray]] = [[np.empty(0, np.uint64)] for _ in HELD_OUT_SPLITS]
         self._is_stored = graph.settled is not None and graph.settled["task"] == "link"
         request = context.request
-        self.drawn = {"data_seed": request.data_seed, "random_labels": None, "split_fractions": None}
+        self.drawn: dict[str, Any] = {"data_seed": request.data_seed, "random_labels": None, "split_fractions": None}
         """The flags that say what was drawn."""
         if graph.settled is not None and self._is_stored:
             self.drawn = {name: graph.settled[name] for name in self.drawn}

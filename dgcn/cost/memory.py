@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from dgcn.cost.links import PairWork
 from dgcn.cost.random_graph import RandomGraph
 from dgcn.cost.statistics import GraphStatistics, ReachCounts
 from dgcn.cost.workload import Operation, products
@@ -62,7 +63,10 @@ class Memory:
         # Beside its entries, a block has an offset for each row and a community for each row and column.
         block = self._entry_bytes * self._whole.entries + 12 * self._block_rows + 4 * self._block_columns
         features = sum(map(self._growth, self._trace.setup))  # with their constant products
-        return parameters + block + features
+        embedding = _PARAMETER_BYTES * self._trace.embedding_width * self._whole.vertices
+        return (
+            parameters + embedding + block + features + PairWork(self._sizes, self._workload, self._layout.shape).memory
+        )
 
     def _plans(self) -> tuple[np.ndarray, np.ndarray]:
         """Every prepared copy of the block: once made, and with the room to make them one after another."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from dgcn._util.choices import EXACT_BITS, packed_row_bytes
 from dgcn.cost.gpu_memory import GpuMemory
+from dgcn.cost.links import PairWork
 from dgcn.cost.memory import Memory
 from dgcn.cost.statistics import GraphStatistics, ReachCounts
 from dgcn.cost.workload import products
@@ -17,7 +18,7 @@ from dgcn.layout import GridShape, Layout
 
 @dataclass(frozen=True)
 class Prediction:
-    """For one training step with the dense reducer. Bytes are those that all ranks together send."""
+    """For one epoch with the dense reducer. Bytes are those that all ranks together send."""
 
     shape: GridShape
     activation_bytes: int
@@ -70,22 +71,33 @@ def predict(statistics: GraphStatistics, shape: GridShape) -> Prediction:
         if operation.kind in ("sparse", "neighbours"):
             sparse += 2.0 * counts(reach).entries * width
 
+    pairs = PairWork(sizes, workload, shape)
+    if trace.pair_width:
+        passes = layout.passes(trace.pair_width)
+        row_bytes = sum(_row_bytes(len(span), workload.activation_bits, workload.value_bytes) for span in passes)
+        each = (pairs.rows_sent * row_bytes + pairs.pair_bytes) / shape.size
+        sent, received, sparse, dense = sent + each, received + each, sparse + pairs.flops[0], dense + pairs.flops[1]
+        messages += 2 * len(passes) * _messages(layout, workload.overlap, "sparse") + 4 * (shape.size - 1)
+
     reaches = {statistics.pruned(operation.reach) for operation in trace.setup + products(trace.step)}
     setup = _adjacency_bytes(layout, counts(None), sizes.weighted, len(reaches - {None}))
     setup += counts(None).sent.sum() * workload.value_bytes * sum(product.width for product in products(trace.setup))
-    if workload.edge_dropout or workload.attention_dropout:  # the original ids
+    if workload.edge_dropout or workload.attention_dropout or trace.pair_width:  # the original ids
         setup += 8 * sizes.vertices * (shape.rows + shape.columns - 2)
+    if trace.pair_width:  # each vertex's position
+        setup += 4 * sizes.vertices * (shape.size - 1)
     gradients = _ring_bytes(shape, 4 * (trace.parameters + 1))  # the loss travels with them
     memory = (GpuMemory if workload.device == "cuda" else Memory)(statistics, layout, counts)
+    steps = pairs.steps
     return Prediction(
         shape,
-        activation_bytes=round(sent.sum()),
-        gradient_bytes=gradients,
+        activation_bytes=round(steps * sent.sum()),
+        gradient_bytes=steps * gradients,
         setup_bytes=round(setup + sent.sum()),
-        busiest_bytes=round(np.maximum(sent, received).max() + gradients / shape.size),
-        messages=messages + 2 * (shape.size - 1),
-        sparse_flops=round(sparse.max()),
-        dense_flops=round(dense.max()),
+        busiest_bytes=round(steps * (np.maximum(sent, received).max() + gradients / shape.size)),
+        messages=steps * (messages + 2 * (shape.size - 1)),
+        sparse_flops=round(steps * sparse.max()),
+        dense_flops=round(steps * dense.max()),
         peak_memory_bytes=round(memory.peak().max()),
         peak_device_memory_bytes=round(memory.device_peak().max()) if isinstance(memory, GpuMemory) else 0,
     )

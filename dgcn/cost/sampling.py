@@ -90,10 +90,14 @@ class SampledGraph:
         roles = read_roles(source, workload.split, world)
         train, validation = (int(np.count_nonzero(roles == role)) / max(1, size) for role in (TRAIN, VALIDATION))
         dimensions = size, facts.num_edges, facts.num_features, facts.num_classes
-        self.sizes = Sizes(*dimensions, train, validation, facts.symmetric, facts.weights != "none")
+        self.sizes = Sizes(
+            *dimensions, train, validation, facts.symmetric, facts.weights != "none", bool(facts.num_sources)
+        )
         self.workload, self._source = workload, source
         farthest = max(operation.reach or 0 for operation in workload.trace.setup + workload.trace.step)
-        self._hops, self._whole_from = find_distances(source, roles == TRAIN, farthest, world)
+        self._hops, self._whole_from = find_distances(
+            source, (roles == TRAIN) | (facts.task == "link"), farthest, world
+        )
 
         runs = _choose_runs(size, sample / max(1, facts.num_edges, size), world.size)
         self._vertices = vertices = np.concatenate([np.arange(run.start, run.stop, dtype=np.int32) for run in runs])

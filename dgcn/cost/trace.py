@@ -36,7 +36,13 @@ _TRAINING_VERTICES = 19
 
 
 def trace_model(
-    model: nn.Module, features: int, *, keep_features: bool = True, real_width: Callable[[int], int] = int
+    model: nn.Module,
+    features: int,
+    *,
+    keep_features: bool = True,
+    prunes: bool = True,
+    learns_inputs: bool = False,
+    real_width: Callable[[int], int] = int,
 ) -> Trace:
     """The products, collectives and live matrices of `model(graph.x, graph.prune(mask))` and its backward pass.
 
@@ -46,6 +52,8 @@ def trace_model(
     Args:
         features: The width of the model's input.
         keep_features: As for `dgcn.distribute`.
+        prunes: False if the loss reads every vertex.
+        learns_inputs: Whether the input has a gradient, as an embedding does.
         real_width: If `model` is a narrow stand-in for another, what each of its widths stands for.
 
     Raises:
@@ -58,13 +66,15 @@ def trace_model(
     try:
         model = copy.deepcopy(model).cpu().train()
         graph = LocalGraph(grid, source, kernel=kernel, keep_features=keep_features, witness=recorder.move)
-        pruned = graph.prune(torch.from_numpy(path < _TRAINING_VERTICES))
+        pruned = graph.prune(torch.from_numpy(path < _TRAINING_VERTICES)) if prunes else graph
+        graph.x.requires_grad_(learns_inputs)
 
         def step() -> list[Operation]:
             loss = model(graph.x, pruned).sum()
             # Each dense product has a weight gradient of the same cost.
             recorder.operations += [operation for operation in recorder.operations if operation.kind == "dense"]
             loss.backward()
+            graph.x.grad = None
             return recorder.collect()
 
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), recorder:

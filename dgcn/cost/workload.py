@@ -19,10 +19,12 @@ class Sizes:
     """Of the adjacency: an undirected edge is two."""
     features: int
     classes: int
+    """0 for links."""
     train_share: float = 1.0
     validation_share: float = 0.0
     symmetric: bool = True
     weighted: bool = False
+    bipartite: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.train_share <= 1 or not 0 <= self.validation_share <= 1:
@@ -67,6 +69,11 @@ class Trace:
     """One forward and one backward pass."""
     evaluation: list[Operation]
     """A pruned pass for validation, and one over the whole graph for the final scores."""
+    embedding_width: int = 0
+    pair_width: int = 0
+    """For links: of the vectors that pairs are scored by."""
+    decoder_width: int = 0
+    """Of a perceptron decoder's hidden layer."""
 
 
 def products(operations: list[Operation]) -> list[Operation]:
@@ -85,6 +92,9 @@ class Workload:
     edge_dropout: float = 0.0
     attention_dropout: float = 0.0
     eval_every: int = 1
+    loss: str = "bce"
+    negatives: int = 1
+    batch_size: int = 0
     device: str = "cpu"
     """Anything but "cuda" counts as the CPU, with the native kernel."""
     kernel: str = "auto"

@@ -80,7 +80,7 @@ class _PlanOptions(Settings):
 def make_parser() -> argparse.ArgumentParser:
     usage = "(--graph NAME|PATH | --like NAME | --vertices N --edges N --features N --classes N) [options]"
     about = "Predict the memory, traffic and work of training a model on a graph, without training it."
-    graph = {name: declared(GraphRequest)[name] for name in ("graph", "root", "order")}
+    graph = {name: declared(GraphRequest)[name] for name in ("graph", "root", "order", "task")}
     flags = graph | declared(_PlanOptions, ModelOptions) | training_flags(Tag.COST)
     return command_parser(Parser, "plan", usage, about, flags)
 
@@ -98,9 +98,15 @@ def sizes_from(arguments: argparse.Namespace) -> Sizes | None:
         return None
     if arguments.order is not None:
         raise UsageError("--order needs --graph: bare sizes say nothing about an order")
+    if arguments.task == "link":
+        if given.keys() & {"classes", "train_share", "validation_share"}:
+            raise UsageError("--task link has no classes, and no shares of the vertices; leave them out")
+        given |= {"classes": 0, "train_share": 1.0, "validation_share": 0.0}
+    if arguments.model == "lightgcn" or (arguments.embedding_dim and not arguments.like and "features" not in given):
+        given["features"] = 0
     if arguments.like:
         sizes = replace(PUBLISHED[arguments.like], **given)
-    elif missing := [f"--{name}" for name in needed if typed[name] is None]:
+    elif missing := [f"--{name}" for name in needed if fields.get(name, name) not in given]:
         raise UsageError(f"give --graph, or --like, or all four sizes; missing are {', '.join(missing)}")
     else:
         sizes = Sizes(**given)

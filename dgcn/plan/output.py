@@ -30,11 +30,14 @@ def as_text(statistics: GraphStatistics, model: ModelOptions, advice: Advice, me
         if prediction.working_memory_bytes > memory:
             table[line] += "  does not fit"
     bits = "exact" if workload.activation_bits == 32 else f"{workload.activation_bits}-bit"
+    share, task = (
+        (f" ({sizes.train_share:.1%} train)", f"{sizes.classes:,} classes") if sizes.classes else ("", "links")
+    )
+    width = workload.trace.pair_width or model.hidden
     lines = [
         f"Prediction, not a measurement, from {statistics.basis}",
-        f"graph  {sizes.vertices:,} vertices ({sizes.train_share:.1%} train), {sizes.entries:,} edges, "
-        f"{sizes.features:,} features, {sizes.classes:,} classes",
-        f"model  {model.model}, {model.layers} layers of width {model.hidden}, {bits} exchange, dense reducer",
+        f"graph  {sizes.vertices:,} vertices{share}, {sizes.entries:,} edges, {sizes.features:,} features, {task}",
+        f"model  {model.model}, {model.layers} layers of width {width}, {bits} exchange, dense reducer",
         *([_about_gpus(workload.kernel, memory)] if workload.device == "cuda" else []),
         "",
         *table,

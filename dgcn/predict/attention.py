@@ -12,7 +12,8 @@ import torch
 from dgcn.comm import gather_json, together
 from dgcn.errors import DataError
 from dgcn.graph import LocalGraph
-from dgcn.predict.stream import Rows, pieces
+from dgcn.predict.stream import Rows, all_ids, pieces
+from dgcn.runs.models import inputs_of
 
 _EDGE_NUMBERS = 32
 """The room that an edge's two ids are given in a piece."""
@@ -22,16 +23,13 @@ def attention_pieces(model: Any, graph: LocalGraph, ids: pa.Array) -> tuple[int,
     """The number of edges, and on rank 0 their rows by target, then by source. Rank 0 holds all `ids`. Collective."""
     world, vertices = graph.grid.world, graph.facts.num_vertices
     with torch.no_grad(), graph.grid.timer.phase("inference"):
-        layers = model.attention_weights(graph.x, graph)
+        layers = model.attention_weights(inputs_of(model, graph), graph)
     sources, targets = layers[0][0].cpu().numpy()  # All layers list the same edges in the same order.
     weights = {f"layer_{depth}": each.cpu().numpy() for depth, (_, each) in enumerate(layers)}
     with together(world):
         if not all(np.isfinite(each).all() for each in weights.values()):
             raise DataError("the model's attention is not finite: the graph's features are too large for it")
-    named = [
-        rows.ids for rows in pieces(world, Rows(ids, {"origins": graph.origins.cpu().numpy()}), vertices, 0) if rows
-    ]
-    names, total = pa.concat_arrays([ids[:0], *named]), sum(gather_json(world, len(sources)))
+    names, total = all_ids(world, ids, graph.origins.cpu().numpy(), vertices), sum(gather_json(world, len(sources)))
     width = (_EDGE_NUMBERS + sum(each.shape[1] for each in weights.values())) * -(-total // max(1, vertices))
 
     def with_names(rows: Rows) -> Rows:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dgcn.partition.source import SIDES
 from dgcn.predict.stream import Rows
 
 _SPLITS = (None, "train", "val", "test")
@@ -18,12 +19,13 @@ _SPLITS = (None, "train", "val", "test")
 @dataclass(frozen=True)
 class Columns:
     """`Rows.arrays` may hold predictions, probabilities, embeddings, and labels with splits; or else, for edges into
-    `Rows.ids`, their sources' ids and each layer's attention."""
+    `Rows.ids`, their sources' ids and each layer's attention, or their score and rank."""
 
     task: str
     names: Sequence[str | int]
     """Of the classes, the labels of a multi-label task, or the regression's targets."""
     output: str
+    num_sources: int = 0
 
     def table(self, rows: Rows, *, lists: bool) -> pa.Table:
         """With `lists`, a set of labels or an embedding is one list, and otherwise text or many columns."""
@@ -32,6 +34,9 @@ class Columns:
             columns = {"source": rows.sources, "target": rows.ids}
             for name in (name for name in arrays if name.startswith("layer")):
                 columns |= _spread(f"{name}_head", range(arrays[name].shape[1]), arrays[name])
+            columns |= {name: pa.array(arrays[name]) for name in ("rank", "score") if name in arrays}
+        elif self.num_sources:
+            columns["side"] = pa.array(SIDES).take((arrays["origins"] >= self.num_sources).astype(np.int8))
         if "predictions" in arrays:
             columns |= self._named("prediction", arrays["predictions"], lists)
         if "labels" in arrays:

@@ -22,19 +22,21 @@ from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from dgcn.launch import outside_timeout
 from dgcn.nn import probabilities
+from dgcn.nn.links import SliceLinks, decoder_of
 from dgcn.nn.models import Model
 from dgcn.partition.ready import settled_flags
 from dgcn.partition.store import Store
 from dgcn.predict.attention import attention_pieces
 from dgcn.predict.columns import Columns
+from dgcn.predict.links import Stream, pair_pieces, suggestion_pieces
 from dgcn.predict.options import PredictConfig, ResultOptions
 from dgcn.predict.stream import Rows, pieces
-from dgcn.predict.trained import class_names, open_graph, read_run
+from dgcn.predict.trained import class_names, open_graph, read_run, without_table_flags
 from dgcn.predict.writers import Writer, output_paths, refuse_to_destroy
 from dgcn.runs.console import Console
 from dgcn.runs.gpu_shortage import explaining_shortage
-from dgcn.runs.graph import is_own, require_edge_weights, require_same_random_features
-from dgcn.runs.models import make_model
+from dgcn.runs.graph import is_own, require_edge_weights, require_same_random_features, require_same_vertices
+from dgcn.runs.models import inputs_of, model_on, reads_features
 from dgcn.runs.origin import seen_by
 from dgcn.runs.prepared import PreparedGraph
 from dgcn.runs.record import SEEN
@@ -53,43 +55,43 @@ def predict(world: Communicator, config: PredictConfig) -> None:
     grid = Grid(world, None if options.grid == "auto" else options.grid)
     run = read_run(world, Path(options.run).expanduser())
     facts, settings = run.record.facts, options_from(ModelOptions, run.flags)
-    if options.output == "probabilities" and facts["task"] == "regression":
-        raise UsageError(f"{run.path} is a regression, which has no probabilities; leave out --output")
-    if options.output == "attention" and settings.model not in ATTENTION:
-        raise UsageError(f"{run.path} is a {settings.model} model, which has no attention; leave out --output")
-    model = make_model(settings, facts["num_features"], facts["num_classes"], seed=0).to(grid.device).eval()
+    _check_output(run, settings, options)
     with together(world):
         weights = Weights.read(run.path, console.warn) if world.rank == 0 else None
-    load_weights(world, model, weights)
 
     with ExitStack() as stack:
         writer = None
         with together(world):
             if world.rank == 0:  # before the work, so that a bad --out costs none
-                refuse_to_destroy(options, config.data.paths)
+                refuse_to_destroy(options, [*config.data.paths, *filter(None, [options.pairs])])
                 writer = Writer(stack, options)
-        store = open_everywhere(
-            world, lambda: open_graph(run, config.data, options.with_labels, console.talks), console
-        )
-        if options.with_labels and store.facts.task == "unlabelled":
+        request = without_table_flags(config.data) if options.pairs else config.data
+        store = open_everywhere(world, lambda: open_graph(run, request, options.with_labels, console.talks), console)
+        if options.with_labels and not store.facts.has_labels:
             raise UsageError(f"--with-labels needs labels, and {store.path} has none")
         dtype = torch.bfloat16 if run.flags.get("dtype") == "bf16" and options.kernel != "native" else torch.float32
         split = settings.split if settings.split < store.facts.num_splits else 0
         seen = outside_timeout(world, lambda: _check_graph(run, store, options) if world.rank == 0 else Seen())
-        source = PreparedGraph(store, run.record.scaling, Seen.decode(broadcast_bytes(world, seen.encode())))
+        seen = Seen.decode(broadcast_bytes(world, seen.encode()))
+        pairs = outside_timeout(world, lambda: _asked_pairs(config, store, world.rank, console))
+        source = PreparedGraph(store, run.record.scaling, seen, reads_features(settings, run.record.schema))
         flags = {**run.flags, "kernel": options.kernel, "split": split}
-        stack.enter_context(explaining_shortage(grid, store, flags, facts["num_classes"], training=False))
+        stack.enter_context(explaining_shortage(grid, source, flags, facts["num_classes"], training=False))
         graph = LocalGraph(grid, source, kernel=options.kernel, dtype=dtype, split=split)
+        model = model_on(graph, settings, facts["num_classes"], seed=0).eval()
+        load_weights(world, model, weights)
         with together(world):
             names = store.read_ids(graph.positions.start, graph.positions.stop)
             ids = pa.array(names, pa.large_string() if names.dtype == np.object_ else pa.int64())
         total, id_length = store.facts.num_vertices, max(gather_json(world, _longest(ids)))
         if options.output == "attention":
             total, stream = attention_pieces(model, graph, ids)
+        elif options.top_k or options.pairs:
+            total, stream = _link_pieces(model, graph, ids, store, options.top_k, pairs)
         else:
             stream = _vertex_pieces(model, graph, ids, run, store, options)
 
-        columns = Columns(facts["task"], class_names(run), options.output)
+        columns = Columns(facts["task"], class_names(run), options.output, store.facts.num_sources)
         with grid.timer.phase("writing predictions"):
             for rows in stream:
                 with together(world):
@@ -99,22 +101,65 @@ def predict(world: Communicator, config: PredictConfig) -> None:
                 stack.close()
     for note in writer.notes() if writer else []:
         console.say("note", note)
-    unit = "edges" if options.output == "attention" else "vertices"
+    unit = "edges" if options.output == "attention" else "pairs" if options.top_k or options.pairs else "vertices"
     console.say("wrote", f"{' and '.join(map(str, output_paths(options)))}: {total:,} {unit}")
+
+
+def _check_output(run: StoredRun, settings: ModelOptions, options: ResultOptions) -> None:
+    task, asks_for_links = run.record.facts["task"], bool(options.top_k or options.pairs)
+    if options.output == "probabilities" and task == "regression":
+        raise UsageError(f"{run.path} is a regression, which has no probabilities; leave out --output")
+    if options.output == "attention" and settings.model not in ATTENTION:
+        raise UsageError(f"{run.path} is a {settings.model} model, which has no attention; leave out --output")
+    if asks_for_links and task != "link":
+        raise UsageError(f"--top-k and --pairs need a run of --task link, and {run.path} is {task}")
+    if task == "link" and not asks_for_links and options.output in ("classes", "probabilities"):
+        raise UsageError(f"{run.path} predicts links; say --top-k K, --pairs FILE or --output embeddings")
+    if "sides" in run.record.schema and (options.format == ".npy" or options.output == "attention"):
+        raise UsageError(f"in {run.path} an id needs its side, which an .npy file and --output attention cannot show")
+
+
+def _asked_pairs(config: PredictConfig, store: Store, rank: int, console: Console) -> np.ndarray:
+    if rank or not config.result.pairs:
+        return np.empty((2, 0), np.int32)
+    from dgcn.partition.pairs import read_pairs  # The readers would cost every rank time and memory.
+
+    pairs, notes = read_pairs(config.result.pairs, config.data, store)
+    for note in notes:
+        console.say("note", note)
+    return pairs
+
+
+def _infer(
+    model: Model, graph: LocalGraph, store: Store, hidden: bool = False, units: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    with torch.no_grad(), graph.grid.timer.phase("inference"):
+        outputs = (model.embed if hidden else model)(inputs_of(model, graph), graph)
+    if units is not None:
+        outputs = outputs.float() * units[1] + units[0]
+    with together(graph.grid.world):
+        if not outputs.isfinite().all():
+            raise DataError(f"the model's outputs are not finite: the features in {store.path} are too large for it")
+    return outputs
+
+
+def _link_pieces(
+    model: Model, graph: LocalGraph, ids: pa.Array, store: Store, k: int | None, pairs: np.ndarray
+) -> Stream:
+    scorer = SliceLinks(graph), _infer(model, graph, store), decoder_of(getattr(model, "decoder", None), None)
+    return suggestion_pieces(*scorer, store, ids, k) if k else pair_pieces(*scorer, ids, pairs)
 
 
 def _vertex_pieces(
     model: Model, graph: LocalGraph, ids: pa.Array, run: StoredRun, store: Store, options: ResultOptions
 ) -> Iterator[Rows | None]:
-    grid = graph.grid
-    with torch.no_grad(), grid.timer.phase("inference"):
-        outputs = model.embed(graph.x, graph) if options.output == "embeddings" else model(graph.x, graph)
-    if options.output == "classes" and (units := target_units(run.record.scaling, grid.device)):
-        outputs = outputs.float() * units[1] + units[0]
+    grid, task = graph.grid, run.record.facts["task"]
+    units = target_units(run.record.scaling, grid.device) if options.output == "classes" else None
+    # For links, the model's outputs are themselves the vectors that matter.
+    outputs = _infer(model, graph, store, options.output == "embeddings" and task != "link", units)
     # Splits that were drawn for another graph say nothing about this run.
     in_splits = is_own(run, store) or not settled_flags(store)["split_fractions"]
-    with together(grid.world):
-        arrays = _own_arrays(store, graph, outputs.float(), run.record.facts["task"], options, in_splits)
+    arrays = _own_arrays(graph, outputs.float(), task, options, in_splits)
     return pieces(grid.world, Rows(ids, arrays), store.facts.num_vertices, outputs.shape[1])
 
 
@@ -122,6 +167,8 @@ def _check_graph(run: StoredRun, store: Store, options: ResultOptions) -> Seen:
     """Returns the vertices that `--with-labels` may not show as held out."""
     require_edge_weights(run, store)
     require_same_random_features(run, store)
+    if run.flags.get("embedding_dim"):
+        require_same_vertices(run, store)
     if not options.with_labels:
         return Seen()
     if is_own(run, store):
@@ -130,10 +177,8 @@ def _check_graph(run: StoredRun, store: Store, options: ResultOptions) -> Seen:
 
 
 def _own_arrays(
-    store: Store, graph: LocalGraph, outputs: Tensor, task: str, options: ResultOptions, in_splits: bool
+    graph: LocalGraph, outputs: Tensor, task: str, options: ResultOptions, in_splits: bool
 ) -> dict[str, np.ndarray]:
-    if not outputs.isfinite().all():
-        raise DataError(f"the model's outputs are not finite: the features in {store.path} are too large for it")
     tensors = {"origins": graph.origins}
     if options.output == "embeddings":
         tensors["embeddings"] = outputs

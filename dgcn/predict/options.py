@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 
-from dgcn._util.arguments import GRID, Value, one_of, options_from
+from dgcn._util.arguments import GRID, Value, at_least, one_of, options_from
 from dgcn._util.choices import KERNELS
 from dgcn._util.flags import Settings, command_parser, declared, flag
 from dgcn.errors import UsageError
@@ -25,6 +25,12 @@ class ResultOptions(Settings):
         "classes",
         "classes are a regression's values, embeddings the last hidden layer, and attention has a row for each edge",
         _OUTPUT,
+    )
+    top_k: int | None = flag(
+        None, "for links: each source's K best targets that it has no edge to", at_least(1, "K", below=10_000)
+    )
+    pairs: str | None = flag(
+        None, "for links: score the pairs in this list, which is read as --edges is", Value("FILE")
     )
     with_labels: bool = flag(False, "add each vertex's true label and its split")
     csv_text: str = flag(
@@ -66,6 +72,13 @@ def parse_config(argv: Sequence[str]) -> PredictConfig:
         raise UsageError("an .npy file holds one array, so --with-labels needs .csv or .parquet")
     if result.output == "attention" and (result.format == ".npy" or result.with_labels):
         raise UsageError("--output attention is a table of edges, so it needs .csv or .parquet, and no --with-labels")
+    if result.top_k or result.pairs:
+        if result.top_k and result.pairs:
+            raise UsageError("--top-k and --pairs exclude each other; choose one")
+        if result.format == ".npy" or result.with_labels or result.output != "classes":
+            raise UsageError(
+                "--top-k and --pairs write a table of pairs: .csv or .parquet, with no --output or --with-labels"
+            )
     if result.csv_text == "spreadsheet" and not result.format.startswith(".csv"):
         raise UsageError("--csv-text spreadsheet is for a .csv or .csv.gz file")
     return PredictConfig(result, data, options_from(LaunchOptions, arguments))

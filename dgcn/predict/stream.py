@@ -40,6 +40,12 @@ def pieces(world: Communicator, own: Rows, total: int, width: int) -> Iterator[R
         yield _merge([_unpack(part, own) for part in parts]) if parts else None
 
 
+def all_ids(world: Communicator, ids: pa.Array, origins: np.ndarray, total: int) -> pa.Array:
+    """Collective: from each rank's own, those of all vertices in the original order. Only rank 0 gets any."""
+    named = [rows.ids for rows in pieces(world, Rows(ids, {"origins": origins}), total, 0) if rows]
+    return pa.concat_arrays([ids[:0], *named])
+
+
 def _pack(rows: Rows) -> bytes:
     packed = io.BytesIO()
     for array in rows.arrays.values():

@@ -11,7 +11,7 @@ from dgcn.comm import Communicator, gather_json, together
 from dgcn.errors import DataError, UsageError
 from dgcn.partition import ensure_store
 from dgcn.partition.request import GraphRequest
-from dgcn.partition.store import Store, is_store
+from dgcn.partition.store import Store, is_store, open_store
 from dgcn.runs.graph import own_request, own_store
 from dgcn.runs.record import CONFIG
 from dgcn.runs.stored import StoredRun
@@ -49,9 +49,28 @@ def open_graph(run: StoredRun, request: GraphRequest, with_labels: bool, show_pr
                 return own_store(run, request, show_progress)
             except DataError as error:
                 raise DataError(f"{error}; name the graph to use with --graph or --edges") from None
+    elif run.record.facts["task"] == "link":
+        request = _with_all_edges(request)
     elif with_labels:
         request = _drawing_as(own, request)
     return ensure_store(request, schema=run.record.schema, show_progress=show_progress)
+
+
+def _with_all_edges(request: GraphRequest) -> GraphRequest:
+    """Nothing is scored, so a new graph holds no edges out, unless it is a store that already has."""
+    path = Path(request.graph or "").expanduser()
+    if request.splits or (request.graph and is_store(path) and open_store(path).facts.task == "link"):
+        return request
+    return replace(request, split_fractions="1,0,0")
+
+
+def without_table_flags(request: GraphRequest) -> GraphRequest:
+    """If no graph is named, the flags that say how to read a table are for `--pairs` alone."""
+    if request.graph is not None or request.edges is not None:
+        return request
+    flags = declared(GraphRequest)
+    names = ["unknown_vertices", *(name for name, each in flags.items() if each.group == flags["header"].group)]
+    return replace(request, **{name: flags[name].default for name in names})
 
 
 def _drawing_as(own: GraphRequest, request: GraphRequest) -> GraphRequest:

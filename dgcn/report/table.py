@@ -29,6 +29,8 @@ def show_score(score: float) -> str:
 
 
 def metric_title(metric: str) -> str:
+    if "@" in metric or metric == "mrr":
+        return metric.capitalize() if metric.startswith(("hits", "recall")) else metric.upper()
     words = metric.split("_")
     return " ".join(
         word.upper() if word in ("roc", "auc", "f1", "mae", "mse", "rmse", "r2") else word for word in words

@@ -54,8 +54,8 @@ class Origin:
             if is_own(run, store) or (is_drawn_alike and ours["split_fractions"]):
                 return
         raise UsageError(
-            f"the edges held out here may have trained {self.weights.source}, so their scores could flatter it; start from"
-            " a run that drew its edges with the same --data-seed and --split-fractions, or say --eval-every 0"
+            f"the edges held out here may have trained {self.weights.source}, so their scores could flatter it;"
+            " start from a run that drew its own with the same --data-seed and --split-fractions, or say --eval-every 0"
         )
 
     def seen(self, store: Store) -> Seen | None:

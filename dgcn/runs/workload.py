@@ -19,7 +19,7 @@ _STAND_IN_WIDTHS = (11, 13, 17)
 
 
 def workload_of(flags: Mapping[str, Any], features: int, classes: int, *, training: bool = True) -> Workload:
-    """Traces the model that the flags describe. A flag that is missing has its default.
+    """Traces the model that the flags describe. A flag that is missing has its default. No `classes` means links.
 
     The real weights may not even fit in memory, so a narrow model stands in, whose widths are in the same order: that
     decides on which side a layer aggregates. Only a model with further widths, such as those of heads, is traced at
@@ -27,17 +27,36 @@ def workload_of(flags: Mapping[str, Any], features: int, classes: int, *, traini
     """
     options = options_from(ModelOptions, flags)
 
-    def trace(inputs: int, hidden: int, outputs: int, real_width: Callable[[int], int]) -> Trace:
-        model = make_model(replace(options, hidden=hidden), inputs, outputs, seed=0)
-        return trace_model(model, inputs, keep_features=keeps_features(options) or not training, real_width=real_width)
+    inputs = features * (options.model != "lightgcn") + options.embedding_dim
 
-    narrow = dict(zip(sorted({features, options.hidden, classes}), _STAND_IN_WIDTHS, strict=False))
+    def trace(inputs: int, hidden: int, outputs: int, real_width: Callable[[int], int]) -> Trace:
+        """Without a decoder, which no vertex's row passes through."""
+        widths: dict[str, Any] = {"embedding_dim": inputs} | ({} if options.model == "lightgcn" else {"hidden": hidden})
+        model = make_model(replace(options, **widths), 0, outputs, seed=0)
+        model.decoder = None
+        keeps, learns = keeps_features(options) or not training, bool(options.embedding_dim)
+        return trace_model(
+            model, inputs, keep_features=keeps, prunes=bool(classes), learns_inputs=learns, real_width=real_width
+        )
+
+    narrow = {0: 0} | dict(zip(sorted({inputs, options.hidden, classes} - {0}), _STAND_IN_WIDTHS, strict=False))
     real = {1: 1, 2: 2} | {stand_in: width for width, stand_in in narrow.items()}
     traced = None
     if options.model not in ATTENTION:
         with suppress(UsageError):
-            traced = trace(narrow[features], narrow[options.hidden], narrow[classes], real.__getitem__)
-    traced = traced or trace(features, options.hidden, classes, int)
+            traced = trace(narrow[inputs], narrow[options.hidden], narrow[classes], real.__getitem__)
+    traced = traced or trace(inputs, options.hidden, classes, int)
+
+    width = 0 if classes else inputs if options.model == "lightgcn" else options.hidden
+    hidden = options.hidden * (options.decoder == "mlp")
+    parameters = traced.parameters + (width + 2) * hidden + bool(hidden)
+    traced = replace(
+        traced,
+        parameters=parameters,
+        embedding_width=options.embedding_dim,
+        pair_width=width * training,
+        decoder_width=hidden,
+    )
     if not training:  # one pass over the whole graph
         traced = replace(traced, step=[each for each in traced.evaluation if each.reach is None], evaluation=[])
     return options_from(Workload, {**flags, "trace": traced})

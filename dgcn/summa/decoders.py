@@ -134,8 +134,9 @@ class _Perceive(torch.autograd.Function):
                 if (hidden := ctx.kept.pop(chunk.span.start, None)) is None:
                     hidden = kernel.linear(chunk.products, decoder.weight, chunk.epilogue)
                 of_hidden = kernel.linear(upstream, decoder.last_weight.t(), chunk.epilogue.backward(hidden))
-                terms = *kernel.linear_gradients(of_hidden, chunk.products), *kernel.linear_gradients(upstream, hidden)
-                for total, term in zip(of_weights, terms, strict=True):
+                # ReLU and dropout leave mostly zeros, which a kernel skips in its second operand.
+                terms = kernel.weight_gradient(chunk.products, of_hidden).t(), kernel.column_sum(of_hidden)
+                for total, term in zip(of_weights, (*terms, *kernel.linear_gradients(upstream, hidden)), strict=True):
                     total += term
                 of_products = kernel.linear(of_hidden, decoder.weight.t())
                 _add_by_index(kernel, of_targets, chunk.rows, chunk.sources.mul_(of_products))

@@ -79,7 +79,7 @@ class PairGrid:
                 departure, sent = by_holder.columns, by_holder.offsets.diff().tolist()
                 # One word for each pair, which moves faster than a row of two.
                 words = torch.stack([sources, targets], 1).view(torch.int64).view(-1).index_select(0, departure)
-                words, received = exchange(world, words.split(sent), kind="adjacency")
+                words, received = exchange(world, words.split(sent), kind="activations")
                 sources, targets = words.view(torch.int32).view(-1, 2).t().contiguous()
             by_row = self.kernel.transpose(one_in_each_row(targets, block.num_rows))
             entries = Block(by_row.offsets, sources.index_select(0, by_row.columns), None, block.num_columns)

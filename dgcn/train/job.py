@@ -174,9 +174,8 @@ class _Job:
             load_weights(world, self.learner.model, origin.weights if origin else None)
         first_loss = rehearse(self.learner, self.grid) if config.loop.epochs else math.inf
         if config.loop.patience and not self.learner.scoring.validates:
-            raise UsageError(
-                f"--patience needs validation {'edges' if self.graph.facts.task == 'link' else 'vertices'}, and this graph has none"
-            )
+            held_out = "edges" if self.graph.facts.task == "link" else "vertices"
+            raise UsageError(f"--patience needs validation {held_out}, and this graph has none")
         state = self._new_state()
         if not resuming:
             return state

@@ -17,9 +17,11 @@ from dgcn.partition.files import kind_of as kind_of
 from dgcn.partition.generated import synthetic_graph
 from dgcn.partition.links import split_by_time
 from dgcn.partition.raw import Context, RawGraph
-from dgcn.partition.readers.arrays import Archive as Archive, Array as Array
+from dgcn.partition.readers.arrays import Archive as Archive
+from dgcn.partition.readers.arrays import Array as Array
 from dgcn.partition.readers.assembly import join_edge_list, join_graph
-from dgcn.partition.readers.bundles import one_array, read_bundle as read_bundle
+from dgcn.partition.readers.bundles import one_array
+from dgcn.partition.readers.bundles import read_bundle as read_bundle
 from dgcn.partition.readers.edge_files import open_edge_files
 from dgcn.partition.readers.edge_lists import EdgeList, array_edge_list, joined_edge_list, placed_chunks
 from dgcn.partition.readers.edge_tables import read_edge_table as read_edge_table
@@ -28,8 +30,10 @@ from dgcn.partition.readers.folders import read_folder
 from dgcn.partition.readers.held_out import open_held_out
 from dgcn.partition.readers.layouts import open_edge_layout as open_edge_layout
 from dgcn.partition.readers.loose import LooseFiles, open_loose_files
-from dgcn.partition.readers.matlab import MatlabReader as MatlabReader, load_matlab as load_matlab
-from dgcn.partition.readers.matrices import read_matrix_market as read_matrix_market, read_metis as read_metis
+from dgcn.partition.readers.matlab import MatlabReader as MatlabReader
+from dgcn.partition.readers.matlab import load_matlab as load_matlab
+from dgcn.partition.readers.matrices import read_matrix_market as read_matrix_market
+from dgcn.partition.readers.matrices import read_metis as read_metis
 from dgcn.partition.readers.sides import aligned, ask_about_sides
 from dgcn.partition.readers.stored import read_store
 from dgcn.partition.readers.tensors import load_tensors
@@ -142,7 +146,7 @@ def _follow_direction(context: Context, schema: dict) -> None:
 
 def _open_several(context: Context) -> EdgeList:
     """Each has its own format, header and columns."""
-    lists, sources = [], dict[Path, str]()
+    lists, sources = list[EdgeList](), dict[Path, str]()
     for text in context.request.edge_lists:
         for part in context.stamps.parts(text):
             if part.resolve() in sources:

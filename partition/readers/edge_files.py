@@ -58,7 +58,7 @@ def open_edge_files(name: str, parts: list[Path], context: Context) -> RawGraph 
 
 
 def _edges_by_split(bundle: Bundle, name: str, context: Context) -> EdgeList | None:
-    """A file may hold its edges only as train, valid and test. Unless a flag says otherwise, it is then its own split."""
+    """A file may hold its edges as train, valid and test. Unless a flag says otherwise, they keep that split."""
     request, roles = context.request, {key: link_role_of(key) for key in bundle}
     if (TRAIN, False) not in roles.values() or request.array_for("edges") or find_key(bundle, USUAL_KEYS["edges"]):
         return None

@@ -16,14 +16,12 @@ from dgcn.partition.source import HELD_OUT_SPLITS, TRAIN, VALIDATION
 from dgcn.partition.tables.words import link_role_of
 
 
-def open_pairs(path: Path, context: Context, name: str | None = None) -> EdgeList:
+def open_pairs(text: str, context: Context) -> EdgeList:
     """A list of pairs, which is read as the edges are, but has neither weights nor times."""
     request = replace(context.request, weight_column=None, time_column=None, array=None, task=None)
-    listed = open_edge_files(
-        name or str(path), context.stamps.parts(str(path)), replace(context, request=request, schema=None)
-    )
+    listed = open_edge_files(text, context.stamps.parts(text), replace(context, request=request, schema=None))
     if not isinstance(listed, EdgeList):
-        raise DataError(f"{path} is a whole graph, not a list of pairs of vertices")
+        raise DataError(f"{text} is a whole graph, not a list of pairs of vertices")
     return listed
 
 
@@ -36,7 +34,9 @@ def open_held_out(text: str, context: Context) -> dict[str, EdgeList]:
             continue
         name = f"{HELD_OUT_SPLITS[role != VALIDATION]}_{'negatives' if is_negative else 'edges'}"
         listed = (
-            open_pairs(source, context) if isinstance(source, Path) else array_edge_list([source], source.name, context)
+            open_pairs(str(source), context)
+            if isinstance(source, Path)
+            else array_edge_list([source], source.name, context)
         )
         if found.setdefault(name, listed) is not listed:
             raise DataError(f"both {found[name].name} and {listed.name} may be the {name.replace('_', ' ')}; keep one")
@@ -46,8 +46,8 @@ def open_held_out(text: str, context: Context) -> dict[str, EdgeList]:
             raise DataError(f"{text} has {split} negatives, but no {split} edges")
     if not found:
         raise DataError(
-            f"{text} holds no held-out edges; for --task link, --splits is a folder of files, or a file of arrays, named"
-            " valid and test, and perhaps valid_neg and test_neg"
+            f"{text} holds no held-out edges; for --task link, --splits is a folder of files, or a file of arrays,"
+            " named valid and test, and perhaps valid_neg and test_neg"
         )
     return found
 

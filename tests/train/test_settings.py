@@ -206,7 +206,8 @@ CHANGES = """
 | --momentum 0.5 | --weight-decay 0.1 | --reducer topk:k=2 | --double-buffer | --aggregate-every 2 | --flush-every 2
 | --dtype bf16 | --activation-bits 4 | --epochs 2 | --seed 1 | --eval-every 2 | --lr-schedule linear | --lr-warmup 3
 | --edge-dropout 0.3 | --attention-dropout 0.3 | --heads 2 | --aggr max
-| --init-from origin | --preset cagnet | --config settings.json
+| --embedding-dim 3 | --decoder mlp | --loss bpr | --negatives 2 | --batch-size 50 | --bipartite | --time-column 2
+| --id-side source | --init-from origin | --preset cagnet | --config settings.json
 """
 """One other value for each flag that bears on what is learned."""
 ELSEWHERE = {
