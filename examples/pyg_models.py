@@ -2,9 +2,13 @@
 
 model = load_run("runs/my-run")
 outputs = model(data.x, data.edge_index)
+
+For links, the outputs z are the vertices' vectors, and a pair's score is (z[u] * z[v]).sum(-1), or for `--decoder mlp`
+model.decoder(z[u] * z[v]). An embedding's rows are the vertices in the order of their ids.
 """
 
 import json
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,11 +23,25 @@ ATTENTION = {"gat": pyg.GATConv, "gatv2": pyg.GATv2Conv, "transformer": pyg.Tran
 def load_run(run):
     config = json.loads(Path(run, "config.json").read_text())
     graph = json.loads(Path(run, "summary.json").read_text())["graph"]
-    model = make_pyg_model(config, graph["num_features"], graph["num_classes"])
     weights = load_file(Path(run, "model.safetensors"))
+    features, width = graph["num_features"], config.get("embedding_dim", 0)
+    are_random = json.loads(Path(run, "run.json").read_text())["schema"]["features"]["random_seed"] is not None
+    features *= not (config["model"] == "lightgcn" or (width and are_random))
+    model = make_pyg_model(config, features + width, graph["num_classes"] or config["hidden"])
+    if width:
+        model.embedding = nn.Embedding(graph["num_vertices"], width)
+        model.register_forward_pre_hook(partial(with_embedding, features > 0))
+    if config.get("decoder") == "mlp":
+        hidden, inputs = weights["decoder.lins.0.weight"].shape
+        model.decoder = pyg.MLP([inputs, hidden, 1], norm=None)
     scaling = {name: weights.pop(name) for name in list(weights) if name.startswith("scaling.")}
     model.load_state_dict(weights)
     return (Rescaled(model, scaling) if scaling else model).eval()
+
+
+def with_embedding(reads_features, model, arguments):
+    x, *edges = arguments
+    return torch.cat([x, model.embedding.weight], 1) if reads_features else model.embedding.weight, *edges
 
 
 class Rescaled(nn.Module):
@@ -42,6 +60,8 @@ class Rescaled(nn.Module):
 
 def make_pyg_model(config, features, outputs):
     """`config` maps the names of flags to their values. The caller applies any dropout on the features or the edges."""
+    if config["model"] == "lightgcn":
+        return LightGCN(config)
     if config["model"] in ("appnp", "gcn2"):
         return (APPNPNet if config["model"] == "appnp" else GCNII)(config, features, outputs)
     if config["residual"]:
@@ -104,6 +124,18 @@ class APPNPNet(nn.Module):
 
     def forward(self, x, edge_index, edge_weight=None):
         return self.prop(self.mlp(x), edge_index, edge_weight)
+
+
+class LightGCN(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.convs = nn.ModuleList(pyg.LGConv() for _ in range(config["layers"]))
+
+    def forward(self, x, edge_index, edge_weight=None):
+        layers = [x]
+        for conv in self.convs:
+            layers.append(conv(layers[-1], edge_index, edge_weight))
+        return torch.stack(layers).mean(0)
 
 
 class GCNII(nn.Module):

@@ -35,6 +35,13 @@ def distinct(values: np.ndarray) -> np.ndarray:
     return values[np.append(True, values[1:] != values[:-1])] if len(values) else values
 
 
+def among(keys: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    """`np.isin`, for many keys against values that are sorted once."""
+    if not len(ascending):
+        return np.zeros(len(keys), bool)
+    return ascending[np.minimum(np.searchsorted(ascending, keys), len(ascending) - 1)] == keys
+
+
 def keyed_words(keys: np.ndarray, seed: int, purpose: str) -> np.ndarray:
     """A seeded uint64 for each uint64 key that, unlike NumPy's generators, is the same in every version."""
     origin = int.from_bytes(hashlib.sha256(f"{purpose}:{seed}".encode()).digest()[:8], "little")

@@ -10,7 +10,7 @@ import numpy as np
 
 from dgcn.errors import DataError, UsageError
 from dgcn.partition.entries import Entries
-from dgcn.partition.hashing import distinct, keyed_words, mix, random_words, unit_interval
+from dgcn.partition.hashing import among, distinct, keyed_words, mix, random_words, unit_interval
 from dgcn.partition.merge import MergedEdges
 from dgcn.partition.raw import Context, Edges, HeldOut, RawGraph
 from dgcn.partition.request import USUAL_LINK_FRACTIONS
@@ -118,14 +118,14 @@ class LinkSplit:
 
     def _given_roles(self, given: HeldOut) -> Roles:
         val, test = (distinct(undirected(given.get(f"{split}_edges", self._found[0][0]))) for split in HELD_OUT_SPLITS)
-        if (both := _among(val, test)).any():
+        if (both := among(val, test)).any():
             raise DataError(
                 f"the splits overlap: {self._name(val[np.argmax(both)])} is among the val and the test edges"
             )
 
         def roles(chunk: Entries) -> np.ndarray:
             keys = undirected(chunk.keys)
-            return _among(keys, val) + 2 * _among(keys, test)
+            return among(keys, val) + 2 * among(keys, test)
 
         return roles
 
@@ -166,12 +166,6 @@ def _are_links(keys: np.ndarray) -> np.ndarray:
     return Entries(keys).sources != Entries(keys).destinations
 
 
-def _among(keys: np.ndarray, ascending: np.ndarray) -> np.ndarray:
-    if not len(ascending):
-        return np.zeros(len(keys), bool)
-    return ascending[np.minimum(np.searchsorted(ascending, keys), len(ascending) - 1)] == keys
-
-
 def _are_edges(keys: np.ndarray, merged: MergedEdges, held_edges: np.ndarray, context: Context) -> np.ndarray:
     """Whether each pair is an edge in either direction, of the graph or held out. It reads the matrix once."""
     sought = distinct(np.concatenate([keys, Entries(keys).transposed().keys]))
@@ -179,5 +173,5 @@ def _are_edges(keys: np.ndarray, merged: MergedEdges, held_edges: np.ndarray, co
     for chunk in merged.matrix.chunks(context.workspace.chunk_entries):
         if len(chunk.keys):
             near = sought[np.searchsorted(sought, chunk.keys[0]) : np.searchsorted(sought, chunk.keys[-1], "right")]
-            found.append(undirected(near[_among(near, chunk.keys)]))
-    return _among(undirected(keys), distinct(np.concatenate(found)))
+            found.append(undirected(near[among(near, chunk.keys)]))
+    return among(undirected(keys), distinct(np.concatenate(found)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from dgcn.partition.labels import ROLE_NAMES
 from dgcn.partition.raw import Context, Features, Labels, RawGraph
 from dgcn.partition.readers import open_edges
 from dgcn.partition.readers.edge_lists import EdgeList
+from dgcn.partition.readers.held_out import open_held_out
 from dgcn.partition.readers.loose import open_loose_files
 from dgcn.partition.request import GraphRequest
 from dgcn.partition.spill import Workspace
@@ -31,6 +33,9 @@ def preview(request: GraphRequest) -> Lines:
     with tempfile.TemporaryDirectory() as folder, Workspace(Path(folder), _MEMORY) as workspace:
         context = Context(request, workspace, glance=True)
         sources = [open_edges(text, context) for text in request.edge_lists or [request.name]]
+        if request.task == "link" and request.splits:
+            sources += open_held_out(request.splits, context).values()
+            context.request = replace(context.request, splits=None)
         files = vars(open_loose_files(context))
         doubts = [doubt for source in sources if isinstance(source, EdgeList) for doubt in source.doubts]
         for source in sources:

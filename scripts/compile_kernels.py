@@ -131,6 +131,7 @@ def launch_steps(kernel: Kernel, dtype: torch.dtype) -> None:
             kernel.activate(x, x, epilogue)
         kernel.add_rows(out, index, kernel.take_rows(x, index, scale), scale)
         kernel.cross_entropy(x, index, 1.0)
+        kernel.sample(Block(offsets, columns, None, count), out, out)
         for bits in QUANTISED_BITS:
             kernel.dequantise_rows(kernel.quantise_rows(x, bits, key), width, bits)
     for recipe in RECIPES:

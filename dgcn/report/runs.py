@@ -152,7 +152,9 @@ def _read_run(folder: Path, name: str) -> Run:
 
 
 def _scores(source: dict[str, Any]) -> list[str]:
-    matches = (re.fullmatch(r"(?:val|test)_([a-z0-9_@]+)", name) for name in source if _number(source[name]) is not None)
+    matches = (
+        re.fullmatch(r"(?:val|test)_([a-z0-9_@]+)", name) for name in source if _number(source[name]) is not None
+    )
     return [match[1] for match in matches if match]
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, DgcnError, UsageError
-from dgcn.partition.ready import settled_flags
 from dgcn.partition.store import Store
 from dgcn.runs.graph import is_own, own_request, own_store, require_same_random_features, require_same_vertices
 from dgcn.runs.record import MODEL, RECORD, SEEN
 from dgcn.runs.seen import Seen
+from dgcn.runs.seen_edges import count_seen_edges
 from dgcn.runs.stored import StoredRun
 from dgcn.runs.weights import Weights, seen_checksum_in
 
@@ -46,17 +46,24 @@ class Origin:
             require_same_vertices(self.run, store)
 
     def require_unseen_edges(self, store: Store) -> None:
-        """Refuses unless the edges that `store` holds out cannot have trained these weights."""
-        run = self.run
-        if run is not None and run.record.facts["task"] == "link" and not run.flags.get("init_from"):
-            ours, theirs = settled_flags(store), settled_flags(own_store(run, own_request(run)))
-            is_drawn_alike = all(ours[name] == theirs[name] for name in ("data_seed", "split_fractions"))
-            if is_own(run, store) or (is_drawn_alike and ours["split_fractions"]):
+        """Refuses unless the edges that `store` holds out are new to these weights, and to all they started from."""
+        run, visited, advice = self.run, set[Path](), "--eval-every 0 trains without scores"
+        while run is not None and run.path.resolve() not in visited:
+            visited.add(run.path.resolve())
+            try:
+                count = count_seen_edges(own_store(run, own_request(run)), store)
+                earlier = run_at(Path(origin)) if (origin := run.flags.get("init_from")) else None
+            except DgcnError as error:
+                raise DataError(f"cannot tell which edges trained {run.path}: {error}; {advice}") from None
+            if count:
+                raise UsageError(
+                    f"{run.path} has seen {count:,} of the edges held out here; split them as it did, with the same "
+                    f"--data-seed and --split-fractions, or else {advice}"
+                )
+            if not origin:
                 return
-        raise UsageError(
-            f"the edges held out here may have trained {self.weights.source}, so their scores could flatter it;"
-            " start from a run that drew its own with the same --data-seed and --split-fractions, or say --eval-every 0"
-        )
+            run = earlier
+        raise DataError(f"cannot tell which edges trained {self.weights.source}; {advice}")
 
     def seen(self, store: Store) -> Seen | None:
         """None if the weights do not tell. `store` is the graph that they are about to be used on."""

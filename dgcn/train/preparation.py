@@ -153,15 +153,18 @@ class Preparation:
         text, resumed = self.config.output.init_from, self._resumed
         if self.folder is None:
             return (None, None), Seen()
-        if resumed is not None and self.earlier.checkpoint is not None:
+        continues = resumed is not None and self.earlier.checkpoint is not None
+        was_checked = resumed is not None and continues and resumed.flags.get("eval_every")
+        if text is not None and self.store.facts.task == "link" and self.config.loop.eval_every and not was_checked:
+            self.origin = self.origin or Origin.read(text, self._console.warn)
+            self.origin.require_unseen_edges(self.store)
+        if resumed is not None and continues:
             seen = Seen.read(resumed.path / SEEN) if text is not None and self.lists_seen else Seen()
             return (resumed.record.scaling, resumed.record.identity.get("init_sha256")), seen
         if text is None:
             return (None, None), Seen()
         self.origin = origin = self.origin or Origin.read(text, self._console.warn)
         origin.check(self.store, self.config.model)
-        if self.store.facts.task == "link" and self.config.loop.eval_every:
-            origin.require_unseen_edges(self.store)
         if (inherited := origin.seen(self.store)) is None:
             self._console.say("note", f"which vertices trained {text} is unknown, so they may be among those scored")
         return (origin.weights.scaling, origin.weights.sha256), inherited or Seen()

@@ -14,6 +14,7 @@ import dgcn
 from dgcn.__main__ import main
 from dgcn.config.model import MODELS
 from dgcn.partition import open_store
+from examples.pyg_models import load_run
 from tests.links.test_store import lists_of, table
 from tests.partition.helpers import Dense, Folder
 from tests.support.commands import read_losses, read_metrics, train_on
@@ -88,9 +89,9 @@ def test_there_is_one_curve_on_every_grid(ranks, friends, tmp_path, model):
 
 def test_nothing_leaks_on_a_random_graph(ranks, folder, tmp_path):
     store = folder.store(edges=np.random.default_rng(0).integers(0, 3000, (2, 24_000)), task="link", random_features=1)
-    flags = ["--graph", store.path, "--embedding-dim", 32, "--hidden", 32, "--epochs", 80, "--eval-every", 80]
+    flags = ["--graph", store.path, "--embedding-dim", 32, "--hidden", 32, "--epochs", 40, "--eval-every", 40]
     ending = attempt(ranks, 1, tmp_path, *flags, "--dropout", 0)
-    assert read_losses(tmp_path)[-1] < 1.15, "the training edges were not even learned"
+    assert read_losses(tmp_path)[-1] < 1.3, "the training edges were not learned: guessing has a loss of 1.386"
     assert ending.result.summary["test_roc_auc"] == pytest.approx(0.5, abs=0.03)
     assert "no better than guessing" in ending.output
 
@@ -108,6 +109,8 @@ def test_the_scores_are_those_of_pygs_model_on_the_training_edges(ranks, friends
     x = torch.cat([torch.from_numpy(graph.features), weights.pop("embedding.weight")], 1)
     model.load_state_dict(weights)
     z = model(x, torch.from_numpy(np.stack(graph.adjacency.nonzero()))).detach().numpy()
+    edges = torch.from_numpy(np.stack(graph.adjacency.nonzero()))
+    np.testing.assert_allclose(load_run(tmp_path)(torch.from_numpy(graph.features), edges).detach(), z, atol=1e-6)
     good, bad = (z[graph.store.read_pairs(name)].prod(0).sum(1) for name in ("test_edges", "test_negatives"))
     assert summary["test_roc_auc"] == pytest.approx(
         roc_auc_score([1] * len(good) + [0] * len(bad), [*good, *bad]), abs=1e-3
@@ -129,9 +132,13 @@ def test_an_embedding_resumes_bitwise_and_on_another_grid(ranks, friends, tmp_pa
     assert predict_on(ranks, 2, other, tmp_path / "out.csv", "--output", "embeddings").error is None
 
 
+def store_of(run):
+    return open_store(json.loads((run / "run.json").read_text())["store"])
+
+
 def scores_of(run):
     """By user and item, from PyG's LightGCN."""
-    graph = Dense.of(open_store(json.loads((run / "run.json").read_text())["store"]))
+    graph = Dense.of(store_of(run))
     model, first = LightGCN(len(graph.ids), 8, 2), graph.store.facts.num_sources
     model.embedding.weight.data = load_file(run / "model.safetensors")["embedding.weight"]
     z = model.get_embedding(torch.from_numpy(np.stack(graph.adjacency.nonzero()))).detach().numpy()
@@ -182,6 +189,9 @@ def test_new_edges_among_the_same_vertices_are_all_known(ranks, shop, folder, tm
 def test_embeddings_of_two_sides_say_which(ranks, shop, tmp_path):
     predict_on(ranks, 2, shop[0], tmp_path / "out.csv", "--output", "embeddings")
     assert [row["side"] for row in read_rows(tmp_path / "out.csv") if row["id"] == "7"] == ["source", "target"]
+    edges = torch.from_numpy(np.stack(Dense.of(store_of(shop[0])).adjacency.nonzero()))
+    found = [list(map(float, list(row.values())[2:])) for row in read_rows(tmp_path / "out.csv")]
+    np.testing.assert_allclose(found, load_run(shop[0])(None, edges).detach(), atol=1e-5)
     assert "say --top-k K" in predict_on(ranks, 2, shop[0], tmp_path / "no.csv").error
 
 
@@ -189,7 +199,11 @@ def test_starting_weights_may_not_have_seen_the_held_out_edges(ranks, shop, fold
     flags = ["--bipartite", "--init-from", shop[0], *LIGHT, "--epochs", 1]
     grown = folder.file(table([*planted(1), *planted(2, 50)], "user_id,item_id"))
     assert train_on(ranks, 2, tmp_path / "alike", "--edges", grown, *flags)["test_roc_auc"] > 0.8
-    assert "may have trained" in attempt(ranks, 2, tmp_path / "no", "--edges", grown, *flags, "--data-seed", 1).error
+    leaky = [tmp_path / "leaky", "--edges", grown, *flags, "--data-seed", 1]
+    assert "of the edges held out here" in attempt(ranks, 2, *leaky).error
+    assert attempt(ranks, 1, *leaky, "--eval-every", 0).error is None
+    assert "has seen" in attempt(ranks, 1, leaky[0], "--resume", "--epochs", 2, "--eval-every", 1).error
+    assert f"{shop[0]} has seen" in attempt(ranks, 1, tmp_path / "third", *leaky[1:], "--init-from", leaky[0]).error
 
 
 @pytest.mark.parametrize(

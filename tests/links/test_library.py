@@ -45,7 +45,7 @@ def links_on(world, grid, kind, decoder=None, **options):
 def modules():
     torch.manual_seed(0)
     model, decoder = GCN(5, 8, 2, WIDTH), PerceptronDecoder(WIDTH, 7)
-    decoder.lins[0].weight.data *= 8  # Or all scores would be alike, and a ranking loss's gradient mostly rounding.
+    decoder.lins[0].weight.data *= 50  # Or all scores would be alike, and a ranking loss's gradient mostly rounding.
     return model, decoder
 
 
