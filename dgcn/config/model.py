@@ -14,7 +14,8 @@ from dgcn.errors import UsageError
 
 ATTENTION = ("gat", "gatv2", "transformer")
 _STACKS = ("gcn", "sage", "gin", *ATTENTION)
-MODELS = (*_STACKS, "appnp", "gcn2", "lightgcn")
+LABEL_MODELS = (*_STACKS, "appnp", "gcn2")
+MODELS = (*LABEL_MODELS, "lightgcn")
 
 _NORM = one_of("none", "layer", "batch")
 _METRIC = Value("NAME", f"one of auto, {', '.join(METRICS)}", accepts=lambda name: name == "auto" or is_among(name))
@@ -98,8 +99,8 @@ class ModelOptions(Settings):
             self._refuse(_FOR_LABELS, "--task link has no classes")
         else:
             self._refuse(_FOR_LINKS, "that is for --task link")
-        if self.model == "lightgcn" and task != "link":
-            raise UsageError("--model lightgcn has no output layer, so it is for --task link")
+        if self.model not in LABEL_MODELS and task != "link":
+            raise UsageError(f"--model {self.model} has no output layer, so it is for --task link")
         if chosen_metric(self.metric, task, classes) == "loss" and self.loss != "bce":
             raise UsageError(
                 f"held-out edges have no negatives of their own for --loss {self.loss}; take another --metric"

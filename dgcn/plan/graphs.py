@@ -48,8 +48,9 @@ def forecast(store: GraphSource, grid: GridShape | int, layers: int, hidden: int
     statistics = SampledGraph(store, workload)
     cost, reason = best_grid(statistics, grid) if isinstance(grid, int) else (predict(statistics, grid), "as asked")
     activations, gradients = map(readable_bytes, (cost.activation_bytes, cost.gradient_bytes))
+    task = "" if store.facts.has_labels else " on links"
     lines = [
-        f"for a GCN of {layers} layers and width {hidden}{'' if store.facts.num_classes else ' on links'} ({statistics.basis}):",
+        f"for a GCN of {layers} layers and width {hidden}{task} ({statistics.basis}):",
         f"{readable_bytes(cost.epoch_bytes)} per epoch ({activations} activations, {gradients} gradients)",
         f"{readable_memory(cost.peak_memory_bytes)} of memory per rank, at the most",
     ]

@@ -36,7 +36,7 @@ from dgcn.predict.writers import Writer, output_paths, refuse_to_destroy
 from dgcn.runs.console import Console
 from dgcn.runs.gpu_shortage import explaining_shortage
 from dgcn.runs.graph import is_own, require_edge_weights, require_same_random_features, require_same_vertices
-from dgcn.runs.models import inputs_of, model_on, reads_features
+from dgcn.runs.models import inputs_of, make_model, model_on, reads_features
 from dgcn.runs.origin import seen_by
 from dgcn.runs.prepared import PreparedGraph
 from dgcn.runs.record import SEEN
@@ -44,7 +44,7 @@ from dgcn.runs.scaling import target_units
 from dgcn.runs.seen import Seen
 from dgcn.runs.start_up import open_everywhere, require_same_flags
 from dgcn.runs.stored import StoredRun
-from dgcn.runs.weights import Weights, load_weights
+from dgcn.runs.weights import Weights, load_weights, require_fit
 
 
 def predict(world: Communicator, config: PredictConfig) -> None:
@@ -58,6 +58,8 @@ def predict(world: Communicator, config: PredictConfig) -> None:
     _check_output(run, settings, options)
     with together(world):
         weights = Weights.read(run.path, console.warn) if world.rank == 0 else None
+        if weights is not None and not settings.embedding_dim:  # before the graph, which may take long to store
+            require_fit(weights, make_model(settings, facts["num_features"], facts["num_classes"], seed=0))
 
     with ExitStack() as stack:
         writer = None

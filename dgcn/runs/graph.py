@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,10 +14,14 @@ from dgcn.comm import Communicator, together
 from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, DgcnError
 from dgcn.partition import ensure_store
+from dgcn.partition.hashing import hash_by_vertex
 from dgcn.partition.request import GraphRequest
 from dgcn.partition.source import HELD_OUT
+from dgcn.partition.spill import spans
 from dgcn.partition.store import Store, open_store
 from dgcn.runs.stored import StoredRun
+
+_VERTICES_AT_ONCE = 1 << 18
 
 
 def is_own(run: StoredRun, store: Store) -> bool:
@@ -77,11 +80,16 @@ def require_same_random_features(run: StoredRun, store: Store) -> None:
 
 def require_same_vertices(run: StoredRun, store: Store) -> None:
     """An embedding has a row for each vertex of the run's graph, in the order of their ids."""
-    if Path(run.record.store) == store.path.resolve() and is_own(run, store):
-        return
-    is_as_large = store.facts.num_vertices == run.record.facts["num_vertices"]
-    if not (is_as_large and np.array_equal(_keys_by_row(own_store(run, own_request(run))), _keys_by_row(store))):
+    if run.record.identity.get("vertices") != vertex_digest(store):
         raise DataError(f"{run.path} has learned a vector for each of its own vertices, and {store.path} has others")
+
+
+def vertex_digest(store: Store) -> str:
+    """Equal for graphs that have the same ids in the same rows, whatever their edges and order."""
+    total = 0
+    for start, stop in spans(store.facts.num_vertices, _VERTICES_AT_ONCE):
+        total += hash_by_vertex(store.read_vertices(start, stop).origins, store.read_keys(start, stop))
+    return f"{total % 2**64:016x}"
 
 
 def _keys_by_row(store: Store) -> np.ndarray:

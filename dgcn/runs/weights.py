@@ -57,7 +57,7 @@ def load_weights(world: Communicator, model: nn.Module, weights: Weights | None)
     """Collective: give every rank's model rank 0's weights."""
     with together(world):
         if weights is not None:
-            _require_fit(weights.tensors, model, weights.source)
+            require_fit(weights, model)
     model.load_state_dict(distributed(world, model, weights.tensors if weights else {}))
 
 
@@ -104,12 +104,13 @@ def _read_file(path: Path) -> LazyTensors:
         raise DataError(f"{path} is damaged, or is not a safetensors file: {error}") from None
 
 
-def _require_fit(weights: LazyTensors, model: nn.Module, source: Path) -> None:
-    found = {name: list(tensor.shape) for name, tensor in weights.items()}
+def require_fit(weights: Weights, model: nn.Module) -> None:
+    tensors, source = weights.tensors, weights.source
+    found = {name: list(tensor.shape) for name, tensor in tensors.items()}
     expected = {name: list(whole_shape(tensor)) for name, tensor in model.state_dict(keep_vars=True).items()}
     for name in sorted(expected | found):
         theirs, ours = found.get(name, "absent"), expected.get(name, "absent")
         if theirs != ours:
             raise DataError(f"{source} is for another model: {name} is {theirs} there and {ours} here")
-        if not all(chunk.isfinite().all() for chunk in weights[name].chunks()):
+        if not all(chunk.isfinite().all() for chunk in tensors[name].chunks()):
             raise DataError(f"{source} is damaged: {name} is not finite")

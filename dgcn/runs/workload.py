@@ -31,8 +31,10 @@ def workload_of(flags: Mapping[str, Any], features: int, classes: int, *, traini
 
     def trace(inputs: int, hidden: int, outputs: int, real_width: Callable[[int], int]) -> Trace:
         """Without a decoder, which no vertex's row passes through."""
-        widths: dict[str, Any] = {"embedding_dim": inputs} | ({} if options.model == "lightgcn" else {"hidden": hidden})
-        model = make_model(replace(options, **widths), 0, outputs, seed=0)
+        if options.model == "lightgcn":
+            model = make_model(replace(options, embedding_dim=inputs), 0, outputs, seed=0)
+        else:
+            model = make_model(replace(options, hidden=hidden, embedding_dim=0), inputs, outputs, seed=0)
         model.decoder = None
         keeps, learns = keeps_features(options) or not training, bool(options.embedding_dim)
         return trace_model(

@@ -23,8 +23,8 @@ from dgcn.summa.product import ConstantProducts, DenseStep, SparseStep, run_step
 from dgcn.summa.routes import Route, Wire, Witness
 from dgcn.summa.routing import Directory, route_to, route_to_even
 from dgcn.summa.selection import select_rows
+from dgcn.summa.suggestions import top_k
 from dgcn.summa.thinning import thinned
-from dgcn.summa.top_k import top_k
 
 __all__ = [
     "Adjacency",

@@ -18,6 +18,7 @@ from dgcn.partition.store import Store
 from dgcn.reducers.spec import format_1_spec
 from dgcn.runs.console import Console
 from dgcn.runs.folder import RunFolder
+from dgcn.runs.graph import vertex_digest
 from dgcn.runs.models import reads_features
 from dgcn.runs.origin import Origin, is_bare_file
 from dgcn.runs.prepared import PreparedGraph
@@ -78,6 +79,9 @@ class Preparation:
             "reducer_options": self._reducer,
             "init_sha256": init_sha256,
         }
+        if config.model.embedding_dim:
+            digest = outside_timeout(world, lambda: None if world.rank else vertex_digest(store))
+            identity["vertices"] = gather_json(world, digest)[0]
         with together(world):
             if self.folder is not None and self.earlier.checkpoint is not None:
                 require_own_checkpoint(self.folder.path, self.earlier.checkpoint, identity)

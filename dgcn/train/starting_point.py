@@ -27,6 +27,7 @@ _TITLES = {
     "num_features": "the number of features",
     "num_classes": "the number of classes",
     "fingerprint": "the fingerprint of the edges, features, labels and splits",
+    "vertices": "the digest of the ids that the embedding's rows stand for",
     "scaling": "the digest of the features' and targets' scaling",
     "reducer_options": "the reducer",
     "init_sha256": "the checksum of the first weights",

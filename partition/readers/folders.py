@@ -113,14 +113,25 @@ def _read_saint(raw: Path, context: Context) -> RawGraph:
 
 
 def _read_ogb(raw: Path, context: Context) -> RawGraph:
-    if _has(raw, "data.npz", context):
+    is_binary, request = _has(raw, "data.npz", context), context.request
+    if is_binary:
         graph = read_bundle(_archive(raw, "data.npz", context), str(raw / "data.npz"), context)
+    else:
+        graph = _read_ogb_text(raw, context)
+    folders = list(filter(Path.is_dir, context.stamps.matches(raw.parent / "split", "*")))
+    if request.task == "link":  # A dataset for links keeps its split in .pt files, and one for vertices in text.
+        own = [folder for folder in folders if _has(folder, "test.pt", context)]
+        if own and not (request.splits or request.split_fractions):
+            if len(own) > 1:
+                raise DataError(f"{raw.parent} has several splits, such as {own[0]}; choose one with --splits")
+            context.request = replace(request, splits=str(own[0]))
+        return graph
+    if is_binary:
         labels = _archive(raw, "node-label.npz", context)["node_label"]
     else:
-        graph, file = _read_ogb_text(raw, context), _ogb_file(raw, "node-label", context)
-        labels = Array(str(file), _all_numbers(file, context))
+        labels = Array(str(file := _ogb_file(raw, "node-label", context)), _all_numbers(file, context))
     columns: list[np.ndarray] = []
-    for split in filter(Path.is_dir, context.stamps.matches(raw.parent / "split", "*")):
+    for split in folders:
         context.note(f"split {len(columns)} is {split}")
         columns.append(_read_ogb_split(split, graph.ids, context))
     splits = np.hstack(columns) if columns else None

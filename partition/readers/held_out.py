@@ -59,4 +59,6 @@ def _lists(text: str, context: Context) -> Iterator[tuple[str, Path | Array]]:
         if arrays is None or isinstance(arrays, Array):
             yield stem, part if arrays is None else arrays
         else:
+            if "target_node_neg" in arrays:
+                raise DataError(f"{part} gives each edge negatives of its own; list all of a split's as pairs")
             yield from ((f"{stem}_{key}" if link_role_of(stem)[0] else key, arrays[key]) for key in arrays)

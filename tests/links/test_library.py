@@ -21,6 +21,8 @@ from tests.nn.support import agreed, alone
 from tests.support.graphs import assert_matches
 
 SIZE, SOURCES, WIDTH = 60, 25, 6
+SPREAD = 50
+"""An untrained decoder scores all pairs alike, which leaves a ranking loss's gradient mostly rounding."""
 KINDS = ("undirected", "directed", "bipartite")
 GRIDS = ("1x1", "2x2", "1x3", "3x1")
 
@@ -42,10 +44,10 @@ def links_on(world, grid, kind, decoder=None, **options):
     return graph, Links(graph, decoder, num_sources=SOURCES * (kind == "bipartite"), **options)
 
 
-def modules():
+def modules(scale=1):
     torch.manual_seed(0)
     model, decoder = GCN(5, 8, 2, WIDTH), PerceptronDecoder(WIDTH, 7)
-    decoder.lins[0].weight.data *= 50  # Or all scores would be alike, and a ranking loss's gradient mostly rounding.
+    decoder.lins[0].weight.data *= scale
     return model, decoder
 
 
@@ -63,7 +65,7 @@ CASES = [
 def _losses(world, grid):
     found = []
     for kind, loss, perceives in CASES:
-        model, decoder = modules()
+        model, decoder = modules(SPREAD)
         graph, links = links_on(world, grid, kind, decoder if perceives else None, loss=loss, negatives=3)
         model, data = dgcn.convert(model, graph.grid), graph_of(kind)[0]
         edges = data.edge_index[:, data.edge_index[0] < SOURCES]
@@ -106,7 +108,7 @@ def size_of(grid):
 def test_loss_and_gradients_are_pygs_for_the_same_negatives(ranks, grid, lone_negatives):
     found = agreed(ranks.run(size_of(grid), _losses, grid))
     for (kind, loss, perceives), (negatives, *results), lone in zip(CASES, found, lone_negatives, strict=True):
-        (data, adjacency, allowed), (model, decoder) = graph_of(kind), modules()
+        (data, adjacency, allowed), (model, decoder) = graph_of(kind), modules(SPREAD)
         edges, decoder = data.edge_index[:, data.edge_index[0] < SOURCES], decoder if perceives else None
         assert negatives.equal(lone) and allowed[negatives[0], negatives[1]].all()
         assert negatives[0].equal(edges[0, :, None].expand(-1, 3)) == (loss != "bce")

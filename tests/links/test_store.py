@@ -84,9 +84,11 @@ def test_splits_in_files_are_taken_as_they_are(folder, form):
         for name, rows in GIVEN.items():
             folder.file(table(rows), f"split/{name}.csv")
     elif form == "ogb":
-        flags["splits"].mkdir()
+        flags = {"graph": folder.file("80\n", "ogbl_x/raw/num-node-list.csv").parents[1]}
+        np.savetxt(flags["graph"] / "raw/edge.csv", EDGES[70:], "%d", ",")
+        (split := flags["graph"] / "split/target").mkdir(parents=True)
         for name in ("valid", "test"):
-            torch.save({"edge": GIVEN[name], "edge_neg": GIVEN[f"{name}_neg"]}, flags["splits"] / f"{name}.pt")
+            torch.save({"edge": GIVEN[name], "edge_neg": GIVEN[f"{name}_neg"]}, split / f"{name}.pt")
     elif form == "arrays":
         flags["splits"] = {name: rows.T for name, rows in GIVEN.items()}
     else:

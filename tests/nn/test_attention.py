@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Data
 
 import dgcn
-from dgcn.config.model import ATTENTION, MODELS, ModelOptions
+from dgcn.config.model import ATTENTION, LABEL_MODELS, ModelOptions
 from dgcn.graph import LocalGraph
 from dgcn.kernels import EdgeDropout, KeyStream
 from dgcn.layout import GridShape
@@ -217,7 +217,7 @@ def thinned_options(model):
 
 
 def thinned_models(case):
-    for options in map(thinned_options, (*MODELS, "sage max")):
+    for options in map(thinned_options, (*LABEL_MODELS, "sage max")):
         yield options, randomised(make_model(options, case.features, case.classes, seed=0))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dgcn
-from dgcn.config.model import ATTENTION, MODELS, ModelOptions
+from dgcn.config.model import ATTENTION, LABEL_MODELS, ModelOptions
 from dgcn.graph import LocalGraph
 from dgcn.runs.models import make_model
 from examples.pyg_models import make_pyg_model
@@ -19,7 +19,7 @@ HEADS = {model: {"heads": 2} for model in ATTENTION}
 OPTIONS = [
     *(
         replace(BASE, model=model, norm=norm, **HEADS.get(model, {}))
-        for model in MODELS
+        for model in LABEL_MODELS
         for norm in ("none", "batch")
         if norm == "none" or model not in ATTENTION[1:]
     ),

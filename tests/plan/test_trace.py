@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from dgcn.config.model import ATTENTION, MODELS, ModelOptions
+from dgcn.config.model import ATTENTION, LABEL_MODELS, ModelOptions
 from dgcn.cost.trace import trace_model
 from dgcn.cost.workload import products
 from dgcn.nn import GCN
@@ -49,7 +49,7 @@ def test_tracing_changes_neither_the_model_nor_the_random_state():
     assert not model.training and all(parameter.grad is None for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ATTENTION])
+@pytest.mark.parametrize("name", [name for name in LABEL_MODELS if name not in ATTENTION])
 @pytest.mark.parametrize(("features", "hidden", "classes"), [(9, 6, 3), (3, 6, 9), (6, 6, 1)])
 def test_a_narrow_stand_in_has_the_trace_of_the_model_itself(name, features, hidden, classes):
     flags = {"model": name, "layers": 3, "hidden": hidden, "norm": "batch" if classes == 9 else "layer"}

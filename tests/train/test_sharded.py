@@ -209,14 +209,9 @@ def test_a_saved_table_that_is_too_long_or_cannot_be_read_stops_every_rank(world
 
 def _train_embedded(world, argv, after):
     """The trainer, with a table in its model. No rank may get more than a chunk of it at once."""
-    graphs, exchange = [], assembly.exchange
+    exchange = assembly.exchange
 
-    def remembered(*args, **options):
-        graphs.append(LocalGraph(*args, **options | {"keep_features": True}))
-        return graphs[-1]
-
-    def make_model(*_):
-        (graph,) = graphs
+    def model_on(graph, *_):
         return Embedded(VertexEmbedding(graph, USUAL.features, seed=3), dgcn.convert(pyg_body(), graph.grid))
 
     def bounded(*args, **options):
@@ -225,8 +220,9 @@ def _train_embedded(world, argv, after):
         return arrived, counts
 
     with (
-        mock.patch.object(stationary, "LocalGraph", remembered),
-        mock.patch.object(stationary, "make_model", make_model),
+        mock.patch.multiple(
+            stationary, model_on=model_on, inputs_of=lambda model, graph: graph.x, keeps_features=lambda _: True
+        ),
         mock.patch.object(tensor_file, "CHUNK_BYTES", CHUNK_BYTES),
         mock.patch.object(assembly, "exchange", bounded),
     ):

@@ -17,6 +17,12 @@ Those of format 2 come from the same files:
     dgcn train --graph store --hidden 4 --epochs 4 --reducer topk:k=2 --nproc 2 --out run
     dgcn predict --run run --out predictions.csv --output probabilities --with-labels
 
+So do those in format-2/links, from the purchases beside them:
+
+    dgcn partition --edges purchases.csv --bipartite --task link --random-features 1 --out store
+    dgcn train --graph store --embedding-dim 3 --hidden 4 --decoder mlp --epochs 4 --nproc 2 --out run
+    dgcn predict --run run --top-k 2 --out predictions.csv
+
 Each later.jsonl has the metrics of the same run with --epochs 8.
 """
 
@@ -140,3 +146,17 @@ def test_a_store_and_a_run_of_format_2_open_whole(ranks, tmp_path):
     assert train_on(ranks, 1, stored / "new", *again)["withheld"]["test"] > 0
     train_on(ranks, 2, run, *graph, "--resume", "--epochs", 8)
     assert_same_metrics(read_metrics(run), stored / "later.jsonl")
+
+
+def test_a_store_and_a_run_for_links_open_whole(ranks, tmp_path):
+    stored = shutil.copytree(FIXTURE.with_name("format-2") / "links", tmp_path / "links")
+    open_store(stored / "store").verify()
+    run, graph = stored / "run", ["--graph", stored / "store"]
+    train_on(ranks, 2, later := shutil.copytree(run, stored / "later"), *graph, "--resume", "--epochs", 8)
+    assert_same_metrics(read_metrics(later), stored / "later.jsonl")
+    assert predict_on(ranks, 2, run, stored / "now.csv", *graph, "--top-k", 2).error is None
+    now, then = (
+        [float(cell) for row in read_rows(stored / name) for cell in row.values()]
+        for name in ("now.csv", "predictions.csv")
+    )
+    assert now == pytest.approx(then, abs=1e-5)

@@ -15,7 +15,7 @@ from dgcn.summa import Decoder, DotProduct, Perceptron
 class PerceptronDecoder(nn.Module):
     """Scores a pair of vertices by a perceptron on the product of their vectors, as OGB's `LinkPredictor` does.
 
-        score(u, v) = lins[1](dropout(relu(lins[0](z_u ⊙ z_v))))
+        score(u, v) = W₁·dropout(relu(W₀·(z_u ⊙ z_v) + b₀)) + b₁
 
     Give it to `Links`, which applies it without holding a row for each pair.
 
