@@ -30,7 +30,7 @@ def read_pairs(text: str, request: GraphRequest, store: Store) -> tuple[np.ndarr
         store.read_ids(0, count)[positions_of(store.read_vertices(0, count).origins)], store.facts.num_sources
     )
     with tempfile.TemporaryDirectory() as folder, Workspace(Path(folder), request.memory_bytes) as workspace:
-        context = Context(replace(request, graph=None, edges=text), workspace)
+        context = Context(replace(request, graph=None, edges=text, bipartite=bool(store.facts.num_sources)), workspace)
         listed = open_pairs(text, context)
         listed = aligned(listed, None if request.source_column else store.schema.get("sides"))
         unknown = "is not in the graph; correct it, or leave such pairs out with --unknown-vertices drop"

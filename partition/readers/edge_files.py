@@ -23,7 +23,7 @@ from dgcn.partition.tables.words import link_role_of
 
 _OWN_READERS = ("adjlist", "networkx", "node-link", "graphml")
 """Layouts whose flag outranks a suffix such as .graph."""
-_EDGE_COLUMN_FLAGS = ("source_column", "target_column", "weight_column")
+_EDGE_COLUMN_FLAGS = ("source_column", "target_column", "weight_column", "time_column")
 
 
 def open_edge_files(name: str, parts: list[Path], context: Context) -> RawGraph | EdgeList:
@@ -49,7 +49,9 @@ def open_edge_files(name: str, parts: list[Path], context: Context) -> RawGraph 
     if isinstance(table := open_edge_layout(name, parts, context), EdgeList):
         return table
     if context.schema is not None:
-        trained = dict(zip(_EDGE_COLUMN_FLAGS, context.schema["edge_columns"], strict=True))
+        trained = dict(zip(_EDGE_COLUMN_FLAGS, context.schema["edge_columns"], strict=False))
+        if context.request.splits:
+            trained.pop("time_column", None)
         if context.request.ignore_weights:
             del trained["weight_column"]
         kept = {flag: text for flag, text in trained.items() if text and not getattr(context.request, flag)}

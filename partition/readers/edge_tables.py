@@ -17,6 +17,7 @@ from dgcn.partition.tables import cells as parse
 from dgcn.partition.tables import words
 from dgcn.partition.tables.table import Cells, Table
 
+_ADVICE = "choose with --source-column and --target-column"
 _NEXT_AFTER_0_1 = ({"0", "2"}, {"1", "2"}, {"2", "3"})
 _EDGE_NUMBERS = frozenset({"id", "edgeid", "index", "idx", "edge", "row", "no"})
 
@@ -83,6 +84,11 @@ def _choose_columns(
     for end, names in enumerate((words.SOURCE, words.TARGET)):
         if ends[end] is None and len(named := [c for c in table.named(names) if c not in (*ends, weight)]) == 1:
             ends[end] = named[0]
+    if ends == [None, None] and table.flags.context.request.bipartite:
+        sides = words.choosers_and_chosen({column: table.names[column] for column in columns})
+        if sum(map(len, sides)) > 2:
+            raise DataError(f"{table.name} has several columns that may be a side; {_ADVICE}")
+        ends = [side[0] for side in sides] if all(sides) else ends
     free, unnamed = [column for column in columns if column not in (*ends, weight)], ends.count(None)
     if len(free) < unnamed:
         raise DataError(
@@ -91,13 +97,12 @@ def _choose_columns(
     source, target = (free.pop(0) if end is None else end for end in ends)
     if len({source, target, *weights}) < 2 + len(weights):
         raise DataError(f"{table.name}: --source-column, --target-column and --weight-column must differ")
-    advice = "choose with --source-column and --target-column"
     for column in {source, target} - given:
         if parse.has_fractions(table.sample[column]):
-            raise DataError(f"{table.name}: column {table.title(column)} holds fractions, not ids; {advice}")
+            raise DataError(f"{table.name}: column {table.title(column)} holds fractions, not ids; {_ADVICE}")
     if free and unnamed and not given and (rival := _rival_ends(table, source, target, free)):
         pairs = [" and ".join(map(table.title, pair)) for pair in ((source, target), rival)]
-        table.flags.ask(f"{table.name}: the edges' ends may be columns {pairs[0]}, or {pairs[1]}; {advice}")
+        table.flags.ask(f"{table.name}: the edges' ends may be columns {pairs[0]}, or {pairs[1]}; {_ADVICE}")
     context = table.flags.context
     if table.has_header or free:
         context.note(f"edges run from column {table.title(source)} to column {table.title(target)}")

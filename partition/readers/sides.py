@@ -66,8 +66,9 @@ def side_of(role: str, file: VertexFile, context: Context) -> int:
 
 
 def aligned(listed: EdgeList, titles: Sequence[str] | None) -> EdgeList:
-    """With its ends exchanged if its columns have these names in the other order."""
-    if not (titles and listed.titles) or titles[0] == titles[1] or listed.titles != (titles[1], titles[0]):
+    """With its ends exchanged if its columns have these names, or their like, in the other order."""
+    wanted, found = ([words.kind_named(name) or name for name in pair or ()] for pair in (titles, listed.titles))
+    if not titles or found == wanted or found != wanted[::-1]:
         return listed
 
     def chunks() -> Iterator[ListedEdges]:

@@ -119,9 +119,9 @@ class FileFlags:
 
 
 def shared_edge_columns(context: Context) -> list[str | None]:
-    """The source, target and weight columns that hold for every list of edges, and so for a new graph's too."""
+    """The source, target, weight and any time column that hold for every list of edges, and so for a new graph's."""
     files = [FileFlags(context, "edges", name) for name in context.request.edge_lists or [context.request.name]]
-    said = [{file.peek(flag) for file in files} for flag in _COLUMN_FLAGS[:3]]
+    said = [{file.peek(flag) for file in files} for flag in _COLUMN_FLAGS[: 3 + bool(context.request.time_column)]]
     return [values.pop() if len(values) == 1 else None for values in said]
 
 

@@ -44,11 +44,14 @@ _BESIDE_ROLES = {"mask", "masks", "idx", "index", "indices", "ids", "nodes", "is
 
 _BESIDE_LINK_ROLES = re.compile(r"(?<![a-z])(?:edges?|pairs|pos|positives?|(neg|negs|negatives?))(?![a-z])")
 
-_KINDS = (
+_CHOOSERS = (
     "user customer client buyer shopper visitor viewer listener reader reviewer member account profile uid",
     "session basket cart order invoice playlist",
-    "item product article asin sku movie film book isbn song track artist album game video business venue iid",
     "author actor student person",
+)
+_KINDS = (
+    *_CHOOSERS,
+    "item product article asin sku movie film book isbn song track artist album game video business venue iid",
     "paper publication document doc course post tag group company recipe job",
     "drug compound",
     "disease",
@@ -65,11 +68,20 @@ def is_column_name(cell: str) -> bool:
     return plain(cell) in HEADER or cell.lower().endswith("_id")
 
 
+def kind_named(name: str) -> str | None:
+    """What a column such as userId or movie_id holds, if its name tells."""
+    suffix = "(id|idx|index|key|name|no|code)?s?"
+    return next((kind for kind in _KINDS if re.fullmatch(f"({kind.replace(' ', '|')}){suffix}", plain(name))), None)
+
+
 def are_two_kinds(first: str, second: str) -> bool:
-    """Whether two columns, such as userId and movieId, are named after things that cannot be the same."""
-    patterns = [f"({kind.replace(' ', '|')})(id|idx|index|key|name|no|code)?s?" for kind in _KINDS]
-    kinds = [[pattern for pattern in patterns if re.fullmatch(pattern, plain(name))] for name in (first, second)]
-    return all(kinds) and kinds[0] != kinds[1]
+    return len({kind_named(first), kind_named(second)} - {None}) == 2
+
+
+def choosers_and_chosen(names: dict[int, str]) -> tuple[list[int], list[int]]:
+    """The columns that are named like user, and those that are named like item."""
+    kinds = {column: kind for column, name in names.items() if (kind := kind_named(name))}
+    return [c for c in kinds if kinds[c] in _CHOOSERS], [c for c in kinds if kinds[c] not in _CHOOSERS]
 
 
 def is_number(cell: str) -> bool:

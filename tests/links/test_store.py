@@ -170,6 +170,21 @@ def test_user_7_and_item_7_are_two_vertices(folder):
     )
 
 
+def test_users_are_the_sources_wherever_their_column_stands(folder):
+    plain = folder.store(edges=PURCHASES, bipartite=True).facts
+    assert (
+        folder.store(edges=table([(5, b, a) for a, b in EDGES], "stars,movieId,userId"), bipartite=True).facts == plain
+    )
+    with pytest.raises(DataError, match="several columns that may be a side"):
+        folder.store(edges=table([(5, *pair) for pair in EDGES], "order_id,user_id,item_id"), bipartite=True)
+
+
+def test_a_new_graph_keeps_a_runs_time_column(folder):
+    edges = folder.file("".join(f"{1000 + 2 * time} {a} {b}\n" for time, (a, b) in enumerate(EDGES)))
+    first = folder.store(edges=edges, task="link", time_column="0")
+    assert folder.store(edges=edges, schema=first.schema).facts == first.facts
+
+
 def test_two_kinds_of_vertices_are_asked_about(folder):
     apart = [(f"u{user}", f"i{item}") for user, item in EDGES]
     for flags, evidence in (
