@@ -96,8 +96,10 @@ DGCN_INLINE float score_in(Index key) {
 inline void offer(const KeepBest& request, Index row, Index first, Index last) {
   Index* best = request.best.row(row);
   const Index worst = request.best.width - 1;
+  const float bar = score_in(best[worst]), *scores = request.scores.row(row);
   for (Index column = first; column < last; ++column) {
-    const Index key = ranking_key(request.scores.row(row)[column], request.ids[column]);
+    if (!(scores[column] >= bar)) continue;
+    const Index key = ranking_key(scores[column], request.ids[column]);
     if (key <= best[worst] || row_has(request.known, row, request.first_column + column)) continue;
     Index place = worst;
     for (; place > 0 && best[place - 1] < key; --place) best[place] = best[place - 1];

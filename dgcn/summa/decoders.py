@@ -33,7 +33,8 @@ class DotProduct:
         return _Sample.apply(grid, block, targets, sources)
 
     def of_all(self, kernel: Kernel, sources: Tensor, targets: Tensor) -> Tensor:
-        return kernel.linear(sources, targets)
+        # `linear` is for one small weight, which it would pack again for each tile.
+        return torch.mm(sources, targets.t(), out=kernel.empty(len(sources), len(targets)))
 
 
 class _Sample(torch.autograd.Function):

@@ -14,7 +14,7 @@ from dgcn.kernels.torch_pairs import NO_CANDIDATE, scores_and_ids
 from dgcn.summa.decoders import Decoder
 from dgcn.summa.pairs import PairGrid
 
-_CPU_TILE, _GPU_TILE = (2048, 512), (4096, 4096)
+_CPU_TILE, _GPU_TILE = (4096, 256), (4096, 4096)
 """Sources and candidates. On a CPU, the scores are still in the cache when they are compared."""
 
 

@@ -148,17 +148,18 @@ def suggestions(arguments: argparse.Namespace) -> None:
     size = arguments.vertices
     ends = np.random.default_rng(0).integers(0, size, (2, 10 * size))
     links = SliceLinks(LocalGraph(Grid(LocalCommunicator()), from_arrays(size, *np.hstack([ends, ends[::-1]]))))
-    z, tile, none = torch.randn(size, arguments.width), torch.empty(2048, 512), torch.empty(2, 0)
+    z, none = torch.randn(size, arguments.width), torch.empty(2, 0)
 
-    def products(multiply: Callable[[Tensor, Tensor, Tensor], object]) -> None:
-        for sources in z.split(len(tile)):
-            for targets in z.split(tile.shape[1]):
-                multiply(sources, targets, tile.view(-1)[: len(sources) * len(targets)].view(len(sources), -1))
+    def products(height: int, width: int) -> None:
+        tile = torch.empty(height * width)
+        for sources in z.split(height):
+            for targets in z.split(width):
+                torch.mm(sources, targets.t(), out=tile[: len(sources) * len(targets)].view(len(sources), -1))
 
     works = {
         "Top 10": lambda: links.top_k(z, DotProduct(), 10, links.sources, none),
-        "Products alone, dgcn's": lambda: products(lambda x, y, out: links.grid.kernel.linear(x, y, out=out)),
-        "Products alone, torch's": lambda: products(lambda x, y, out: torch.mm(x, y.t(), out=out)),
+        "Products alone, in the same tiles": lambda: products(4096, 256),
+        "In tiles of 2,048²": lambda: products(2048, 2048),
     }
     times = [
         median(each) for each in zip(*([seconds_of(work) for work in works.values()] for _ in range(3)), strict=True)
@@ -175,7 +176,7 @@ def main() -> None:
         own.set_defaults(work=work)
         if work is not suggestions:
             own.add_argument("data", type=Path, help="the folder of real graphs")
-    parsers[accuracy].add_argument("--seeds", type=int, default=5)
+    parsers[accuracy].add_argument("--seeds", type=int, default=20)
     parsers[speed].add_argument("reddit", type=Path, help="the Reddit-shaped graph at scale 0.1")
     parsers[speed].add_argument("--epochs", type=int, default=1, help="of PyG")
     parsers[suggestions].add_argument("--vertices", type=int, default=100_000)

@@ -58,9 +58,11 @@ def test_the_loss_curve_equals_the_cpus(usual, tmp_path, cpu_curve, kernel, flag
         "transformer",
         "sage --aggr max",
         "gcn --edge-dropout 0.2",
+        "gcn --task link --embedding-dim 8 --loss bpr --optimizer sgd",
+        "gcn --task link --decoder mlp --batch-size 2000 --metric recall@5 --optimizer sgd",
     ],
 )
-def test_attention_maxima_and_edge_dropout_give_the_cpus_curve(usual, tmp_path, caplog, model):
+def test_attention_maxima_edge_dropout_and_links_give_the_cpus_curve(usual, tmp_path, caplog, model):
     train(tmp_path / "cpu", flags := f"{usual} --model {model}", torch.device("cpu"))
     for kernel in ("torch", "triton"):
         assert train(tmp_path / kernel, f"{flags} --kernel {kernel}").result.summary["kernel"] == kernel
