@@ -88,7 +88,10 @@ class LinkSplit:
                 held[name] = self._draw_negatives(count, name, merged, every_edge)
             elif not self._is_stored and (wrong := _are_edges(given[name], merged, every_edge, context)).any():
                 example = self._name(given[name][np.argmax(wrong)])
-                raise DataError(f"{wrong.sum():,} of the {split} negatives are edges, such as {example}; remove them")
+                raise DataError(
+                    f"{wrong.sum():,} of the {split} negatives are edges, in one direction or the other, such"
+                    f" as {example}; remove them"
+                )
             else:
                 held[name] = given[name]
             if not count and not self._is_stored and _fractions(context)[1 + HELD_OUT_SPLITS.index(split)]:

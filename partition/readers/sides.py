@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -28,7 +28,7 @@ def ask_about_sides(listed: EdgeList, context: Context) -> None:
     if request.bipartite is not None or request.legacy or not (are_named or request.task == "link"):
         return
     first = list(itertools.islice(listed.chunks(), 1))
-    share_ids = _share_ids(first) or _share_ids(listed.chunks())
+    share_ids = _share_ids(lambda: first) or _share_ids(listed.chunks)
     if listed.titles and are_named and (share_ids or request.task == "link"):
         evidence = f"its columns are {listed.titles[0]!r} and {listed.titles[1]!r}"
     elif request.task == "link" and not share_ids and listed.count >= _LEAST_EDGES and first:
@@ -86,9 +86,6 @@ def _ends(chunks: Iterable[ListedEdges], side: int) -> Iterator[Ids]:
             yield chunk.lone
 
 
-def _share_ids(chunks: Iterable[ListedEdges]) -> bool:
-    sides: list[list[Ids]] = [[], []]
-    for chunk, side in ((chunk, side) for chunk in chunks for side in (0, 1)):
-        ids = VertexIds.among(_ends([chunk], side))
-        sides[side].append(ids.take(np.arange(len(ids))))
-    return bool((VertexIds.among(sides[0]).find(joined(sides[1])) >= 0).any())
+def _share_ids(chunks: Callable[[], Iterable[ListedEdges]]) -> bool:
+    sources, targets = (VertexIds.among(_ends(chunks(), side)) for side in (0, 1))
+    return bool((sources.find(targets.take(np.arange(len(targets)))) >= 0).any())

@@ -26,9 +26,10 @@ def read_store(store: Store, context: Context) -> RawGraph:
         _check_direction(store, context.schema)
         context.request = replace(request, reverse=False, duplicates=None)
     if facts.task == "link":
-        if request.task not in (None, "link") or request.labels or request.splits or request.split_fractions:
+        task = context.schema["task"] if context.schema else request.task
+        if task not in (None, "link") or request.labels or request.splits or request.split_fractions:
             raise UsageError(
-                f"{name} has held edges out for --task link; to split it anew, start from the original files"
+                f"{name} has held edges out for --task link; for another task or split, start from the original files"
             )
         context.request = replace(context.request, task="link")
     vertices = store.read_vertices(0, count)

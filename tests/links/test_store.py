@@ -70,8 +70,9 @@ def test_an_edges_role_follows_from_its_ids_and_the_seed_alone(folder):
     plain = folder.store(edges=table(EDGES))
     for again in (folder.store(graph=plain.path, task="link"), folder.store(graph=whole.path, order="random")):
         assert again.facts == whole.facts and lists_of(again) == lists_of(whole)
-    with pytest.raises(UsageError, match="start from the original files"):
-        folder.store(graph=whole.path, split_fractions="0.5,0.2,0.3")
+    for flags in ({"split_fractions": "0.5,0.2,0.3"}, {"schema": plain.schema}):
+        with pytest.raises(UsageError, match="start from the original files"):
+            folder.store(graph=whole.path, **flags)
 
 
 GIVEN = {"valid": EDGES[:30], "valid_neg": OTHERS[:20], "test": EDGES[30:70], "test_neg": OTHERS[20:60]}

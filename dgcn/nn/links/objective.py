@@ -128,7 +128,7 @@ class SliceLinks:
 
     @cached_property
     def _placed_edges(self) -> PlacedPairs:
-        assert self.num_edges
+        _ = self.num_edges  # which refuses a graph without any
         return self.grid.place(self.edges)
 
 
