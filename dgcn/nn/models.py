@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dgcn.errors import UsageError
-from dgcn.graph import CannotFuse, Edges, GraphView
+from dgcn.graph import CannotFuse, Edges, GraphView, LocalGraph
 from dgcn.layout import DEEP_PRUNING
 from dgcn.nn.conv import APPNP, GCN2Conv, GCNConv, GINConv, LGConv, SAGEConv
 from dgcn.nn.layer import Fused, apply_linear, check_type, is_plain, or_generic, reset_children, view_of
@@ -128,6 +128,14 @@ class Model(Fused):
 
     def _activate(self, x: Tensor, norm: nn.Module, view: GraphView, origins: Tensor) -> Tensor:
         return view.activate(norm(x, view.graph.grid), origins, self._rate, relu=self.relu)
+
+
+def inputs_of(model: nn.Module, graph: LocalGraph) -> Tensor:
+    """What a command gives its model: the rank's features, and beside them the model's `embedding`, if it has one."""
+    if (embedding := getattr(model, "embedding", None)) is None:
+        return graph.x
+    learned = embedding().to(graph.x.dtype)
+    return torch.cat([graph.x, learned], 1) if graph.x.shape[1] else learned
 
 
 class Stack(Model):

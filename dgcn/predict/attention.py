@@ -12,8 +12,8 @@ import torch
 from dgcn.comm import gather_json, together
 from dgcn.errors import DataError
 from dgcn.graph import LocalGraph
+from dgcn.nn.models import inputs_of
 from dgcn.predict.stream import Rows, all_ids, pieces
-from dgcn.runs.models import inputs_of
 
 _EDGE_NUMBERS = 32
 """The room that an edge's two ids are given in a piece."""

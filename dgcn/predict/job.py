@@ -23,7 +23,7 @@ from dgcn.grid import Grid
 from dgcn.launch import outside_timeout
 from dgcn.nn import probabilities
 from dgcn.nn.links import SliceLinks, decoder_of
-from dgcn.nn.models import Model
+from dgcn.nn.models import Model, inputs_of
 from dgcn.partition.ready import settled_flags
 from dgcn.partition.store import Store
 from dgcn.predict.attention import attention_pieces
@@ -36,7 +36,7 @@ from dgcn.predict.writers import Writer, output_paths, refuse_to_destroy
 from dgcn.runs.console import Console
 from dgcn.runs.gpu_shortage import explaining_shortage
 from dgcn.runs.graph import is_own, require_edge_weights, require_same_random_features, require_same_vertices
-from dgcn.runs.models import inputs_of, make_model, model_on, reads_features
+from dgcn.runs.models import make_model, model_on, reads_features
 from dgcn.runs.origin import seen_by
 from dgcn.runs.prepared import PreparedGraph
 from dgcn.runs.record import SEEN

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dgcn.config.model import ATTENTION, ModelOptions
 from dgcn.graph import LocalGraph
@@ -75,14 +75,6 @@ def model_on(graph: LocalGraph, options: ModelOptions, classes: int, seed: int) 
         glorot = (2 / (graph.facts.num_vertices + width)) ** 0.5
         model.embedding = VertexEmbedding(graph, width, std=glorot, seed=seed)
     return model
-
-
-def inputs_of(model: nn.Module, graph: LocalGraph) -> Tensor:
-    """The features, and beside them any embedding."""
-    if (embedding := getattr(model, "embedding", None)) is None:
-        return graph.x
-    learned = embedding().to(graph.x.dtype)
-    return torch.cat([graph.x, learned], 1) if graph.x.shape[1] else learned
 
 
 def reads_features(options: ModelOptions, schema: Mapping[str, Any]) -> bool:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dgcn.grid import Grid
 from dgcn.nn.links import SliceLinks, decoder_of
-from dgcn.runs.models import inputs_of, model_on
+from dgcn.nn.models import inputs_of
+from dgcn.runs.models import model_on
 from dgcn.runs.prepared import PreparedGraph
 from dgcn.summa import Decoder
 from dgcn.train.config import TrainConfig

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
+from dgcn.nn.models import inputs_of
 from dgcn.partition.source import GraphSource
-from dgcn.runs.models import inputs_of, keeps_features, model_on
+from dgcn.runs.models import keeps_features, model_on
 from dgcn.runs.record import RunRecord
 from dgcn.train.config import TrainConfig
 from dgcn.train.scoring import Scoring, Validation
