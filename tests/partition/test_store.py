@@ -83,12 +83,12 @@ def test_additions_are_ignored_unless_the_store_requires_them(folder):
     writer = StoreWriter(store.path)
     writer.write("signatures", "<u8", [np.arange(4)])
     writer.write("edge_times", "<f8", [np.ones(6)])
-    additions = {"arrays": store.manifest["arrays"] | writer._arrays, "sides": [2, 2]}
+    additions = {"arrays": store.manifest["arrays"] | writer._arrays, "kinds": [2, 2]}
     rewrite_manifest(store, **additions)
     open_store(store.path).verify()
     assert open_store(store.path).read_signatures(1, 3).tolist() == [1, 2]
-    rewrite_manifest(store, **additions, requires=["sides"])
-    with pytest.raises(DataError, match="requires sides"):
+    rewrite_manifest(store, **additions, requires=["kinds"])
+    with pytest.raises(DataError, match="requires kinds"):
         open_store(store.path)
 
 

@@ -16,9 +16,6 @@ from dgcn.kernels.blocks import one_in_each_row
 from dgcn.kernels.noise import uniform_below
 from dgcn.summa import Decoder, PairGrid, PlacedPairs, top_k
 
-_CPU_DRAWS, _GPU_DRAWS = 1 << 16, 1 << 24
-"""At a time. On a CPU, the generator's many passes then stay in the cache."""
-
 
 class SliceLinks:
     """Each rank names its own pairs, as `[2, pairs]` original ids, and z has a row for each vertex of its slice.
@@ -44,13 +41,16 @@ class SliceLinks:
     @cached_property
     def edges(self) -> Tensor:
         """This rank's share of the edges that train. Loops never do."""
-        sources, targets = edges = self.grid.edges()
+        edges = self.grid.edges()
+        return torch.cat([part[:, self._trains(*part)] for part in edges.split(_draws_at_once(edges), 1)], 1)
+
+    def _trains(self, sources: Tensor, targets: Tensor) -> Tensor | slice:
         if self.num_sources:
-            edges = edges[:, (sources < self.num_sources) & (targets >= self.num_sources)]
-        elif self.is_undirected and self._loss == "bce":
+            return (sources < self.num_sources) & (targets >= self.num_sources)
+        if self.is_undirected and self._loss == "bce":
             # Both directions have one score. The parity chooses between them, which keeps the blocks even.
-            edges = edges[:, (sources < targets) ^ ((sources ^ targets) & 1).bool()]
-        return edges
+            return (sources < targets) ^ ((sources ^ targets) & 1).bool()
+        return slice(None)
 
     @cached_property
     def num_edges(self) -> int:
@@ -62,9 +62,10 @@ class SliceLinks:
 
     def batches(self, count: int) -> list[Tensor]:
         """`edges` dealt anew, each by its ends' ids alone, so batches are only nearly equal in size."""
-        numbers = uniform_below(self.graph.dropout_keys.draw(), _pair_ids(self.edges), count, 1)[0].int()
+        key, parts = self.graph.dropout_keys.draw(), self.edges.split(_draws_at_once(self.edges), 1)
+        numbers = torch.cat([uniform_below(key, _pair_ids(part), count, 1)[0].int() for part in parts])
         dealt = self.grid.kernel.transpose(one_in_each_row(numbers, count))
-        return list(self.edges[:, dealt.columns].split(dealt.offsets.diff().tolist(), 1))
+        return [self.edges.index_select(1, batch) for batch in dealt.columns.split(dealt.offsets.diff().tolist())]
 
     def negatives(self, edges: Tensor) -> Tensor:
         """int32 [2, edges, negatives]: a function of the next key and of each edge's ends.
@@ -74,7 +75,7 @@ class SliceLinks:
         key, size, first = self.graph.dropout_keys.draw(), self.graph.facts.num_vertices, self.num_sources
         drawn = edges.new_empty(2, edges.shape[1], self._count, dtype=torch.int32)
         numbers = torch.arange(self._count, device=edges.device)
-        step = max(1, (_CPU_DRAWS if edges.is_cpu else _GPU_DRAWS) // self._count)
+        step = max(1, _draws_at_once(edges) // self._count)
         with self.grid.timer.phase("drawing negatives"):
             for out, part in zip(drawn.split(step, 1), edges.split(step, 1), strict=True):
                 counters = _pair_ids(part)[:, None] * (self._count | 1) + numbers
@@ -130,6 +131,11 @@ class SliceLinks:
     def _placed_edges(self) -> PlacedPairs:
         _ = self.num_edges  # which refuses a graph without any
         return self.grid.place(self.edges)
+
+
+def _draws_at_once(edges: Tensor) -> int:
+    """On a CPU, the generator's many passes then stay in the cache."""
+    return 1 << 16 if edges.is_cpu else 1 << 24
 
 
 def _pair_ids(pairs: Tensor) -> Tensor:
