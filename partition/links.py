@@ -94,7 +94,7 @@ class LinkSplit:
                 )
             else:
                 held[name] = given[name]
-            if not count and not self._is_stored and _fractions(context)[1 + HELD_OUT_SPLITS.index(split)]:
+            if not count and not self._is_stored and context.request.fractions[1 + HELD_OUT_SPLITS.index(split)]:
                 context.warn(f"no edges are held out as the {split} set; check --splits or --split-fractions")
         counts = " and ".join(f"{len(held[f'{split}_edges']):,} {split}" for split in HELD_OUT_SPLITS)
         context.note(f"{counts} edges are held out, and carry no messages")
@@ -152,13 +152,9 @@ class LinkSplit:
         return f"the pair of {self._ids.spell(pair.sources[0])} and {self._ids.spell(pair.destinations[0])}"
 
 
-def _fractions(context: Context) -> list[float]:
-    return list(map(float, (context.request.split_fractions or USUAL_LINK_FRACTIONS).split(",")))
-
-
 def _boundaries(context: Context) -> np.ndarray:
     """The shares of the edges at which training ends, and validation."""
-    train, validation, test = _fractions(context)
+    train, validation, test = context.request.fractions
     if train + validation + test < 1 - 1e-9:
         raise UsageError("for --task link, the --split-fractions add up to 1, since every edge has a role")
     return np.array([train, train + validation if test else 1.0])

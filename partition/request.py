@@ -315,7 +315,7 @@ class GraphRequest(Settings):
 
     @property
     def fractions(self) -> tuple[float, float, float]:
-        return _shares(self.split_fractions)
+        return _shares(self.split_fractions or (USUAL_LINK_FRACTIONS if self.task == "link" else None))
 
     def check(self) -> None:
         if not self.graph and not self.edges:

@@ -15,7 +15,7 @@ LOWER_IS_BETTER = frozenset({"loss", "rmse", "mae"})
 
 
 def cutoff_of(name: str) -> tuple[str, int]:
-    """ "hits" and 20 for hits@20. A metric without a cutoff has 0."""
+    """The two parts of a name such as hits@20. A metric without a cutoff has 0."""
     kind, _, cutoff = name.partition("@")
     return kind, int(cutoff or 0)
 

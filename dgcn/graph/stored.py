@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dgcn.comm import exchange, gather_json, together
+from dgcn.comm import Communicator, exchange, gather_json, together
 from dgcn.graph.graph import Graph
 from dgcn.graph.local import LocalGraph
 from dgcn.graph.placing import Attributes, family_of, fused_graph, named
@@ -43,12 +43,10 @@ def stored_graph(local: LocalGraph, source: GraphSource, assemble_limit: int) ->
         weights = deferred(family, "edge_weight", lambda: Part(listed()[2], listed()[0]), like[0].float())
     tensors |= {"edge_index": edges, "edge_weight": weights}
     if isinstance(source, Store) and source.facts.task == "link":
-        with together(family.world):
-            held_out = {name: source.read_pairs(name, local.grid.rank, local.grid.world_size) for name in HELD_OUT}
-        for name, own in held_out.items():
-            pairs, count = torch.from_numpy(own).to(local.origins), source.count_pairs(name)
-            span = even_bounds(count, local.grid.world_size)[local.grid.rank :][:2]
-            tensors[name] = named(name, Part(pairs, Rows.of(family, count, torch.arange(*span).to(pairs)), 1))
+        for name, pairs in own_pairs(source, family.world).items():
+            count = source.count_pairs(name)
+            ids = torch.arange(*even_bounds(count, family.world.size)[family.world.rank :][:2], device=pairs.device)
+            tensors[name] = named(name, Part(pairs.long(), Rows.of(family, count, ids), 1))
     if find_spec("torch_geometric") is None:
         width = local.facts.num_features
         data = Attributes(**tensors, num_nodes=vertices.size, num_features=width, num_node_features=width)
@@ -57,6 +55,13 @@ def stored_graph(local: LocalGraph, source: GraphSource, assemble_limit: int) ->
 
         data = Data(**tensors)
     return fused_graph(data, local, vertices, edges, weights)
+
+
+def own_pairs(store: Store, world: Communicator) -> dict[str, Tensor]:
+    """This rank's share of each list of held-out pairs. Collective."""
+    with together(world):
+        shares = {name: store.read_pairs(name, world.rank, world.size) for name in HELD_OUT}
+    return {name: torch.from_numpy(pairs).to(world.device) for name, pairs in shares.items()}
 
 
 def _block_edges(local: LocalGraph, source: GraphSource) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from dgcn.comm import gather_json
+from dgcn.graph.stored import own_pairs
 from dgcn.nn.links import SliceLinks
 from dgcn.partition.source import HELD_OUT_SPLITS
 from dgcn.partition.store import Store
 from dgcn.predict.stream import Rows, all_ids, pieces
-from dgcn.runs.graph import own_pairs
 from dgcn.summa import Decoder
 
 _PAIRS_AT_ONCE = 1 << 20

@@ -6,17 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from dgcn._util.arguments import options_from
-from dgcn.comm import Communicator, together
 from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, DgcnError
 from dgcn.partition import ensure_store
 from dgcn.partition.hashing import hash_by_vertex
 from dgcn.partition.request import GraphRequest
-from dgcn.partition.source import HELD_OUT
 from dgcn.partition.spill import spans
 from dgcn.partition.store import Store, open_store
 from dgcn.runs.stored import StoredRun
@@ -48,13 +44,6 @@ def own_store(run: StoredRun, request: GraphRequest, show_progress: bool = False
     return store
 
 
-def own_pairs(store: Store, world: Communicator) -> dict[str, Tensor]:
-    """This rank's share of each list of held-out pairs. Collective."""
-    with together(world):
-        shares = {name: store.read_pairs(name, world.rank, world.size) for name in HELD_OUT}
-    return {name: torch.from_numpy(pairs).to(world.device) for name, pairs in shares.items()}
-
-
 def require_edge_weights(run: StoredRun, store: Store) -> None:
     """A model that has learned with them gives other outputs without them."""
     needed = run.record.facts.get("weights") == "given" and options_from(ModelOptions, run.flags).weighs_edges
@@ -69,7 +58,7 @@ def require_same_random_features(run: StoredRun, store: Store) -> None:
     """Format 1 drew them by row, so its weights fit only a graph whose vertices have kept their rows."""
     features = run.record.schema["features"]
     if features["random_seed"] is not None and not features.get("random_by_id") and not is_own(run, store):
-        before, now = _keys_by_row(own_store(run, own_request(run))), _keys_by_row(store)
+        before, now = keys_by_row(own_store(run, own_request(run))), keys_by_row(store)
         _, rows_before, rows_now = np.intersect1d(before, now, assume_unique=True, return_indices=True)
         if moved := np.count_nonzero(rows_before != rows_now):
             raise DataError(
@@ -92,7 +81,7 @@ def vertex_digest(store: Store) -> str:
     return f"{total % 2**64:016x}"
 
 
-def _keys_by_row(store: Store) -> np.ndarray:
+def keys_by_row(store: Store) -> np.ndarray:
     count = store.facts.num_vertices
     keys = np.empty(count, np.uint64)
     keys[store.read_vertices(0, count).origins] = store.read_keys(0, count)

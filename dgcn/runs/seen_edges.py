@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from dgcn.partition.hashing import among, distinct, mix
-from dgcn.partition.orders import positions_of
 from dgcn.partition.spill import row_spans
 from dgcn.partition.store import Store
+from dgcn.runs.graph import keys_by_row
 
 _ENTRIES_AT_ONCE = 1 << 22
 
@@ -28,9 +28,7 @@ def count_seen_edges(earlier: Store, store: Store) -> int:
 
 
 def _held_out_marks(store: Store, name: str) -> np.ndarray:
-    count = store.facts.num_vertices
-    words = mix(store.read_keys(0, count))[positions_of(store.read_vertices(0, count).origins)]
-    return words[store.read_pairs(name)].sum(0)
+    return mix(keys_by_row(store))[store.read_pairs(name)].sum(0)
 
 
 def _marks_of_edges(store: Store) -> Iterator[np.ndarray]:

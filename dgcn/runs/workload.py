@@ -51,7 +51,7 @@ def workload_of(flags: Mapping[str, Any], features: int, classes: int, *, traini
 
     width = 0 if classes else inputs if options.model == "lightgcn" else options.hidden
     hidden = options.hidden * (options.decoder == "mlp")
-    parameters = traced.parameters + (width + 2) * hidden + bool(hidden)
+    parameters = traced.parameters + ((width + 1) * hidden + hidden + 1 if hidden else 0)  # with the decoder's
     traced = replace(
         traced,
         parameters=parameters,

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from dgcn._util.metric_names import chosen_metric, cutoff_of, usual_metrics
 from dgcn.config.model import ModelOptions
+from dgcn.graph.stored import own_pairs
 from dgcn.nn.links import SliceLinks, link_metrics
 from dgcn.partition.source import HELD_OUT_SPLITS
 from dgcn.partition.store import Store
-from dgcn.runs.graph import own_pairs
 from dgcn.summa import Decoder
 from dgcn.train.scoring import Validation
 

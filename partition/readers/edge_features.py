@@ -11,6 +11,9 @@ from dgcn.partition.raw import Context, Edges, Features
 from dgcn.partition.readers.pieces import numbered_blocks
 from dgcn.partition.spill import spans
 
+FROM_EDGES = "each vertex's features are the mean of its edges'"
+"""Begins the note by which a store tells that its features came from its edges."""
+
 
 def features_from_edges(
     name: str, blocks: Iterable[np.ndarray], width: int, edges: Edges, count: int, context: Context
@@ -18,7 +21,7 @@ def features_from_edges(
     """Each vertex gets the mean over the edges that bring it messages. `blocks` has a row for each edge, in order."""
     request, workspace = context.request, context.workspace
     context.used.add("features_from_edges")
-    context.note(f"each vertex's features are the mean of its edges' in {name}")
+    context.note(f"{FROM_EDGES} in {name}")
     if context.glance:
         return Features(name, width, lambda: iter(()))
     sources, targets = workspace.spool(np.int32), workspace.spool(np.int32)

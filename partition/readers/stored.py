@@ -13,6 +13,7 @@ from dgcn.partition.entries import Entries
 from dgcn.partition.ids import stored_ids
 from dgcn.partition.orders import positions_of
 from dgcn.partition.raw import Context, Edges, FeatureBlocks, Features, Labels, RawGraph
+from dgcn.partition.readers.edge_features import FROM_EDGES
 from dgcn.partition.ready import settled_flags
 from dgcn.partition.source import HELD_OUT
 from dgcn.partition.spill import row_spans, spans
@@ -32,6 +33,9 @@ def read_store(store: Store, context: Context) -> RawGraph:
                 f"{name} has held edges out for --task link; for another task or split, start from the original files"
             )
         context.request = replace(context.request, task="link")
+    keeps_features = not (request.features or request.random_features)
+    if request.task == "link" and keeps_features and any(note.startswith(FROM_EDGES) for note in store.notes):
+        raise UsageError(f"the features in {name} came from all its edges, so they would give the held-out ones away")
     vertices = store.read_vertices(0, count)
     origins, positions = vertices.origins, positions_of(vertices.origins)
     weighted = facts.weights == "counts" or (facts.weights == "given" and not request.ignore_weights)

@@ -144,6 +144,16 @@ def test_what_cannot_be_split_is_refused(folder, flags, cause):
         folder.store(**{"edges": table(EDGES), "task": "link"} | flags)
 
 
+def test_features_from_the_edges_never_serve_links(folder):
+    file = folder.file({"edge_index": EDGES.T, "edge_attr": np.ones((len(EDGES), 2))})
+    for flags in (
+        {"graph": file, "features_from_edges": True},
+        {"graph": folder.store(graph=file, features_from_edges=True).path},
+    ):
+        with pytest.raises(UsageError, match="held-out"):
+            folder.store(**flags, task="link")
+
+
 PURCHASES = table(EDGES, "user_id,item_id")
 
 
