@@ -12,6 +12,8 @@ _REGRESSION = ("rmse", "mae", "r2")
 _LINKS = ("roc_auc", "average_precision", "hits@K", "mrr", "recall@K", "ndcg@K")
 METRICS = tuple(dict.fromkeys((*_CLASSIFICATION, *_REGRESSION, *_LINKS, "loss")))
 LOWER_IS_BETTER = frozenset({"loss", "rmse", "mae"})
+BY_SOURCE = ("recall", "ndcg")
+"""The kinds of metric that rank all of a source's candidates, and so need no negatives."""
 
 
 def cutoff_of(name: str) -> tuple[str, int]:

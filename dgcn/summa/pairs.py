@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from dgcn.comm import Communicator, exchange
 from dgcn.kernels import Block
-from dgcn.kernels.base import first_order
 from dgcn.kernels.blocks import inverse_of, one_in_each_row
 from dgcn.layout import block_owners
 from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.blocks import swap
-from dgcn.summa.routes import Route
+from dgcn.summa.routes import Adjoint, Route
 from dgcn.summa.routing import Axis, Demand
 
 
@@ -35,7 +33,24 @@ class PlacedPairs:
 
     def returned(self, values: Tensor) -> Tensor:
         """From a value for each entry to one for each of this rank's own pairs, in their order. Collective."""
-        return _Return.apply(values, self)
+        return Adjoint.apply(values, self._to_pairs, self._to_entries)
+
+    def _to_pairs(self, values: Tensor) -> Tensor:
+        values = torch.empty_like(values).index_put_((self.arrival,), values)
+        if self.departure is None:
+            return values
+        values = self._moved(values, self.received, self.sent)
+        return torch.empty_like(values).index_put_((self.departure,), values)
+
+    def _to_entries(self, values: Tensor) -> Tensor:
+        if self.departure is not None:
+            values = self._moved(values.index_select(0, self.departure), self.sent, self.received)
+        return values.index_select(0, self.arrival)
+
+    def _moved(self, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        arrived = values.new_empty(sum(received))
+        self.world.all_to_all(arrived, values, received, sent, kind="activations").wait()
+        return arrived
 
 
 class PairGrid:
@@ -112,28 +127,3 @@ class PairGrid:
         places = torch.arange(size, device=self.kernel.device)
         wanted = places.new_ones(axis.group.size, len(adjacency.origins), dtype=torch.bool)
         return Demand(axis, places >= 0, wanted).route(None, adjacency.wire, adjacency.layout).at(places, size)
-
-
-class _Return(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, placed: PlacedPairs) -> Tensor:
-        ctx.placed = placed
-        values = torch.empty_like(values).index_put_((placed.arrival,), values)
-        if placed.departure is None:
-            return values
-        values = _moved(placed.world, values, placed.received, placed.sent)
-        return torch.empty_like(values).index_put_((placed.departure,), values)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        placed = ctx.placed
-        if placed.departure is not None:
-            gradient = _moved(placed.world, gradient.index_select(0, placed.departure), placed.sent, placed.received)
-        return gradient.index_select(0, placed.arrival), None
-
-
-def _moved(world: Communicator, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
-    arrived = values.new_empty(sum(received))
-    world.all_to_all(arrived, values, received, sent, kind="activations").wait()
-    return arrived

@@ -103,7 +103,7 @@ class Route:
         """The rows that this rank uses, of all ranks' `x`. With `training`, both directions may be quantised."""
         _require_rows(x, self.height, "gather")
         bits = self.wire.bits(training and x.is_floating_point())
-        return _Adjoint.apply(x, partial(self.fetch, bits), partial(self.combine, "sum", bits))
+        return Adjoint.apply(x, partial(self.fetch, bits), partial(self.combine, "sum", bits))
 
     def reduce(
         self, rows: Tensor, reduction: Literal["sum", "max"], counts: Tensor | None = None, *, training: bool = False
@@ -121,7 +121,7 @@ class Route:
             return _Maximum.apply(rows, counts, self)
         bits = self.wire.bits(training and rows.is_floating_point())
         rows = rows if counts is None else (rows * counts).to(rows.dtype)
-        return _Adjoint.apply(rows, partial(self.combine, "sum", bits), partial(self.fetch, bits))
+        return Adjoint.apply(rows, partial(self.combine, "sum", bits), partial(self.fetch, bits))
 
     def deliver(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """All ranks' `rows` that stand for this rank's, uncombined, after the row that each stands for. No autograd."""
@@ -256,7 +256,7 @@ class Route:
             return (self.combine("sum", EXACT_BITS, ones) == 0).nonzero().view(-1)
 
 
-class _Adjoint(torch.autograd.Function):
+class Adjoint(torch.autograd.Function):
     """A linear map, given with its transpose."""
 
     @staticmethod
@@ -268,7 +268,7 @@ class _Adjoint(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Adjoint.apply(gradient, *ctx.maps), None, None
+        return Adjoint.apply(gradient, *ctx.maps), None, None
 
 
 class _Maximum(torch.autograd.Function):

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from dgcn._util.metric_names import chosen_metric, cutoff_of, usual_metrics
+from dgcn._util.metric_names import BY_SOURCE, chosen_metric, cutoff_of, usual_metrics
 from dgcn.config.model import ModelOptions
 from dgcn.graph.stored import own_pairs
 from dgcn.nn.links import SliceLinks, link_metrics
@@ -37,7 +37,7 @@ class LinkScoring:
 
     def final_scores(self, z: Tensor, decoder: Decoder) -> dict[str, float]:
         kind, k = cutoff_of(self._metric)
-        by_source = [f"recall@{k}", f"ndcg@{k}"] if kind in ("recall", "ndcg") else []  # One ranking gives both.
+        by_source = [f"{each}@{k}" for each in BY_SOURCE] if kind in BY_SOURCE else []  # One ranking gives both.
         metrics = [self._metric, *by_source, *usual_metrics("link", 0), *self._loss]
         return {key: value for split in self._splits for key, value in self._scores(split, z, decoder, metrics).items()}
 

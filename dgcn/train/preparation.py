@@ -154,17 +154,17 @@ class Preparation:
 
     def _inheritance(self) -> tuple[tuple[Any, str | None], Seen]:
         """From the run itself or from its origin: any scaling, the first weights' checksum, and what they have seen."""
-        text, resumed = self.config.output.init_from, self._resumed
+        text = self.config.output.init_from
         if self.folder is None:
             return (None, None), Seen()
-        continues = resumed is not None and self.earlier.checkpoint is not None
-        was_checked = resumed is not None and continues and resumed.flags.get("eval_every")
+        continued = self._resumed if self.earlier.checkpoint is not None else None
+        was_checked = continued is not None and continued.flags.get("eval_every")
         if text is not None and self.store.facts.task == "link" and self.config.loop.eval_every and not was_checked:
             self.origin = self.origin or Origin.read(text, self._console.warn)
             self.origin.require_unseen_edges(self.store)
-        if resumed is not None and continues:
-            seen = Seen.read(resumed.path / SEEN) if text is not None and self.lists_seen else Seen()
-            return (resumed.record.scaling, resumed.record.identity.get("init_sha256")), seen
+        if continued is not None:
+            seen = Seen.read(continued.path / SEEN) if text is not None and self.lists_seen else Seen()
+            return (continued.record.scaling, continued.record.identity.get("init_sha256")), seen
         if text is None:
             return (None, None), Seen()
         self.origin = origin = self.origin or Origin.read(text, self._console.warn)

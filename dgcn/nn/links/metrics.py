@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dgcn._util.metric_names import chosen_metric, cutoff_of
+from dgcn._util.metric_names import BY_SOURCE, chosen_metric, cutoff_of
 from dgcn.comm import gather_json
 from dgcn.nn.links.objective import SliceLinks
 from dgcn.nn.ranking import Standings
 from dgcn.summa import Decoder
-
-_BY_SOURCE = ("recall", "ndcg")
 
 
 @torch.no_grad()
@@ -34,7 +32,7 @@ def link_metrics(
     the graph's own, which are then no candidates.
     """
     metrics = {name: cutoff_of(name) for name in (chosen_metric(name, "link", 0) for name in names)}
-    shares = _by_source(links, z, decoder, {n: m for n, m in metrics.items() if m[0] in _BY_SOURCE}, edges, known)
+    shares = _by_source(links, z, decoder, {n: m for n, m in metrics.items() if m[0] in BY_SOURCE}, edges, known)
     is_finite = bool(z.isfinite().all())
     if pooled := {name: metric for name, metric in metrics.items() if name not in shares}:
         grid, ends = links.grid, links.grid.ends(z)

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dgcn._util.metric_names import BY_SOURCE
 from dgcn.comm import together
 from dgcn.errors import DataError, UsageError
 from dgcn.graph import Graph, local_graph, vertex_rows
@@ -104,7 +105,8 @@ class Links:
             known: as for `top_k`.
         """
         metrics = list(metrics)
-        if negatives is None and not all(name.startswith(("recall@", "ndcg@")) for name in metrics):
+        by_source = tuple(f"{kind}@" for kind in BY_SOURCE)
+        if negatives is None and not all(name.startswith(by_source) for name in metrics):
             raise UsageError("all metrics but recall@K and ndcg@K need negatives")
         local, decoder = self._begin(f"scoring by {', '.join(metrics)}", z, edges, negatives, known, exact=True)
         named = {"edges": edges, "negatives": negatives, "known edges": known}
