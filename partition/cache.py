@@ -65,7 +65,7 @@ def ensure_store(
     name = f"{short_name(request)}-{_digest([settings, targets, parts, schema, FORMAT_VERSION])}"
     index = private_folder("stores") / f"{name}.json"
     if (store := _current(index)) is None:
-        with locked(index.with_suffix(".lock"), progress):
+        with locked(index.with_suffix(".held"), progress):
             if (store := _current(index)) is None:
                 # Of a missing file, the reader's refusal is all that there is to say.
                 if all(os.path.exists(target) or glob.glob(target) for target in targets):

@@ -49,7 +49,7 @@ def fetch(request: GraphRequest, *, show_progress: bool = False) -> Path | None:
         )
     target = folder if _is_writable(folder) else private_folder("downloads") / dataset.name
     progress = Progress(show_progress)
-    with locked(target / ".download.lock", progress):
+    with locked(target / ".dgcn-lock", progress):
         for download in dataset.downloads:
             if not _is_complete(dataset, target) and (download.unpack or not os.path.lexists(target / download.target)):
                 url = _address(dataset, download)

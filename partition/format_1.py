@@ -42,7 +42,7 @@ class Format1File(ArrayFile):
             return self._hash_file(None)
         try:
             kept = private_folder("checksums") / hashlib.sha256(f"{self.digest} {self._chunk}".encode()).hexdigest()
-            with locked(kept.with_suffix(".lock"), Progress()):
+            with locked(kept.with_suffix(".held"), Progress()):
                 if not kept.exists():
                     kept.touch()  # If the file is damaged, those who wait find that out at once, not in turn.
                     return self._hash_file(kept)

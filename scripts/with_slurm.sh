@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Runs a command beside a throwaway one-node Slurm cluster on loopback, then stops the cluster.
+# Runs a command beside a throwaway Slurm cluster on loopback, then stops the cluster.
 #   scripts/with_slurm.sh srun -n 4 python -m dgcn.train --graph synthetic
-# Needs root and Debian's slurmctld, slurmd, slurm-client and munge. The node claims 32 CPUs and 4 GPUs, which are
+#   NODES=50 scripts/with_slurm.sh srun -N 50 python -m dgcn.doctor
+# Needs root and Debian's slurmctld, slurmd, slurm-client and munge. Each node claims 32 CPUs and 4 GPUs, which are
 # only names: they let job scripts be scheduled on any machine.
 set -euo pipefail
 PATH=$PATH:/usr/sbin
@@ -10,6 +11,7 @@ dir=$(mktemp -d /tmp/slurm.XXXXXX)
 chmod 755 "$dir"
 export SLURM_CONF=$dir/slurm.conf
 daemons=()
+nodes=${NODES:-1}
 
 eventually() {
     for _ in $(seq 300); do
@@ -18,7 +20,7 @@ eventually() {
     done
     return 1
 }
-node_is_idle() { [[ $(timeout 5 sinfo --noheader --format=%t 2> /dev/null) == idle ]]; }
+nodes_are_idle() { [[ $(timeout 5 sinfo --noheader --format=%t 2> /dev/null) == idle ]]; }
 queue_is_empty() { [[ -z $(timeout 5 squeue --noheader 2> /dev/null) ]]; }
 stop() {
     set +e
@@ -31,13 +33,13 @@ stop() {
 trap stop EXIT
 
 port=$((20000 + RANDOM % 10000))
-while [[ -n $(ss -Htan "sport = $port or sport = $((port + 1))") ]]; do port=$((port + 2)); done
+while [[ -n $(ss -Htan "sport >= $port and sport <= $((port + nodes))") ]]; do port=$((port + nodes + 1)); done
 
 mkdir "$dir/state" "$dir/spool"
 for gpu in 0 1 2 3; do mknod "$dir/gpu$gpu" c 1 3; done # copies of /dev/null
 echo "Name=gpu File=$dir/gpu[0-3]" > "$dir/gres.conf"
 cat > "$SLURM_CONF" << CONF
-ClusterName=local
+ClusterName=local$port
 SlurmctldHost=localhost(127.0.0.1)
 SlurmctldPort=$port
 SlurmdPort=$((port + 1))
@@ -45,9 +47,10 @@ SlurmUser=root
 AuthInfo=socket=$dir/munge.sock
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 StateSaveLocation=$dir/state
-SlurmdSpoolDir=$dir/spool
+SlurmdSpoolDir=$dir/spool/%n
 SlurmctldPidFile=$dir/slurmctld.pid
-SlurmdPidFile=$dir/slurmd.pid
+SlurmdPidFile=$dir/%n.pid
+TreeWidth=100
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
@@ -58,8 +61,8 @@ GresTypes=gpu
 MpiDefault=none
 KillWait=10
 ReturnToService=2
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=32 Gres=gpu:4 State=UNKNOWN
-PartitionName=main Nodes=localhost Default=YES MaxTime=INFINITE State=UP
+NodeName=n[1-$nodes] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[$((port + 1))-$((port + nodes))] CPUs=32 Gres=gpu:4 State=UNKNOWN
+PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 CONF
 
 (umask 077 && head -c 128 /dev/urandom > "$dir/munge.key")
@@ -69,9 +72,12 @@ daemons+=($!)
 eventually test -S "$dir/munge.sock"
 slurmctld -D >> "$dir/log" 2>&1 &
 daemons+=($!)
-slurmd -D -N localhost >> "$dir/log" 2>&1 &
-daemons+=($!)
-if ! eventually node_is_idle; then
+for node in $(seq --format=n%g "$nodes"); do
+    mkdir "$dir/spool/$node"
+    slurmd -D -N "$node" >> "$dir/log" 2>&1 &
+    daemons+=($!)
+done
+if ! eventually nodes_are_idle; then
     echo "error: the Slurm cluster did not start" >&2
     cat "$dir/log" >&2
     exit 1

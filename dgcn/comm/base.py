@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
+
+from dgcn.errors import CommunicationError
 
 Kind = Literal["adjacency", "activations", "gradients", "control"]
 Reduction = Literal["sum", "max", "min"]
@@ -44,6 +46,8 @@ class Traffic:
     """Whether the ranks check that they are in step, as those of a script do."""
     phase: str = "start-up"
     """What the rank is doing, for error messages."""
+    diagnose: Callable[[CommunicationError], Exception] = field(default=lambda symptom: symptom)
+    """Finds out why a collective failed. A transport can name only the peer that it was waiting for."""
 
     @property
     def total(self) -> int:

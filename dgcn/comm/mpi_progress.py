@@ -11,6 +11,7 @@ from typing import Any
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
+from dgcn.comm.base import Traffic
 from dgcn.errors import CommunicationError
 
 Stages = Iterator[list[Any]]
@@ -43,8 +44,8 @@ class Operation:
 class Progress:
     """The operations in flight on one rank. In the `background`, a thread keeps them moving while it computes."""
 
-    def __init__(self, timeout: float, background: bool) -> None:
-        self.timeout = timeout
+    def __init__(self, timeout: float, traffic: Traffic, background: bool) -> None:
+        self.timeout, self._traffic = timeout, traffic
         self._pending: list[Operation] = []
         self._failure: str | None = None
         self._closed = False
@@ -69,7 +70,7 @@ class Progress:
         start = time.monotonic()
         while not operation.done:
             if self._failure:
-                raise CommunicationError(self._failure)
+                raise self._traffic.diagnose(CommunicationError(self._failure))
             waited = time.monotonic() - start
             if waited > self.timeout:
                 self._fail(f"timed out after {self.timeout:g} s during {operation.phase}")

@@ -50,7 +50,8 @@ class MpiCommunicator(Communicator):
     def over(cls, comm: Any, timeout: float, gpu: torch.device | None = None) -> MpiCommunicator:
         """Work on a private copy of the mpi4py communicator `comm`. Collective. A `gpu` needs a CUDA-aware library."""
         # While a GPU computes, the host is free to wait for messages, which moves them.
-        progress, traffic = Progress(timeout, background=gpu is None), Traffic()
+        traffic = Traffic()
+        progress = Progress(timeout, traffic, background=gpu is None)
         copy, request = comm.Idup()
         progress.start(iter([[request]]), traffic.phase).wait()
         copy.Set_errhandler(MPI.ERRORS_RETURN)

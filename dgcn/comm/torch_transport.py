@@ -32,7 +32,12 @@ class _Fabric:
     """Builds the back end for a (unique name, rank, size). A borrowed group has none."""
     nccl: NcclBackends | None = None
 
-    def explain(self, error: Exception, phase: str) -> Exception:
+    def explain(self, error: Exception, phase: str, traffic: Traffic) -> Exception:
+        """To be raised without `error`, whose text blames whichever peer this rank lost first."""
+        symptom = self._reword(error, phase)
+        return traffic.diagnose(symptom) if isinstance(symptom, CommunicationError) else symptom
+
+    def _reword(self, error: Exception, phase: str) -> Exception:
         if self.nccl is not None:
             self.nccl.failed = True
         cause = nccl_cause(error)
@@ -50,9 +55,9 @@ class _Fabric:
 
 
 class _TorchWork:
-    def __init__(self, work: Any, tensors: Sequence[Tensor], fabric: _Fabric, phase: str) -> None:
+    def __init__(self, work: Any, tensors: Sequence[Tensor], fabric: _Fabric, traffic: Traffic) -> None:
         self._pending: tuple[Any, Sequence[Tensor], _Fabric] | None = (work, tensors, fabric)
-        self._phase = phase
+        self._traffic, self._phase = traffic, traffic.phase
 
     def wait(self) -> None:
         if self._pending is not None:
@@ -60,7 +65,7 @@ class _TorchWork:
             try:
                 work.wait()
             except RuntimeError as error:
-                raise fabric.explain(error, self._phase) from error
+                raise fabric.explain(error, self._phase, self._traffic) from None
             self._pending = None
 
 
@@ -110,7 +115,7 @@ class TorchCommunicator(Communicator):
         try:
             return cls(fabric.connect(name, rank, size), fabric, name, traffic)
         except (RuntimeError, TimeoutError) as error:
-            raise fabric.explain(error, traffic.phase) from error
+            raise fabric.explain(error, traffic.phase, traffic) from None
 
     def follow(self, device: torch.device) -> None:
         """A script need not call `set_device`, and then GPU 0 is current on every rank, which NCCL refuses."""
@@ -163,8 +168,8 @@ class TorchCommunicator(Communicator):
         except RuntimeError as error:
             if not isinstance(error, dist.DistError) and not nccl_cause(error):
                 raise  # a mistake in the arguments
-            raise fabric.explain(error, self.traffic.phase) from error
-        return _TorchWork(work, tensors, fabric, self.traffic.phase)
+            raise fabric.explain(error, self.traffic.phase, self.traffic) from None
+        return _TorchWork(work, tensors, fabric, self.traffic)
 
     def _opened(self) -> tuple[Any, _Fabric]:
         if self._open is None:

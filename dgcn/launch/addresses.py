@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ipaddress
+import itertools
 import os
 import re
 import socket
 import subprocess
+from contextlib import suppress
 
 from dgcn.errors import UsageError
 
@@ -80,19 +82,27 @@ def listen(address: str, port: int = 0) -> socket.socket:
     return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
 
 
-def first_node(node_list: str) -> str:
-    """The first name in one of Slurm's lists: `rack[2-3]n[07,09],login` starts with `rack2n07`."""
-    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]
+def nodes_in(node_list: str) -> list[str]:
+    """The names in one of Slurm's lists: `rack[2-3]n[07,09],login` has five, starting with `rack2n07`."""
+
+    def numbers(spans: str) -> list[str]:
+        ends = re.findall(r"([0-9]+)(?:-([0-9]+))?", spans)
+        return [str(n).zfill(len(first)) for first, last in ends for n in range(int(first), int(last or first) + 1)]
+
+    names: list[str] = []
+    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", node_list):
+        parts = [numbers(part) if place % 2 else [part] for place, part in enumerate(re.split(r"[\[\]]", pattern))]
+        names += map("".join, itertools.product(*parts))
+    return names
 
 
-def slurm_node_addresses(node: str) -> list[str]:
+def slurm_node_addresses(nodes: list[str]) -> list[str]:
     """A node's name need not be in DNS, but then Slurm knows its address."""
-    addresses = resolve(node)
-    if all(map(is_loopback, addresses)):
-        try:
-            shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=20)
-        except (OSError, subprocess.TimeoutExpired):
-            return addresses
-        if match := re.search(r"NodeAddr=(\S+)", shown.stdout):
-            return resolve(match[1]) + addresses
-    return addresses
+    found = {node: resolve(node) for node in nodes}
+    if unknown := [node for node, addresses in found.items() if all(map(is_loopback, addresses))]:
+        with suppress(OSError, subprocess.TimeoutExpired):
+            command = ["scontrol", "--oneliner", "show", "node", ",".join(unknown)]
+            shown = subprocess.run(command, capture_output=True, text=True, timeout=20).stdout
+            for node, address in re.findall(r"NodeName=(\S+).* NodeAddr=(\S+)", shown):
+                found[node] = resolve(address) + found.get(node, [])
+    return list(dict.fromkeys(itertools.chain(*found.values())))

@@ -58,12 +58,16 @@ def handshake(placement: Placement, rendezvous: Rendezvous, timeout: float) -> I
             missing.remove(rank)
             if not missing:
                 return
-    advice = "" if placement.one_host else f"; if they are running, {rendezvous.advice}"
+    advice = rendezvous.advice and f"; if they are running, {rendezvous.advice}"
     raise CommunicationError(f"{name_ranks(missing)} did not join within {timeout:g} s during start-up{advice}")
 
 
+def own_name(rank: int) -> str:
+    return f"rank {rank} (process {os.getpid()} on {socket.gethostname()[:64]})"
+
+
 def _hello(placement: Placement, token: str) -> bytes:
-    name = f"rank {placement.rank} (process {os.getpid()} on {socket.gethostname()[:64]})"
+    name = own_name(placement.rank)
     return json.dumps([token, placement.rank, placement.size, name]).encode().ljust(_HELLO_BYTES)
 
 
@@ -110,7 +114,7 @@ def _connect_to_root(placement: Placement, rendezvous: Rendezvous, timeout: floa
                     return link
         time.sleep(min(0.01 + waited / 20, 1))
     places = ", ".join(f"{endpoint[0]} port {endpoint[1]}" for endpoint in tried[:3] if isinstance(endpoint, tuple))
-    advice = "" if placement.one_host else f" (tried {places or 'no address'}); if it is running, {rendezvous.advice}"
+    advice = rendezvous.advice and f" (tried {places or 'no address'}); if it is running, {rendezvous.advice}"
     raise CommunicationError(f"rank {placement.rank} did not reach rank 0 within {timeout:g} s during start-up{advice}")
 
 

@@ -9,6 +9,7 @@ Until the transport has started, the same sockets carry the ranks' few start-up 
 from __future__ import annotations
 
 import json
+import math
 import queue
 import selectors
 import socket
@@ -89,19 +90,28 @@ class Heartbeat:
 
     def fail(self, failure: Failure) -> Failure:
         """Report this rank's failure, and return the job's."""
-        if self.rank != 0:
-            self._send(0, "failure", asdict(failure))
-        elif self._started:
-            self._consider(failure)
+        self._report(failure)
+        is_symptom = failure.kind == "symptom"
         if self._started and not self._closed:
-            self._decided.wait(_ANSWER_WAIT + (self.timeout if failure.kind == "symptom" else 0))
-        return self._conclude(failure, show_here=True)
+            self._decided.wait(_ANSWER_WAIT + (self.timeout if is_symptom and self.timeout < math.inf else 0))
+        return self._conclude(self._with_suspects(failure) if is_symptom else failure, show_here=True)
+
+    def leave(self, reason: Failure) -> None:
+        """Close, and tell why, in case the others still need this rank."""
+        self._report(reason)
+        self.close()
 
     def close(self) -> None:
         self._closed = True
         for link in self.links.values():
             with suppress(OSError):
                 link.socket.shutdown(socket.SHUT_WR)  # the listening thread closes it, once it has read everything
+
+    def _report(self, failure: Failure) -> None:
+        if self.rank != 0:
+            self._send(0, "failure", asdict(failure))
+        elif self._started:
+            self._consider(failure)
 
     def _send(self, rank: int, kind: str, value: Any) -> None:
         with self._lock, suppress(OSError):  # a lost peer is noticed by reading

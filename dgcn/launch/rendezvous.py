@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import os
 import secrets
@@ -15,16 +16,19 @@ from typing import Any, NamedTuple
 
 from dgcn.errors import CommunicationError, UsageError
 from dgcn.launch import addresses
-from dgcn.launch.discovery import Placement
+from dgcn.launch.discovery import LOOPBACK_NAMES, Placement
 from dgcn.launch.mpi_runtime import start_matching_mpi
 
 Endpoint = str | tuple[str, int]
 """A Unix socket's name, or an address and a port."""
 
 _STORE_KEY = "dgcn/rank0"
-_SLURM_STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "SLURM_SRUN_COMM_PORT")
+_SLURM_STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
 _SLURM_PORTS = range(20000, 32000)  # below the ports that Linux hands out by itself
 _SLURM_ATTEMPTS = 4
+_FIRST_NODE_SECONDS = 3.0
+_TURNS = 16
+"""Attempts in which a rank gets round all the nodes of a step."""
 _LARGEST_MESSAGE = 1024
 """Over MPI. Also the most that Open MPI's name service takes."""
 
@@ -49,8 +53,8 @@ class Rendezvous(NamedTuple):
     """Called at each attempt to connect, since rank 0's address may arrive late, or be an earlier job's at first."""
     listener: socket.socket | None = None
     """Rank 0's only."""
-    advice: str = addresses.INTERFACE_ADVICE
-    """What to set when hosts cannot reach each other."""
+    advice: str = ""
+    """What to set when hosts cannot reach each other. There is none if the ranks are known to share one."""
 
 
 def listen_on_free_port(only_at: str = "") -> tuple[socket.socket, str]:
@@ -72,7 +76,8 @@ def open_rendezvous(placement: Placement, timeout: float) -> Iterator[Rendezvous
         listener, address = listen_on_free_port(_interface(placement)) if placement.rank == 0 else (None, None)
         publish = _publish_over_mpi if placement.launcher == "mpirun" else _publish_in_store
         with publish(placement, address, timeout) as read:
-            yield Rendezvous(lambda: RootAddress.decode(text) if (text := read()) else None, listener)
+            advice = "" if placement.one_host else addresses.INTERFACE_ADVICE
+            yield Rendezvous(lambda: RootAddress.decode(text) if (text := read()) else None, listener, advice)
 
 
 def _from_slurm_step(placement: Placement) -> Rendezvous:
@@ -87,17 +92,46 @@ def _from_slurm_step(placement: Placement) -> Rendezvous:
     ports = [_SLURM_PORTS[int(_digest(token, str(n)), 16) % len(_SLURM_PORTS)] for n in range(_SLURM_ATTEMPTS)]
     if "MASTER_PORT" in os.environ:
         ports = [_master_port()]
-    advice = "set MASTER_ADDR to an address of the first node, and MASTER_PORT to a port that its firewall allows"
+    advice = "set MASTER_ADDR to an address of rank 0's node, and MASTER_PORT to a port that its firewall allows"
+    _refuse_loopback_master(placement)
     if placement.rank == 0:
         return Rendezvous(lambda: RootAddress(token, []), _listen_on_first_free("", ports), advice)
+    turns = _hosts_in_turn()
+
+    def look_up() -> RootAddress:
+        return RootAddress(token, [(host, port) for host in next(turns) for port in ports])
+
+    return Rendezvous(look_up, None, advice)
+
+
+def _hosts_in_turn() -> Iterator[list[str]]:
+    """Where to look for rank 0 at each attempt.
+
+    It is on the step's first node unless the step is heterogeneous or laid out by hand, which a task cannot tell. So
+    when that node does not answer, the others are asked too.
+    """
     if "MASTER_ADDR" in os.environ:
-        hosts = addresses.resolve(os.environ["MASTER_ADDR"])
-    else:
-        hosts = addresses.slurm_node_addresses(addresses.first_node(os.environ.get("SLURM_STEP_NODELIST", "")))
-    return Rendezvous(lambda: RootAddress(token, [(host, port) for port in ports for host in hosts]), None, advice)
+        yield from itertools.repeat(addresses.resolve(os.environ["MASTER_ADDR"]))
+    nodes, start = addresses.nodes_in(os.environ.get("SLURM_STEP_NODELIST", "")), time.monotonic()
+    first = addresses.slurm_node_addresses(nodes[:1])
+    while time.monotonic() - start < _FIRST_NODE_SECONDS:
+        yield first
+    others = addresses.slurm_node_addresses(nodes[1:])
+    for turn in itertools.cycle(range(max(1, min(_TURNS, len(others))))):
+        yield first + others[turn::_TURNS]
+
+
+def _refuse_loopback_master(placement: Placement) -> None:
+    """Such a setting is often left over from a script for one host."""
+    host, nodes = os.environ.get("MASTER_ADDR"), os.environ.get("SLURM_STEP_NUM_NODES", "1")
+    is_whole_step = os.environ.get("SLURM_STEP_NUM_TASKS") == str(placement.size)
+    if host in LOOPBACK_NAMES and nodes != "1" and is_whole_step and "LOCAL_WORLD_SIZE" not in os.environ:
+        cure = "unset it" if placement.launcher == "srun" else "set it to an address of rank 0's node"
+        raise UsageError(f"MASTER_ADDR={host} leads each of the step's {nodes} nodes only to itself; {cure}")
 
 
 def _at_master_port(placement: Placement) -> Rendezvous:
+    _refuse_loopback_master(placement)
     host, port = _master_address(), _master_port()
     token = _digest(str(port), os.environ.get("TORCHELASTIC_RUN_ID", ""))
 
@@ -106,7 +140,8 @@ def _at_master_port(placement: Placement) -> Rendezvous:
         return RootAddress(token, [(address, port) for address in hosts])
 
     listener = _listen_on_first_free(_interface(placement), [port]) if placement.rank == 0 else None
-    return Rendezvous(look_up, listener, "set MASTER_ADDR to an address of rank 0 that all hosts can reach")
+    cause = f"MASTER_ADDR={host} serves one host only, so " if host in LOOPBACK_NAMES else ""
+    return Rendezvous(look_up, listener, f"{cause}set MASTER_ADDR to an address of rank 0 that all hosts can reach")
 
 
 @contextmanager

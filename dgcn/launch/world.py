@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import resource
 import socket
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -16,8 +17,8 @@ from dgcn.errors import CommunicationError, UsageError
 from dgcn.launch import addresses
 from dgcn.launch.devices import CONFINEMENT_ADVICE, are_confined, assign_gpus, usable_gpus
 from dgcn.launch.discovery import MPI_RANK_VARIABLES, Placement, discover_in_script
-from dgcn.launch.failure import describe
-from dgcn.launch.handshake import handshake
+from dgcn.launch.failure import Failure, describe
+from dgcn.launch.handshake import handshake, own_name
 from dgcn.launch.heartbeat import Heartbeat
 from dgcn.launch.mpi_runtime import mpi_is_cuda_aware, start_matching_mpi
 from dgcn.launch.options import LaunchOptions
@@ -54,22 +55,36 @@ def connect(options: LaunchOptions | None = None) -> Communicator:
     try:
         join_ranks(placement, heartbeat)
         world = build_world(placement, options, heartbeat)
-        heartbeat.finish()
-    except Exception as error:
-        if heartbeat.links:
-            verdict = heartbeat.fail(describe(error, f"rank {placement.rank}"))
-            if isinstance(error, CommunicationError):
-                error_type = UsageError if verdict.status == 2 else CommunicationError
-                raise error_type(verdict.text.removeprefix("error: ")) from None
+        heartbeat.scatter(heartbeat.gather(None))
+    except BaseException as error:
+        with closing(heartbeat):
+            if heartbeat.links and isinstance(error, Exception):
+                verdict = heartbeat.fail(describe(error, f"rank {placement.rank}"))
+                if isinstance(error, CommunicationError):
+                    raise _as_error(verdict) from None
         raise
-    finally:
-        heartbeat.close()
     # Peers learn of an early exit from the closed sockets; MPI's finalisation would keep them open for ever.
     if world.transport == "mpi":  # MPI's ranks wait for each other's farewell, so none may just be collected.
         atexit.register(world.close)
     else:
         atexit.register(_close_if_alive, weakref.ref(world))
+    if heartbeat.links:
+        _keep_watch(world, heartbeat)
     return world
+
+
+def _keep_watch(world: Communicator, heartbeat: Heartbeat) -> None:
+    """A script's heartbeats end nothing. They are asked for the cause when a collective fails."""
+    traffic = world.traffic
+    heartbeat.phase, heartbeat.timeout = lambda: traffic.phase, math.inf
+    traffic.diagnose = lambda symptom: _as_error(heartbeat.fail(describe(symptom)))
+    ending = f"error: {own_name(world.rank)} left before the others: its script raised an error or came to its end"
+    # At the exit this comes before the transport is closed.
+    atexit.register(weakref.finalize(world, heartbeat.leave, Failure(ending, kind="death")))
+
+
+def _as_error(verdict: Failure) -> Exception:
+    return (UsageError if verdict.status == 2 else CommunicationError)(verdict.text.removeprefix("error: "))
 
 
 def join_ranks(placement: Placement, heartbeat: Heartbeat, rendezvous: Rendezvous | None = None) -> None:
@@ -185,7 +200,8 @@ def _start_transport(
 
     from dgcn.launch.key_value_store import KeyValueStore
 
-    links = handshake(placement, Rendezvous(lambda: root, listener), options.startup_timeout)
+    advice = "" if assignment.one_host else addresses.INTERFACE_ADVICE
+    links = handshake(placement, Rendezvous(lambda: root, listener, advice), options.startup_timeout)
     store = KeyValueStore(rank, [link.socket for link in links], options.timeout)
     with _advising(assignment, addresses.INTERFACE_ADVICE):
         return TorchCommunicator.over_gloo(store, rank, size, address, options.timeout)

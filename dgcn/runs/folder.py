@@ -37,7 +37,7 @@ class RunFolder:
             raise UsageError(f"--out {path} is a file, not a folder")
         self._options = options
         self._made_here = options.out is None or not path.exists()
-        self._held = HeldFolder(path, warn)
+        self._held = HeldFolder(path)
         self._metrics = MetricsFile(self._held, warn)
         self._unwritten: list[Line] = []
         self._postponed: Mapping[str, bytes] | None = None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import BinaryIO
 
@@ -14,7 +14,7 @@ from dgcn._util.files import replacing_entry, write_error
 from dgcn._util.lock import Lock, LockHeldError
 from dgcn.errors import DgcnError, UsageError
 
-LOCK = ".lock"
+LOCK = ".dgcn-lock"
 DAMAGED = ".damaged"
 PATIENCE = 3.0
 """Seconds to wait for the lock, so that the rank of a job that was just killed can go."""
@@ -23,11 +23,10 @@ PATIENCE = 3.0
 class HeldFolder:
     """Names are relative to the folder. Whatever changes a file first makes sure that the lock still stands."""
 
-    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+    def __init__(self, path: Path) -> None:
         self._given = path
-        unlocked = f"the file system of {path} has no locks, so nothing stops a second job from writing there"
         try:
-            self._lock = Lock(path / LOCK, PATIENCE, follow_link=True, go_unlocked=lambda: warn(unlocked))
+            self._lock = Lock(path / LOCK, PATIENCE)
         except LockHeldError as error:
             raise UsageError(f"another job is writing to {path} ({error})") from None
         self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -42,7 +41,7 @@ class HeldFolder:
         return self._given
 
     def require_held(self) -> None:
-        if not self.has(LOCK, self._lock.file):
+        if not self._lock.held:
             cause = f"{self._given} or its {LOCK} was removed during the run"
             raise DgcnError(f"{cause}, so this job stops: the folder may be another job's by now")
 
@@ -108,12 +107,10 @@ class HeldFolder:
         return aside
 
     def close(self, *, remove_if_empty: bool) -> None:
-        with closing(self._lock), suppress(OSError, DgcnError):
-            if remove_if_empty and os.listdir(self._descriptor) == [LOCK]:
-                self.remove(LOCK)
-                self._lock.close()  # NFS keeps a removed file in its folder for as long as it is open
-                if os.path.samestat(self._given.stat(), os.fstat(self._descriptor)):
-                    self._given.rmdir()
+        self._lock.close()
+        with suppress(OSError):
+            if remove_if_empty and os.path.samestat(self._given.stat(), os.fstat(self._descriptor)):
+                self._given.rmdir()
         os.close(self._descriptor)
 
     def _open(self, name: str, flags: int) -> int:

@@ -184,11 +184,16 @@ def test_gpus_per_node_is_a_cap(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "first"),
-    [("n1", "n1"), ("a,b", "a"), ("gpu[007-010,012]", "gpu007"), ("rack[2-3]n[07,09],login", "rack2n07")],
+    ("nodes", "names"),
+    [
+        ("n1,b", "n1 b"),
+        ("gpu[008-010,012]", "gpu008 gpu009 gpu010 gpu012"),
+        ("n[9-10]-ib", "n9-ib n10-ib"),
+        ("rack[2-3]n[07,09],login", "rack2n07 rack2n09 rack3n07 rack3n09 login"),
+    ],
 )
-def test_the_first_of_slurms_nodes(nodes, first):
-    assert addresses.first_node(nodes) == first
+def test_slurms_lists_of_nodes(nodes, names):
+    assert addresses.nodes_in(nodes) == names.split()
 
 
 def test_the_interface_can_be_chosen(monkeypatch):

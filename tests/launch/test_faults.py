@@ -23,13 +23,13 @@ def running(site, launcher, *flags, **options):
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_killed_rank(site, launcher):
-    job = running(site, launcher, size=4 if launcher == "nproc" else 2)
-    victim = job.rank(1)
+    job = running(site, launcher, "--grid", "2x2", size=4)
+    victim = job.rank(3)
     victim.kill()
     assert all(job.finish(PROMISED_SECONDS))
     # Slurm and MPICH name the victim themselves, and may kill rank 0 before it has spoken.
-    if job.errors or not re.search(rf"task 1: Killed|PID {victim.pid} RUNNING AT", job.output):
-        job.fail_with(f"rank 1 (process {victim.pid}", "killed")
+    if job.errors or not re.search(rf"task 3: Killed|PID {victim.pid} RUNNING AT", job.output):
+        job.fail_with(f"rank 3 (process {victim.pid}", "killed")
 
 
 def test_rank_0_killed_with_no_launcher_to_end_the_others(site):
@@ -128,6 +128,28 @@ def test_different_data(site):
         edges.write_text("".join(f"{v},{(v + 1) % 40}\n" for v in range(40)) + f"0,{10 + rank}\n")
         by_rank.append(("-m", "dgcn.train", "--edges", edges, "--random-labels", 2, "--out", "run"))
     assert site.launch_each(by_rank).fail_with("different data").epochs() == 0
+
+
+@pytest.mark.parametrize(
+    ("victim", "fault", "cause"),
+    [
+        (3, "os.kill(os.getpid(), signal.SIGKILL)", "died"),
+        (0, "os.kill(os.getpid(), signal.SIGKILL)", "died"),
+        (3, "sys.exit(1)", "left before the others"),
+    ],
+)
+def test_every_survivor_in_a_script_names_the_rank_that_was_lost(site, victim, fault, cause):
+    """On the diagonal from the victim, a rank waits only for innocent ones."""
+    script = (
+        "import os, signal, sys, dgcn\n"
+        "grid = dgcn.start('2x2', device='cpu')\n"
+        "for step in range(9):\n"
+        f"    if step == 2 and grid.rank == {victim}: {fault}\n"
+        "    grid.row_group.barrier(), grid.column_group.barrier()\n"
+    )
+    job = site.launch("by hand", "-c", script, size=4)
+    assert all(job.finish()) and "by peer" not in job.output
+    assert len(re.findall(rf"rank {victim} \(process {job.commands[victim].pid} on \S+\) {cause}", job.output)) == 3
 
 
 def test_a_script_that_raises_does_not_hang_in_mpi(site):

@@ -68,11 +68,14 @@ def test_mpirun_with_the_example_hostfile(site):
 
 
 def test_a_cut_link_ends_both_hosts(site):
-    """The ranks have only what srun would tell them, and no launcher ends them."""
+    """The ranks have only what srun would tell them, and no launcher ends them.
+
+    Rank 0 is not on the first node, as may happen in a heterogeneous step.
+    """
     step = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 2, "SLURM_STEP_NODELIST": "node[01-02]"}
     with two_hosts(site.folder) as hosts:
         job = site.job()
-        for rank, host in enumerate(hosts):
+        for rank, host in enumerate(reversed(hosts)):
             job.start(
                 *host.enter, sys.executable, *training(*FOR_EVER, "--timeout", TIMEOUT), SLURM_PROCID=rank, **step
             )

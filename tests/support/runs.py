@@ -126,7 +126,7 @@ def saved_epochs(run):
 
 def snapshot(run):
     """Every file's checksum, but for the lock's."""
-    files = (path for path in Path(run).rglob("*") if path.is_file() and path.name != ".lock")
+    files = (path for path in Path(run).rglob("*") if path.is_file() and path.name != ".dgcn-lock")
     return {str(path.relative_to(run)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 

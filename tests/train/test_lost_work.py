@@ -150,7 +150,7 @@ def test_a_job_never_touches_the_run_that_took_its_folder_s_name(ranks, logged, 
         assert (len(read_metrics(tmp_path / "renamed")), saved_epochs(tmp_path / "renamed")) == (8, [6, 8])
         assert (tmp_path / "renamed" / "summary.json").exists()
     else:
-        assert ending.error.startswith(f"{run} or its .lock was removed during the run, so this job stops")
+        assert ending.error.startswith(f"{run} or its .dgcn-lock was removed during the run, so this job stops")
         assert "warning" not in ending.output
 
 
@@ -168,13 +168,7 @@ def test_a_job_that_has_not_begun_leaves_the_next_one_s_folder_alone(tmp_path):
     with closing(RunFolder(options, "", pytest.fail)):
         with closing(old), pytest.raises(DgcnError, match="was removed"):
             old.begin({"config.json": b"{}"}, 0)
-        assert os.listdir(tmp_path / "run") == [".lock"]
-
-
-def test_another_program_s_lock_file_is_not_emptied(ranks, usual, tmp_path):
-    (tmp_path / ".lock").write_text("mine")
-    train_on(ranks, 1, tmp_path, *usual, "--epochs", 1)
-    assert (tmp_path / ".lock").read_text() == "mine"
+        assert os.listdir(tmp_path / "run") == [".dgcn-lock"]
 
 
 def test_a_run_resumes_without_its_metrics(ranks, usual, unbroken, tmp_path):

@@ -1,6 +1,5 @@
 """Who may write to a run's folder, and what is in it."""
 
-import errno
 import json
 import sys
 from pathlib import Path
@@ -8,7 +7,6 @@ from unittest import mock
 
 import pytest
 
-from dgcn._util import lock
 from dgcn.comm import LocalCommunicator
 from dgcn.runs import held_folder
 from dgcn.runs.record import FORMAT_VERSION, SEEN
@@ -77,13 +75,6 @@ def test_a_second_job_is_turned_away_while_the_first_runs(ranks, usual, tmp_path
 def _attempt_without_waiting(world, argv):
     with mock.patch.object(held_folder, "PATIENCE", 0):
         return attempt_here(world, argv, {}).error
-
-
-def test_a_file_system_without_locks_gets_a_warning(usual, tmp_path):
-    with mock.patch.object(lock, "fcntl", mock.MagicMock(**{"flock.side_effect": OSError(errno.ENOSYS, "no")})):
-        ending = attempt_alone(*usual, "--out", tmp_path)
-    assert ending.error is None
-    assert "has no locks" in ending.output
 
 
 def test_runs_without_a_name_get_fresh_ones(usual, tmp_path, monkeypatch):
