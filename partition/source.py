@@ -57,6 +57,14 @@ class EdgeRows:
     loop_weights: np.ndarray
     """float32 [loops]; ones in an unweighted graph."""
 
+    def rows(self, start: int, stop: int) -> EdgeRows:
+        """Counted from the start of the range. The entries are not copied."""
+        entries = slice(self.offsets[start], self.offsets[stop])
+        loops = slice(*np.searchsorted(self.loop_rows, [start, stop]))
+        weights = None if self.weights is None else self.weights[entries]
+        offsets, loop_rows = self.offsets[start : stop + 1] - entries.start, self.loop_rows[loops] - start
+        return EdgeRows(offsets, self.columns[entries], weights, loop_rows, self.loop_weights[loops])
+
 
 @dataclass(frozen=True)
 class VertexRows:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -32,15 +33,21 @@ def refuse_to_replace(outputs: Outputs, overwrite: bool) -> None:
             raise UsageError(f"{path} exists and {doubt}; add --overwrite to replace it, or name another file")
 
 
+def require_writable(path: Path) -> None:
+    """Makes the file's folder, and tries it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
+    except OSError as error:
+        raise write_error(path, error) from None
+
+
 @contextmanager
 def writing(outputs: Outputs, overwrite: bool) -> Iterator[list[BinaryIO]]:
     """Files that take their places once the block has ended well. Call `refuse_to_replace` before the work."""
     with ExitStack() as stack:
         for path in outputs:
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise write_error(path, error) from None
+            require_writable(path)
         # Opened last, the first file is the one that an error names.
         files = [stack.enter_context(replacing(path)) for path in reversed(list(outputs))][::-1]
         yield files

@@ -3,51 +3,54 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from dgcn.comm import Communicator, exchange, together
+from dgcn.comm import Communicator, exchange, gather_json, together
 from dgcn.comm.local import LocalCommunicator
-from dgcn.cost.scanning import find_distances, pieces, read_roles, share
+from dgcn.comm.owners import ask_owners
+from dgcn.cost.scanning import FAR, count, find_distances, own_slice, pieces, read_roles
 from dgcn.cost.statistics import ReachCounts
 from dgcn.cost.workload import Sizes, Workload
 from dgcn.errors import UsageError
 from dgcn.layout import GridShape, Layout
+from dgcn.partition.hashing import among
 from dgcn.partition.source import TRAIN, VALIDATION, GraphSource
 
 START_UP_ENTRIES = 1_500_000
 """The size of a sample that a job can wait for."""
 _RUNS = 1024
+_FILTER_BITS = 20
 _NOTHING = np.empty(0, np.int32)
 
 
-@dataclass(frozen=True)
-class _Edges:
+class _Edges(NamedTuple):
     slots: np.ndarray
     """Which of the sampled vertices is at one end."""
     neighbours: np.ndarray
 
-    def joined(self, world: Communicator) -> _Edges:
-        """All ranks' edges on rank 0, and none on the others."""
-        vectors = map(torch.from_numpy, (self.slots, self.neighbours))
-        parts = ([own, *[own[:0]] * (world.size - 1)] for own in vectors)
-        return _Edges(*(exchange(world, by_rank, kind="control")[0].numpy() for by_rank in parts))
+
+def _on_first(world: Communicator, own: np.ndarray) -> np.ndarray:
+    """All ranks' vectors joined on rank 0, and an empty one on the others."""
+    vector = torch.from_numpy(own)
+    return exchange(world, [vector, *[vector[:0]] * (world.size - 1)], kind="control")[0].numpy()
 
 
-def _choose_runs(size: int, fraction: float, readers: int) -> list[range]:
+def _choose_runs(size: int, fraction: float) -> list[range]:
     """Consecutive vertices read quickly. One run lies at a random place in each of many equal parts of the order."""
     if fraction >= 1 or size <= _RUNS:
-        return [range(size * reader // readers, size * (reader + 1) // readers) for reader in range(readers)]
+        return [range(size)]
     bounds = np.arange(_RUNS + 1) * size // _RUNS
     length = max(1, int(fraction * (size // _RUNS)))
     starts = np.random.default_rng(0).integers(bounds[:-1], bounds[1:] - length, endpoint=True)
     return [range(start, start + length) for start in starts.tolist()]
 
 
-def _read_incoming(source: GraphSource, runs: list[range], vertices: np.ndarray) -> _Edges:
+def _read_incoming(source: GraphSource, runs: list[range], rows: range, vertices: np.ndarray) -> _Edges:
     slots, neighbours = [_NOTHING], [_NOTHING]
-    for run in runs:
+    for run in filter(None, (range(max(run.start, rows.start), min(run.stop, rows.stop)) for run in runs)):
         edges, first = source.read_edges(run.start, run.stop), np.searchsorted(vertices, np.int32(run.start))
         slots.append(np.repeat(np.arange(first, first + len(run), dtype=np.int32), np.diff(edges.offsets)))
         neighbours.append(edges.columns)
@@ -55,11 +58,14 @@ def _read_incoming(source: GraphSource, runs: list[range], vertices: np.ndarray)
 
 
 def _read_outgoing(source: GraphSource, rows: range, vertices: np.ndarray) -> _Edges:
-    sampled = np.zeros(source.facts.num_vertices, bool)
-    sampled[vertices] = True
+    # A table of bounded size, with one flag for many vertices, leaves few entries to be searched for.
+    shift = max(0, source.facts.num_vertices.bit_length() - _FILTER_BITS)
+    near = np.zeros((source.facts.num_vertices >> shift) + 1, bool)
+    near[vertices >> shift] = True
     slots, neighbours = [_NOTHING], [_NOTHING]
     for start, edges in pieces(source, rows):
-        kept = np.flatnonzero(sampled[edges.columns])
+        kept = np.flatnonzero(near[edges.columns >> shift])
+        kept = kept[among(edges.columns[kept], vertices)]
         slots.append(np.searchsorted(vertices, edges.columns[kept]).astype(np.int32))
         neighbours.append((np.searchsorted(edges.offsets, kept, "right") + (start - 1)).astype(np.int32))
     return _Edges(np.concatenate(slots), np.concatenate(neighbours))
@@ -77,8 +83,8 @@ class _Contacts:
 class SampledGraph:
     """Exact for a graph of at most `sample` entries and vertices; otherwise from a sample of about that size.
 
-    Besides the sample, it takes a few bytes for each vertex. With a `world`, building it is collective: the ranks share
-    the reading, and only rank 0's result is complete.
+    With a `world`, building it is collective, and only rank 0's result is complete, for grids of that many ranks.
+    Besides the sample, a rank takes a few bytes for each vertex of its slice.
     """
 
     def __init__(
@@ -88,34 +94,37 @@ class SampledGraph:
         if not 0 <= workload.split < max(1, facts.num_splits):
             raise UsageError(f"there is no split {workload.split}: the graph has {facts.num_splits}, counted from 0")
         roles = read_roles(source, workload.split, world)
-        train, validation = (int(np.count_nonzero(roles == role)) / max(1, size) for role in (TRAIN, VALIDATION))
+        train, validation = (count(world, roles == role) / max(1, size) for role in (TRAIN, VALIDATION))
         dimensions = size, facts.num_edges, facts.num_features, facts.num_classes
         self.sizes = Sizes(
             *dimensions, train, validation, facts.symmetric, facts.weights != "none", bool(facts.num_sources)
         )
         self.workload, self._source = workload, source
         farthest = max(operation.reach or 0 for operation in workload.trace.setup + workload.trace.step)
-        self._hops, self._whole_from = find_distances(
-            source, (roles == TRAIN) | (facts.task == "link"), farthest, world
-        )
+        hops, self._whole_from = find_distances(source, (roles == TRAIN) | (facts.task == "link"), farthest, world)
+        own, bounds = own_slice(source, world), source.slice_bounds(world.size)
+        self._own_hops, self._census = hops, gather_json(world, _census(hops, farthest))
+        self._farthest = farthest
 
-        runs = _choose_runs(size, sample / max(1, facts.num_edges, size), world.size)
+        runs = _choose_runs(size, sample / max(1, facts.num_edges, size))
         self._vertices = vertices = np.concatenate([np.arange(run.start, run.stop, dtype=np.int32) for run in runs])
         self._halves = np.repeat(np.arange(len(runs)) % 2, [len(run) for run in runs])
         self._exact = len(vertices) == size
         self.basis = "every edge" if self._exact else f"the edges of {len(vertices):,} sampled vertices"
         with together(world):
-            incoming = _read_incoming(source, [runs[index] for index in share(world, len(runs))], vertices)
-            outgoing = None if facts.symmetric else _read_outgoing(source, share(world, size), vertices)
-        self._incoming = incoming = incoming.joined(world)
-        self._outgoing = outgoing.joined(world) if outgoing else incoming
+            incoming = _read_incoming(source, runs, own, vertices)
+            outgoing = incoming if facts.symmetric else _read_outgoing(source, own, vertices)
+        outgoing_hops = ask_owners(world, outgoing.neighbours, bounds, lambda asked: hops[asked - own.start])
+        self._outgoing_hops = _on_first(world, outgoing_hops)
+        own_sample = vertices[(own.start <= vertices) & (vertices < own.stop)]
+        self._hops = _on_first(world, hops[own_sample - own.start])
+        self._incoming = incoming = _Edges(*(_on_first(world, part) for part in incoming))
+        self._outgoing = incoming if facts.symmetric else _Edges(*(_on_first(world, part) for part in outgoing))
         self._contacts: dict[tuple[int, int | None], tuple[_Contacts, _Contacts]] = {}
 
         # Each sampled vertex stands for those at its distance, whose number is known.
-        strata = self._hops[vertices]
-        self._weights = np.zeros(len(vertices))
-        for hops in np.unique(strata):
-            self._weights[strata == hops] = np.count_nonzero(self._hops == hops) / np.count_nonzero(strata == hops)
+        stands_for = np.sum(self._census, axis=0) / np.maximum(_census(self._hops, farthest), 1)
+        self._weights = stands_for.take(self._hops, mode="clip")
         self._entry_scale = facts.num_edges / max(1, self._weights[incoming.slots].sum())
 
     def layout(self, shape: GridShape) -> Layout:
@@ -146,13 +155,15 @@ class SampledGraph:
         operands = travelling(readers.slots, readers.ranks // columns * columns + owners[readers.slots] % columns)
         held = total(holders, sources.slots, entries)
         foreign = total(holders, sources.slots, entries * (holders != owners[sources.slots]))
-        slices = np.split(self._hops, bounds[1:-1])
-        vertices = np.array([len(hops) if reach is None else np.count_nonzero(hops <= reach) for hops in slices])
+        census = self._census
+        if len(census) != shape.size:  # One process has read all the slices.
+            census = [_census(hops, self._farthest) for hops in np.split(self._own_hops, bounds[1:-1])]
+        vertices = np.array(census)[:, : None if reach is None else min(reach, self._farthest) + 1].sum(1)
         return ReachCounts(vertices, held, foreign, *operands, sums_sent, sums_received)
 
     def _contacts_of(self, bounds: np.ndarray, reach: int | None) -> tuple[_Contacts, _Contacts]:
         """Through the edges into and out of the sample that end in the reach. All grids of one size share them."""
-        ranks, hops = len(bounds) - 1, self._hops
+        ranks = len(bounds) - 1
 
         def contacts(edges: _Edges, kept: np.ndarray | slice) -> _Contacts:
             return _count_pairs(edges.slots[kept], _owners(edges.neighbours[kept], bounds), ranks)
@@ -163,10 +174,15 @@ class SampledGraph:
                 sources = contacts(self._incoming, slice(None))
                 readers = sources if self.sizes.symmetric else contacts(self._outgoing, slice(None))
             else:
-                sources = contacts(self._incoming, (hops[self._vertices] <= reach)[self._incoming.slots])
-                readers = contacts(self._outgoing, hops[self._outgoing.neighbours] <= reach)
+                sources = contacts(self._incoming, (self._hops <= reach)[self._incoming.slots])
+                readers = contacts(self._outgoing, self._outgoing_hops <= reach)
             self._contacts[ranks, reach] = sources, readers
         return self._contacts[ranks, reach]
+
+
+def _census(hops: np.ndarray, farthest: int) -> list[int]:
+    """How many vertices lie at each distance up to `farthest`, and then how many beyond."""
+    return [int(np.count_nonzero(hops == distance)) for distance in (*range(farthest + 1), FAR)]
 
 
 def _owners(positions: np.ndarray, bounds: np.ndarray) -> np.ndarray:

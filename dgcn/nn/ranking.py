@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dgcn.comm import Communicator, exchange, gather_json
 from dgcn.comm.local import LocalCommunicator
 
-_SAMPLES = 32
+_SAMPLES = 64
 """Of each rank's scores, from which the ranges are cut."""
 
 
@@ -18,33 +19,37 @@ _SAMPLES = 32
 class Standings:
     """Where this rank's share of the positives stands among all ranks' scores. Each metric is a share that adds up."""
 
+    repeats: Tensor
+    """float64, for each distinct score of a positive: the positives that have it."""
     above: Tensor
-    """float64, for each positive: the negatives with a higher score."""
+    """The negatives with a higher score."""
     tied: Tensor
     ahead: Tensor
-    """The positives with at least its score, itself included."""
+    """The positives with at least this score."""
     positives: int
     negatives: int
 
     @classmethod
     def of(cls, positives: Tensor, negatives: Tensor, world: Communicator) -> Standings:
-        """Collective. Each rank takes a range of the scores, so none sorts them all, and equal ones meet."""
-        positives, negatives = positives.float().sort().values, negatives.float().sort().values
+        """Collective. Each rank takes a range of the scores, so none sorts them all, and equal ones meet.
+
+        They travel as one score and a count, or a model that gives all vertices one score would flood a rank.
+        """
+        tallies = [
+            scores.float().sort().values.unique_consecutive(return_counts=True) for scores in (positives, negatives)
+        ]
         if world.size > 1:
-            own = torch.cat([scores[:: len(scores) // _SAMPLES + 1] for scores in (positives, negatives)])
-            sample = exchange(world, [own] * world.size, kind="control")[0].sort().values
+            own = torch.cat([scores for scores, _ in tallies]).sort().values
+            sample = exchange(world, [own[:: len(own) // _SAMPLES + 1]] * world.size, kind="control")[0].sort().values
             cuts = torch.cat([sample, sample.new_zeros(1)])[torch.arange(1, world.size) * len(sample) // world.size]
-            positives, negatives = (
-                exchange(world, scores.tensor_split(torch.searchsorted(scores, cuts).tolist()), kind="control")[0]
-                .sort()
-                .values
-                for scores in (positives, negatives)
-            )
-        counts = torch.tensor(gather_json(world, [len(positives), len(negatives)]))
+            tallies = [_own_range(scores, repeats, cuts, world) for scores, repeats in tallies]
+        (scores, repeats), (rivals, rival_repeats) = tallies
+        counts = torch.tensor(gather_json(world, [int(repeats.sum()), int(rival_repeats.sum())]))
         positives_from_here, negatives_from_here = counts[world.rank :].sum(0).tolist()
-        below, not_above = (torch.searchsorted(negatives, positives, right=right).double() for right in (False, True))
-        ahead = positives_from_here - torch.searchsorted(positives, positives).double()
-        return cls(negatives_from_here - not_above, not_above - below, ahead, *counts.sum(0).tolist())
+        before, rivals_before = (functional.pad(each.cumsum(0), (1, 0)).double() for each in (repeats, rival_repeats))
+        below, not_above = (rivals_before[torch.searchsorted(rivals, scores, right=right)] for right in (False, True))
+        ahead = positives_from_here - before[torch.searchsorted(scores, scores)]
+        return cls(repeats.double(), negatives_from_here - not_above, not_above - below, ahead, *counts.sum(0).tolist())
 
     def roc_auc(self) -> Tensor:
         return self._mean(1 - (self.above + self.tied / 2) / self.negatives)
@@ -61,7 +66,15 @@ class Standings:
         return self._mean(1 / (1 + self.above + self.tied / 2))
 
     def _mean(self, terms: Tensor) -> Tensor:
-        return terms.sum() / self.positives
+        return terms @ self.repeats / self.positives
+
+
+def _own_range(scores: Tensor, repeats: Tensor, cuts: Tensor, world: Communicator) -> tuple[Tensor, Tensor]:
+    """Of all ranks' ascending scores and their counts, those between this rank's two `cuts`, ascending."""
+    places = torch.searchsorted(scores, cuts).tolist()
+    scores, repeats = (exchange(world, each.tensor_split(places), kind="control")[0] for each in (scores, repeats))
+    scores, order = scores.sort()
+    return scores, repeats[order]
 
 
 def ranking_tallies(scores: Tensor, targets: Tensor, world: Communicator) -> Tensor:
@@ -70,7 +83,8 @@ def ranking_tallies(scores: Tensor, targets: Tensor, world: Communicator) -> Ten
     `targets` holds 1, 0 or NaN. A column with only one class has neither score, and is not counted.
     """
     table, tallies = torch.stack([scores.float(), targets], 2), scores.new_zeros(3, dtype=torch.float64)
-    if scores.shape[1] > 1:  # Several columns are shared out whole, which takes one exchange for all.
+    # Columns are shared out whole if every rank gets some, since it takes one exchange for all.
+    if scores.shape[1] >= world.size:
         table, world = _own_columns(table, world), LocalCommunicator()
     for column, labels in table.permute(1, 2, 0):
         column = column.nan_to_num(0, torch.inf, -torch.inf)

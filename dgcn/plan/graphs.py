@@ -18,7 +18,6 @@ from dgcn.partition import GraphRequest, ensure_store
 from dgcn.partition.source import GraphSource
 from dgcn.runs.models import reads_features
 from dgcn.runs.prepared import PreparedGraph
-from dgcn.runs.seen import Seen
 from dgcn.runs.workload import workload_of
 
 
@@ -37,7 +36,7 @@ def statistics_from(arguments: argparse.Namespace, sizes: Sizes | None) -> Graph
     if store.facts.task == "unlabelled":
         raise DataError(f"{store.path} has no labels, so there is no training to plan; give --labels or --task link")
     model.check_task(store.facts.task, store.facts.num_classes)
-    source = PreparedGraph(store, {}, Seen(), reads_features(model, store.schema))
+    source = PreparedGraph(store, reads_features(model, store.schema))
     workload = workload_of(vars(arguments), source.facts.num_features, source.facts.num_classes)
     return SampledGraph(source, workload, arguments.sample)
 

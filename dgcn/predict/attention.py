@@ -1,8 +1,7 @@
-"""The attention on every edge, on its way to rank 0."""
+"""The attention on every edge, on its way to a file."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,14 @@ from dgcn.comm import gather_json, together
 from dgcn.errors import DataError
 from dgcn.graph import LocalGraph
 from dgcn.nn.models import inputs_of
-from dgcn.predict.stream import Rows, all_ids, pieces
+from dgcn.predict.stream import Delivery, Names, Rows, Stream
 
 _EDGE_NUMBERS = 32
 """The room that an edge's two ids are given in a piece."""
 
 
-def attention_pieces(model: Any, graph: LocalGraph, ids: pa.Array) -> tuple[int, Iterator[Rows | None]]:
-    """The number of edges, and on rank 0 their rows by target, then by source. Rank 0 holds all `ids`. Collective."""
+def attention_pieces(model: Any, graph: LocalGraph, ids: pa.Array, to: Delivery) -> Stream:
+    """By target, then by source. Collective."""
     world, vertices = graph.grid.world, graph.facts.num_vertices
     with torch.no_grad(), graph.grid.timer.phase("inference"):
         layers = model.attention_weights(inputs_of(model, graph), graph)
@@ -29,12 +28,12 @@ def attention_pieces(model: Any, graph: LocalGraph, ids: pa.Array) -> tuple[int,
     with together(world):
         if not all(np.isfinite(each).all() for each in weights.values()):
             raise DataError("the model's attention is not finite: the graph's features are too large for it")
-    names, total = all_ids(world, ids, graph.origins.cpu().numpy(), vertices), sum(gather_json(world, len(sources)))
+    names, total = Names(world, ids, graph.origins.cpu().numpy(), vertices), sum(gather_json(world, len(sources)))
     width = (_EDGE_NUMBERS + sum(each.shape[1] for each in weights.values())) * -(-total // max(1, vertices))
 
     def with_names(rows: Rows) -> Rows:
         rows = rows.take(np.lexsort((rows.ids.to_numpy(), rows.arrays["origins"])))
-        return Rows(names.take(rows.arrays["origins"]), rows.arrays, names.take(rows.ids))
+        return Rows(names.of(rows.arrays["origins"]), rows.arrays, names.of(rows.ids.to_numpy()))
 
     own = Rows(pa.array(sources), {"origins": targets, **weights})
-    return total, (rows and with_names(rows) for rows in pieces(world, own, vertices, width))
+    return total, map(with_names, to.pieces(own, width))

@@ -50,11 +50,21 @@ class Columns:
             columns |= whole if lists else _spread("embedding", range(width), embeddings)
         return pa.table(columns)
 
-    def array(self, rows: Rows) -> np.ndarray:
+    def array(self, rows: Rows, span: slice) -> np.ndarray:
         if self.output != "classes":
-            return rows.arrays[self.output]
-        predictions = rows.arrays["predictions"]
-        return np.array(self.names)[predictions] if self.task == "multiclass" else predictions
+            return rows.arrays[self.output][span]
+        predictions = rows.arrays["predictions"][span]
+        return self._padded_names[predictions] if self.task == "multiclass" else predictions
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """Of the names, if `array` gives them as text."""
+        as_names = self.output == "classes" and self.task == "multiclass"
+        return np.array([len(name) for name in self.names if as_names and isinstance(name, str)], np.int64)
+
+    @cached_property
+    def _padded_names(self) -> np.ndarray:
+        return np.array(self.names)
 
     @cached_property
     def name_array(self) -> pa.Array:

@@ -32,6 +32,7 @@ class ResultOptions(Settings):
     pairs: str | None = flag(
         None, "for links: score the pairs in this list, which is read as --edges is", Value("FILE")
     )
+    parts: bool = flag(False, "make FILE.parquet a folder, in which each rank writes a range of the rows")
     with_labels: bool = flag(False, "add each vertex's true label and its split")
     csv_text: str = flag(
         "safe", "safe puts ' before text that looks like a formula; spreadsheet also protects 007 and MAR1", _TEXT
@@ -79,6 +80,8 @@ def parse_config(argv: Sequence[str]) -> PredictConfig:
             raise UsageError(
                 "--top-k and --pairs write a table of pairs: .csv or .parquet, with no --output or --with-labels"
             )
+    if result.parts and (result.format != ".parquet" or result.pairs):
+        raise UsageError("--parts needs an --out that ends in .parquet, and no --pairs")
     if result.csv_text == "spreadsheet" and not result.format.startswith(".csv"):
         raise UsageError("--csv-text spreadsheet is for a .csv or .csv.gz file")
     return PredictConfig(result, data, options_from(LaunchOptions, arguments))

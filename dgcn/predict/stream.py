@@ -1,19 +1,18 @@
-"""The ranks' rows travel to rank 0 in pieces of a bounded size, in the graph's original order."""
+"""The ranks' rows travel to the ranks that write them, in pieces of a bounded size, in the graph's original order."""
 
 from __future__ import annotations
 
 import io
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from dgcn.comm import Communicator
-from dgcn.comm.transfer import gather_bytes
+from dgcn.comm import Communicator, exchange_bytes, gather_json
+from dgcn.partition.orders import even_bounds
 
-PIECE_BYTES = 8 << 20
+PIECE_BYTES = 4 << 20
 _BYTES_PER_ID = 64
 
 
@@ -30,20 +29,48 @@ class Rows:
         return Rows(self.ids.take(chosen), {name: array[chosen] for name, array in self.arrays.items()})
 
 
-def pieces(world: Communicator, own: Rows, total: int, width: int) -> Iterator[Rows | None]:
-    """Collective: consecutive vertices on rank 0, and None elsewhere. A row becomes about `width` numbers."""
-    order = np.argsort(own.arrays["origins"])
-    step = max(1, PIECE_BYTES // (_BYTES_PER_ID + 4 * width))
-    cuts = np.searchsorted(own.arrays["origins"][order], range(0, total + step, step))
-    for start, stop in itertools.pairwise(cuts):
-        parts = gather_bytes(world, _pack(own.take(order[start:stop])))
-        yield _merge([_unpack(part, own) for part in parts]) if parts else None
+Stream = tuple[int, Iterator[Rows]]
+"""The number of rows on all ranks, and this rank's pieces."""
 
 
-def all_ids(world: Communicator, ids: pa.Array, origins: np.ndarray, total: int) -> pa.Array:
-    """Collective: from each rank's own, those of all vertices in the original order. Only rank 0 gets any."""
-    named = [rows.ids for rows in pieces(world, Rows(ids, {"origins": origins}), total, 0) if rows]
-    return pa.concat_arrays([ids[:0], *named])
+@dataclass(frozen=True)
+class Delivery:
+    """Each of the first `writers` ranks takes one range of the original order. Collective."""
+
+    world: Communicator
+    num_vertices: int
+    writers: int
+
+    def pieces(self, own: Rows, width: int) -> Iterator[Rows]:
+        """Consecutive vertices, and none on a rank that does not write. A vertex becomes about `width` numbers."""
+        order = np.argsort(own.arrays["origins"])
+        origins, bounds = own.arrays["origins"][order], np.array(even_bounds(self.num_vertices, self.writers))
+        id_bytes = max(_BYTES_PER_ID, *gather_json(self.world, own.ids.nbytes // max(1, len(own.ids))))
+        step = max(1, PIECE_BYTES // (id_bytes + 4 * width))
+        for done in range(0, int(np.diff(bounds).max()), step):
+            ends = np.minimum(np.add.outer([done, done + step], bounds[:-1]), bounds[1:])
+            starts, stops = np.searchsorted(origins, ends)
+            parts = [_pack(own.take(order[start:stop])) for start, stop in zip(starts, stops, strict=True)]
+            arrived = exchange_bytes(self.world, parts + [b""] * (self.world.size - self.writers))
+            yield _merge([own.take(order[:0]), *(_unpack(part, own) for part in arrived if part)])
+
+
+class Names:
+    """Every vertex's id, of which each rank keeps one range of the original order. Collective."""
+
+    def __init__(self, world: Communicator, ids: pa.Array, origins: np.ndarray, num_vertices: int) -> None:
+        self._world, self._bounds = world, even_bounds(num_vertices, world.size)
+        pieces = Delivery(world, num_vertices, world.size).pieces(Rows(ids, {"origins": origins}), 0)
+        self._own = Rows(pa.concat_arrays([rows.ids for rows in pieces]), {})
+
+    def of(self, origins: np.ndarray) -> pa.Array:
+        world, start = self._world, self._bounds[self._world.rank]
+        distinct, places = np.unique(origins.astype(np.int64), return_inverse=True)
+        wanted = np.split(distinct, np.searchsorted(distinct, self._bounds[1:-1]))
+        asked = exchange_bytes(world, [part.tobytes() for part in wanted])
+        answers = [part and _pack(self._own.take(np.frombuffer(part, np.int64) - start)) for part in asked]
+        found = (_unpack(part, self._own).ids for part in exchange_bytes(world, answers) if part)
+        return pa.concat_arrays([self._own.ids[:0], *found]).take(places)
 
 
 def _pack(rows: Rows) -> bytes:

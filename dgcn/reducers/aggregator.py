@@ -256,9 +256,9 @@ class Aggregator:
     def load_state_dict(self, state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> None:
         """Load a `state`, as `Reducer` does. Without double buffering, next `drain` and apply the saved sums."""
         self._require_drained("load a state")
-        own = own_state(state, self.reducer.group.rank)
+        own = own_state(state, self.reducer.group)
         ready = self._read_pending(own) if "header" in own else None
-        self.reducer.load_state_dict(state)
+        self.reducer.load_state_dict(own)
         self._ready = ready
 
     def _read_pending(self, state: Mapping[str, Tensor]) -> Aggregate:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dgcn.comm import Communicator
 from dgcn.errors import DataError
 from dgcn.reducers.memory import MOMENTUM, RESIDUAL, State
 from dgcn.reducers.step import ReducerCore
@@ -17,6 +18,8 @@ from dgcn.reducers.wire import Statistics
 
 VERSION = 1
 _PREFIX = "memory/"
+
+Saved = Mapping[str, Tensor]
 
 
 def json_tensor(value: Any) -> Tensor:
@@ -48,27 +51,35 @@ def save(reducer: ReducerCore) -> dict[str, Tensor]:
     return saved
 
 
-def own_state(state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]], rank: int) -> Mapping[str, Tensor]:
-    if isinstance(state, Mapping):
-        return state
-    if not len(state):
+def own_state(state: Saved | Sequence[Saved], group: Communicator) -> Saved:
+    return state if isinstance(state, Mapping) else next(shared_out(state, group.size, [group.rank]))
+
+
+def shared_out(states: Sequence[Saved], size: int, ranks: Iterable[int]) -> Iterator[dict[str, Tensor]]:
+    """The states that these `ranks` of `size` take up, from those of all ranks of an earlier run.
+
+    Each of `states` is looked at in turn and then let go, so they may be loaded on demand.
+    """
+    if not len(states):
         raise DataError("no rank's reducer state was given")
-    return state[rank % len(state)]
+    if (saved_by := _about(states[0])[1]) != len(states):
+        raise DataError(f"the reducer state was saved by {saved_by} ranks, but {len(states)} states were given")
+    shares = {} if saved_by == size else _equal_shares(states, size)
+    for rank in ranks:
+        own = {**states[rank % saved_by], **shares}
+        if saved_by != size:
+            own["reducer"] = json_tensor(read_json(own["reducer"]) | {"ranks": size})
+        yield own
 
 
-def load(reducer: ReducerCore, state: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> None:
+def load(reducer: ReducerCore, state: Saved | Sequence[Saved]) -> None:
     size = reducer.group.size
-    own = own_state(state, reducer.group.rank)
+    own = own_state(state, reducer.group)
     name, ranks, seed, compressed_steps, totals, deferred = _about(own)
     entries = {key: value for key, value in own.items() if key.startswith(_PREFIX)}
     if entries and name != reducer.name:
         raise DataError(f"the saved state holds the memory of reducer {name}, which {reducer.name} cannot take over")
-    if not isinstance(state, Mapping):
-        if len(state) != ranks:
-            raise DataError(f"the reducer state was saved by {ranks} ranks, but {len(state)} states were given")
-        if ranks != size:
-            entries.update(_equal_shares(state, size))
-    elif ranks != size and any(map(_is_additive, entries)):
+    if ranks != size and any(map(_is_additive, entries)):
         raise DataError(f"the reducer state was saved by {ranks} ranks, not {size}; pass a list of all their states")
     states: dict[str, State] = {}
     for key, value in entries.items():
@@ -79,7 +90,7 @@ def load(reducer: ReducerCore, state: Mapping[str, Tensor] | Sequence[Mapping[st
     reducer.deferred = deferred
 
 
-def _about(state: Mapping[str, Tensor]) -> tuple[str, int, int, int, Statistics, bool]:
+def _about(state: Saved) -> tuple[str, int, int, int, Statistics, bool]:
     try:
         about = read_json(state["reducer"])
         if about["version"] == VERSION:
@@ -95,7 +106,7 @@ def _is_additive(key: str) -> bool:
     return key.startswith((f"{_PREFIX}{RESIDUAL}/", f"{_PREFIX}{MOMENTUM}/"))
 
 
-def _equal_shares(states: Sequence[Mapping[str, Tensor]], size: int) -> dict[str, Tensor]:
+def _equal_shares(states: Sequence[Saved], size: int) -> dict[str, Tensor]:
     sums: dict[str, Tensor] = {}
     dtypes: dict[str, torch.dtype] = {}
     for state in states:

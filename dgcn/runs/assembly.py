@@ -6,17 +6,22 @@ as the names of its best weights and its optimiser's state do. Every function th
 
 from __future__ import annotations
 
+import io
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
+from typing import IO
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from dgcn._util.files import write_error
 from dgcn.comm import Communicator, exchange, gather_json, together
 from dgcn.comm.sharded import ShardedParameter
-from dgcn.comm.transfer import broadcast_bytes
+from dgcn.comm.transfer import ROUND_BYTES, broadcast_bytes, gather_stream
 from dgcn.errors import DataError
 from dgcn.runs.tensor_file import LazyTensor, LazyTensors, Tensors, file_parts, row_spans
 
@@ -27,6 +32,33 @@ def encode(tensors: Mapping[str, Tensor]) -> bytes:
 
 def decode(content: bytes) -> Tensors:
     return safetensors.torch.load(content)
+
+
+@contextmanager
+def spooled(world: Communicator, own: bytes, folder: Path | None) -> Iterator[tuple[IO[bytes], list[int]]]:
+    """All ranks' bytes in a file of rank 0, and where each rank's start and stop in it.
+
+    A small file is in memory, and a large one lies without a name in rank 0's `folder`.
+    """
+    bounds, rounds = gather_stream(world, own)
+    with ExitStack() as stack:
+        file: IO[bytes] = io.BytesIO()
+        for number, parts in enumerate(rounds):
+            with together(world):
+                try:
+                    if folder is not None and number == 0 and bounds[-1] > ROUND_BYTES:
+                        file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+                        stack.callback(_discard, file)
+                    file.writelines(parts)
+                    file.flush()
+                except OSError as error:
+                    raise write_error(folder or Path(), error) from None
+        yield file, bounds
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # Closing tries again to write what a full disk has refused.
+        file.close()
 
 
 @contextmanager

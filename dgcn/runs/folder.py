@@ -27,6 +27,9 @@ _SAME_DATA = {MODEL: CHECKPOINTS, CHECKPOINTS: MODEL, TENSORBOARD: METRICS, SEEN
 """The first file of its kind is as private as the files that already hold such data."""
 _KEPT_CHECKPOINTS = 2
 
+Files = Mapping[str, Callable[[], bytes | Iterable[bytes]]]
+"""What makes the contents, by name. It is called again if writing has failed."""
+
 
 class RunFolder:
     """A folder that this job alone may write, until `close`."""
@@ -40,7 +43,7 @@ class RunFolder:
         self._held = HeldFolder(path)
         self._metrics = MetricsFile(self._held, warn)
         self._unwritten: list[Line] = []
-        self._postponed: Mapping[str, bytes] | None = None
+        self._postponed: Files | None = None
         self._earlier_access: dict[str, Access | None] = {}
         try:
             self._refuse_to_destroy()
@@ -53,7 +56,7 @@ class RunFolder:
         """For reading and for messages. Writing goes through the methods, which cannot reach another job's folder."""
         return self._held.path
 
-    def begin(self, files: Mapping[str, bytes], epoch: int) -> list[Line]:
+    def begin(self, files: Files, epoch: int) -> list[Line]:
         """Write the `files` that describe a run that has done `epoch` epochs, and return those epochs' metrics.
 
         A run that --overwrite replaces stays whole until the new one has something to write.
@@ -142,7 +145,7 @@ class RunFolder:
         set_aside = [match[0] for match in matches if match and epoch_of(f"{match[1]}.safetensors") is not None]
         return [*set_aside, *(name for kind in _OURS for name in self._files(kind))]
 
-    def _begin(self, files: Mapping[str, bytes], epoch: int) -> list[Line]:
+    def _begin(self, files: Files, epoch: int) -> list[Line]:
         self._earlier_access = {kind: self._access(kind) for kind in _OURS}
         for name in (*self._held.files(), *self._held.files(CHECKPOINTS)):
             if (intended := intended_name(name)) and (intended in _OURS or epoch_of(intended) is not None):
@@ -152,7 +155,7 @@ class RunFolder:
                 if name != RECORD:  # it marks the folder as a run, in case the job is killed here
                     self._held.remove(name)
         for name, content in files.items():
-            self._write(name, content)
+            self._write(name, content())
         # Checkpoints newer than the one that the run resumes from are damaged, and must not count among those kept.
         for name in self._files(CHECKPOINTS):
             if (epoch_of(name) or 0) > epoch:

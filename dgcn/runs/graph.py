@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from dgcn._util.arguments import options_from
+from dgcn.comm import Communicator, LocalCommunicator, gather_json, together
 from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, DgcnError
 from dgcn.partition import ensure_store
 from dgcn.partition.hashing import hash_by_vertex
 from dgcn.partition.request import GraphRequest
-from dgcn.partition.spill import spans
 from dgcn.partition.store import Store, open_store
 from dgcn.runs.stored import StoredRun
 
@@ -67,18 +67,24 @@ def require_same_random_features(run: StoredRun, store: Store) -> None:
             )
 
 
-def require_same_vertices(run: StoredRun, store: Store) -> None:
+def require_same_vertices(run: StoredRun, store: Store, world: Communicator | None = None) -> None:
     """An embedding has a row for each vertex of the run's graph, in the order of their ids."""
-    if run.record.identity.get("vertices") != vertex_digest(store):
+    if run.record.identity.get("vertices") != vertex_digest(store, world):
         raise DataError(f"{run.path} has learned a vector for each of its own vertices, and {store.path} has others")
 
 
-def vertex_digest(store: Store) -> str:
-    """Equal for graphs that have the same ids in the same rows, whatever their edges and order."""
-    total = 0
-    for start, stop in spans(store.facts.num_vertices, _VERTICES_AT_ONCE):
-        total += hash_by_vertex(store.read_vertices(start, stop).origins, store.read_keys(start, stop))
-    return f"{total % 2**64:016x}"
+def vertex_digest(store: Store, world: Communicator | None = None) -> str:
+    """Equal for graphs that have the same ids in the same rows, whatever their edges and order.
+
+    With a `world` it is collective, and each rank reads its slice.
+    """
+    world, total = world or LocalCommunicator(), 0
+    first, last = store.slice_bounds(world.size)[world.rank : world.rank + 2]
+    with together(world):
+        for start in range(first, last, _VERTICES_AT_ONCE):
+            span = start, min(start + _VERTICES_AT_ONCE, last)
+            total += hash_by_vertex(store.read_vertices(*span).origins, store.read_keys(*span))
+    return f"{sum(gather_json(world, total)) % 2**64:016x}"
 
 
 def keys_by_row(store: Store) -> np.ndarray:

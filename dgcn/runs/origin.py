@@ -105,5 +105,5 @@ def seen_by(run: StoredRun, at_hand: Store, later: tuple[Path, ...] = ()) -> See
         earlier = run_at(Path(origin)) if (origin := run.flags.get("init_from")) else None
     except DgcnError as error:
         raise DataError(f"cannot tell which vertices trained {run.path}: {error}") from None
-    own = Seen.in_split(store, run.flags.get("split", 0))
-    return own if earlier is None else Seen.union(own, seen_by(earlier, at_hand, (*later, run.path.resolve())))
+    before = None if earlier is None else seen_by(earlier, at_hand, (*later, run.path.resolve()))
+    return Seen.in_split(store, run.flags.get("split", 0), before)

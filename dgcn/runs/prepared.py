@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from dgcn.comm import Communicator, gather_json, together
-from dgcn.comm.transfer import gather_bytes
 from dgcn.partition.source import TEST, VALIDATION, EdgeRows, GraphFacts, VertexRows
 from dgcn.partition.store import Store
 from dgcn.runs.scaling import Scaling, scale_features
-from dgcn.runs.seen import Seen
+from dgcn.runs.seen import SharedSeen, marks_of
 
 
-@dataclass(frozen=True)
 class PreparedGraph:
-    """A `GraphSource`."""
+    """A `GraphSource`.
 
-    store: Store
-    scaling: Scaling
-    seen: Seen
-    has_features: bool = True
-    """False for a model that does not read them."""
+    Args:
+        has_features: False for a model that does not read them.
+    """
+
+    def __init__(self, store: Store, has_features: bool) -> None:
+        self.store, self.has_features = store, has_features
+        self.scaling: Scaling = {}
 
     @property
     def facts(self) -> GraphFacts:
@@ -40,17 +42,57 @@ class PreparedGraph:
         return scale_features(self.store.read_features(start, stop), self.scaling)
 
     def read_vertices(self, start: int, stop: int) -> VertexRows:
-        rows = self.store.read_vertices(start, stop)
-        rows.splits[self.seen.spoils(self.store, start, stop, rows.splits)] = 0
-        return rows
+        return self.store.read_vertices(start, stop)
 
-    def account(self, world: Communicator, split: int) -> tuple[Seen, dict[str, int]]:
-        """What training on this split will have seen, on rank 0, and how many vertices it withholds. Collective."""
-        start, stop = self.slice_bounds(world.size)[world.rank : world.rank + 2]
+
+class PreparedSlice(PreparedGraph):
+    """Reads this rank's slice once, though several steps of set-up need it. Building one is collective."""
+
+    def __init__(self, world: Communicator, store: Store, has_features: bool) -> None:
+        super().__init__(store, has_features)
+        self.positions = range(*store.slice_bounds(world.size)[world.rank : world.rank + 2])
+        self._world, self._keeping = world, False
+        self._edges: EdgeRows | None = None
         with together(world):
-            roles = self.store.read_vertices(start, stop).splits[:, split]
-            kept = self.read_vertices(start, stop).splits[:, split]
-            own = Seen.among(self.store, start, stop, kept)
-        lost = gather_json(world, np.bincount(roles[roles != kept], minlength=TEST + 1).tolist())
-        withheld = {name: sum(counts[role] for counts in lost) for name, role in (("val", VALIDATION), ("test", TEST))}
-        return Seen.union(self.seen, *map(Seen.decode, gather_bytes(world, own.encode()))), withheld
+            self.vertices = store.read_vertices(self.positions.start, self.positions.stop)
+
+    @contextmanager
+    def keeping_edges(self) -> Iterator[None]:
+        """The slice's edges stay in memory through the block, and are handed over to the first reader after it."""
+        with together(self._world):
+            self._edges, self._keeping = self.store.read_edges(self.positions.start, self.positions.stop), True
+        yield
+        self._keeping = False
+
+    def read_edges(self, start: int, stop: int) -> EdgeRows:
+        edges, self._edges = self._edges, self._edges if self._keeping else None
+        if edges is None or not self._owns(start, stop):
+            return self.store.read_edges(start, stop)
+        return edges.rows(start - self.positions.start, stop - self.positions.start)
+
+    def read_vertices(self, start: int, stop: int) -> VertexRows:
+        """Outside the slice, which only an estimate looks at, nothing is withheld."""
+        if not self._owns(start, stop):
+            return self.store.read_vertices(start, stop)
+        span = slice(start - self.positions.start, stop - self.positions.start)
+        return VertexRows(*(values[span] for values in vars(self.vertices).values()))
+
+    def withhold(self, seen: SharedSeen, split: int, *, trains: bool) -> dict[str, int]:
+        """Takes the vertices in `seen` out of the held-out sets, and counts them in one split. Collective.
+
+        If that split `trains` the weights, its vertices are added to `seen`.
+        """
+        splits, lost = self.vertices.splits, np.empty(0, np.uint8)
+        if trains or not seen.is_empty:
+            with together(self._world):
+                marks = marks_of(self.store, self.positions.start, self.positions.stop)
+        if not seen.is_empty:
+            spoiled = seen.spoils(marks, splits)
+            lost, splits[spoiled] = splits[spoiled[:, split], split], 0
+        if trains:
+            seen.add(marks, splits[:, split])
+        counts = np.sum(gather_json(self._world, np.bincount(lost, minlength=TEST + 1).tolist()), axis=0)
+        return {"val": int(counts[VALIDATION]), "test": int(counts[TEST])}
+
+    def _owns(self, start: int, stop: int) -> bool:
+        return self.positions.start <= start and stop <= self.positions.stop

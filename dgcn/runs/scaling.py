@@ -9,7 +9,7 @@ import torch
 
 from dgcn.comm import Communicator, together
 from dgcn.partition.moments import Moments
-from dgcn.partition.source import TRAIN
+from dgcn.partition.source import TRAIN, VertexRows
 from dgcn.partition.spill import spans
 from dgcn.partition.store import Store
 
@@ -19,8 +19,8 @@ Scaling = Mapping[str, list[float]]
 _BLOCK_VALUES = 1 << 19
 
 
-def fit_scaling(world: Communicator, store: Store, split: int) -> dict[str, list[float]]:
-    """Over the split's training vertices. Collective."""
+def fit_scaling(world: Communicator, store: Store, vertices: VertexRows, split: int) -> dict[str, list[float]]:
+    """Over the split's training vertices, of which `vertices` are this rank's slice. Collective."""
     facts, columns = store.facts, _columns_with_units(store)
     features, targets = Moments(int(columns.sum())), Moments(facts.num_classes * (facts.task == "regression"))
     if not len(features.mean) and not len(targets.mean):
@@ -28,7 +28,6 @@ def fit_scaling(world: Communicator, store: Store, split: int) -> dict[str, list
     largest = np.zeros(len(features.mean))
     first, last = store.slice_bounds(world.size)[world.rank : world.rank + 2]
     with together(world):
-        vertices = store.read_vertices(first, last)
         trains = (vertices.splits[:, split] == TRAIN) | (facts.task == "link")
         if len(targets.mean):
             targets.add(vertices.labels[trains])

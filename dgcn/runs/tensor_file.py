@@ -5,14 +5,15 @@ The library writes only from whole tensors, and reads parts only of a mapped fil
 
 from __future__ import annotations
 
+import io
 import json
 import os
-import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -47,6 +48,10 @@ class LazyTensor:
     @classmethod
     def of(cls, tensor: Tensor) -> LazyTensor:
         return cls(tensor.shape, tensor.dtype, lambda start, stop: torch.atleast_1d(tensor.detach())[start:stop])
+
+    @classmethod
+    def in_file(cls, file: IO[bytes], offset: int, shape: torch.Size, dtype: torch.dtype) -> LazyTensor:
+        return cls(shape, dtype, partial(_read_rows, file, offset, shape, dtype))
 
     def chunks(self) -> Iterator[Tensor]:
         return (self.read(*span) for span in row_spans(self.shape, self.dtype))
@@ -85,18 +90,23 @@ def file_parts(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | 
 
 
 class TensorFile:
-    """Stays open for as long as its tensors are in use, so it may be removed meanwhile. Damage is a `DataError`."""
+    """Stays open for as long as its tensors are in use, so it may be removed meanwhile. Damage is a `DataError`.
 
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("rb")
-        weakref.finalize(self, self._file.close)
+    Args:
+        source: a path, or an open file in which it takes up `span`.
+    """
+
+    def __init__(self, source: Path | IO[bytes], span: range | None = None) -> None:
+        self._file = _File(source) if isinstance(source, Path) else source
+        self._span = span or range(self._file.seek(0, os.SEEK_END))
+        self._file.seek(self._span.start)
         length = int.from_bytes(self._file.read(8), "little")
         try:
             self._entries = dict(json.loads(self._file.read(min(length, _LONGEST_HEADER))))
             self.metadata: dict[str, str] = dict(self._entries.pop("__metadata__", None) or {})
         except (TypeError, ValueError, RecursionError):
             raise DataError("its header cannot be read") from None
-        self._start = 8 + length
+        self._start = self._span.start + 8 + length
 
     def tensors(self) -> LazyTensors:
         found, end = {}, 0
@@ -105,17 +115,29 @@ class TensorFile:
                 like = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="meta")
                 if entry["data_offsets"] != [end, end + like.nbytes]:
                     raise ValueError(f"{name} is out of place")
-                found[name] = LazyTensor(like.shape, like.dtype, partial(self._read, self._start + end, like))
+                found[name] = LazyTensor.in_file(self._file, self._start + end, like.shape, like.dtype)
                 end += like.nbytes
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise DataError(f"its list of tensors cannot be read: {error!r}") from None
-        if self._start + end != os.fstat(self._file.fileno()).st_size:
+        if self._start + end != self._span.stop:
             raise DataError("it is not as long as its header says")
         return found
 
-    def _read(self, offset: int, like: Tensor, start: int, stop: int) -> Tensor:
-        rows = torch.empty(stop - start, *like.shape[1:], dtype=like.dtype)
-        self._file.seek(offset + start * like.shape[1:].numel() * like.itemsize)
-        if self._file.readinto(bytes_of(rows).numpy().data) != rows.nbytes:
-            raise DataError(f"{self._file.name} was cut short while it was being read")
-        return rows
+
+class _File(io.BufferedReader):
+    """Closes without a warning when the last of its tensors goes."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path))
+
+    def __del__(self) -> None:
+        with suppress(ValueError):  # It could not be opened.
+            self.close()
+
+
+def _read_rows(file: Any, offset: int, shape: torch.Size, dtype: torch.dtype, start: int, stop: int) -> Tensor:
+    rows = torch.empty(stop - start, *shape[1:], dtype=dtype)
+    file.seek(offset + start * shape[1:].numel() * dtype.itemsize)
+    if file.readinto(bytes_of(rows).numpy().data) != rows.nbytes:
+        raise DataError(f"{file.name} was cut short while it was being read")
+    return rows

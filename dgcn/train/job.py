@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from signal import Signals
 from statistics import median
@@ -22,6 +23,7 @@ from dgcn.partition.ready import settled_flags
 from dgcn.runs.assembly import assembled
 from dgcn.runs.checkpoints import all_finite
 from dgcn.runs.console import Console
+from dgcn.runs.folder import Files
 from dgcn.runs.gpu_shortage import explaining_shortage
 from dgcn.runs.record import CONFIG, FORMAT_VERSION, MODEL, RECORD, SEEN, SUMMARY
 from dgcn.runs.tensor_file import Tensors
@@ -69,13 +71,12 @@ class _Job:
         self.config, self.folder = start.config, start.folder
         graph, self.record = start.prepare_graph()
         self.graph = graph
-        seen, self.withheld = graph.account(world, self.config.model.split)
-        seen = seen if self.config.loop.epochs else graph.seen
+        seen, self.withheld = start.account(graph)
         self.seen_checksum = seen.checksum if start.lists_seen else None
-        self.files = {
-            RECORD: json_file({"format_version": FORMAT_VERSION, **asdict(self.record)}),
-            CONFIG: json_file(self.config.reproducible_flags()),
-            **({SEEN: seen.encode()} if start.lists_seen else {}),
+        self.files: Files = {
+            RECORD: partial(json_file, {"format_version": FORMAT_VERSION, **asdict(self.record)}),
+            CONFIG: partial(json_file, self.config.reproducible_flags()),
+            **({SEEN: seen.file} if start.lists_seen else {}),
         }
         if any(self.withheld.values()):
             counts = f"{self.withheld['val']:,} validation and {self.withheld['test']:,} test vertices"
@@ -87,7 +88,8 @@ class _Job:
                 console.say("note", f"the model learns on rescaled {part}s; scores and predictions keep their units")
 
         if start.fixed_grid is None:
-            shape, reason = choose_grid(world, graph, self.config)
+            with graph.keeping_edges():
+                shape, reason = choose_grid(world, graph, self.config)
             self.grid = Grid(world, shape)
         else:
             self.grid, reason = start.fixed_grid, "as asked"

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from dgcn.comm import Communicator, gather_json, together
-from dgcn.comm.transfer import broadcast_bytes
 from dgcn.config.classic import beyond_classic
 from dgcn.errors import DataError
 from dgcn.graph.vertices import check_split
@@ -21,10 +20,10 @@ from dgcn.runs.folder import RunFolder
 from dgcn.runs.graph import vertex_digest
 from dgcn.runs.models import reads_features
 from dgcn.runs.origin import Origin, is_bare_file
-from dgcn.runs.prepared import PreparedGraph
+from dgcn.runs.prepared import PreparedSlice
 from dgcn.runs.record import RECORD, SEEN, RunRecord, scaling_digest
 from dgcn.runs.scaling import fit_scaling
-from dgcn.runs.seen import Seen
+from dgcn.runs.seen import Seen, SharedSeen
 from dgcn.runs.start_up import open_everywhere, require_same_flags
 from dgcn.runs.stored import StoredRun
 from dgcn.runs.tensorboard_log import require_tensorboard
@@ -45,7 +44,7 @@ class Preparation:
     """Building one is collective. `folder`, `origin` and what is in `earlier` are on rank 0 alone."""
 
     def __init__(self, world: Communicator, config: TrainConfig, console: Console, stack: ExitStack) -> None:
-        self._world, self._console = world, console
+        self._world, self._console, self._stack = world, console, stack
         self.folder: RunFolder | None = None
         self.origin: Origin | None = None
         self.earlier = Earlier()
@@ -68,29 +67,34 @@ class Preparation:
             if self.folder is not None and config.output.resume:
                 self.earlier = find_earlier(self.folder.path, self._identity, config, console.warn)
 
-    def prepare_graph(self) -> tuple[PreparedGraph, RunRecord]:
+    def prepare_graph(self) -> tuple[PreparedSlice, RunRecord]:
         world, config, store = self._world, self.config, self.store
-        inherited, seen = outside_timeout(world, self._inheritance)
+        inherited, self._seen = outside_timeout(world, self._inheritance)
+        graph = PreparedSlice(world, store, reads_features(config.model, store.schema))
         scaling, init_sha256 = gather_json(world, inherited)[0]
         if scaling is None:
-            scaling = fit_scaling(world, store, config.model.split) if config.model.rescale else {}
+            scaling = fit_scaling(world, store, graph.vertices, config.model.split) if config.model.rescale else {}
+        graph.scaling = scaling
         identity = self._identity | {
             "scaling": scaling_digest(scaling),
             "reducer_options": self._reducer,
             "init_sha256": init_sha256,
         }
         if config.model.embedding_dim:
-            digest = outside_timeout(world, lambda: None if world.rank else vertex_digest(store))
-            identity["vertices"] = gather_json(world, digest)[0]
+            identity["vertices"] = vertex_digest(store, world)
         with together(world):
             if self.folder is not None and self.earlier.checkpoint is not None:
                 require_own_checkpoint(self.folder.path, self.earlier.checkpoint, identity)
             if self.folder is not None and config.source is not None and config.repeats:
                 require_repeat(config.source, store, init_sha256, config)
         facts, path = asdict(store.facts), str(store.path.resolve())
-        record = RunRecord(identity, facts, store.schema, path, world.size, scaling)
-        seen = Seen.decode(broadcast_bytes(world, seen.encode()))
-        return PreparedGraph(store, scaling, seen, reads_features(config.model, store.schema)), record
+        return graph, RunRecord(identity, facts, store.schema, path, world.size, scaling)
+
+    def account(self, graph: PreparedSlice) -> tuple[Seen, dict[str, int]]:
+        """What the weights will have seen, on rank 0, and how many vertices of `graph` are withheld. Collective."""
+        seen, self._seen = SharedSeen(self._world, self._seen), Seen()
+        withheld = graph.withhold(seen, self.config.model.split, trains=self.config.loop.epochs > 0)
+        return seen.whole(self.folder.path if self.folder else None, self._stack), withheld
 
     @property
     def lists_seen(self) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
 from statistics import median
 from typing import Any
 
@@ -11,7 +10,7 @@ from dgcn.comm import together
 from dgcn.grid import Grid
 from dgcn.runs.checkpoints import all_finite
 from dgcn.runs.console import Console
-from dgcn.runs.folder import RunFolder
+from dgcn.runs.folder import Files, RunFolder
 from dgcn.runs.record import RunRecord
 from dgcn.runs.tensorboard_log import TensorBoardLog
 from dgcn.train.config import TrainConfig
@@ -64,7 +63,7 @@ class Recorder(Tally):
         self._last_saved = time.monotonic()
         self._board: TensorBoardLog | None = None
 
-    def begin(self, files: Mapping[str, bytes], epoch: int) -> None:
+    def begin(self, files: Files, epoch: int) -> None:
         """Collective: start the folder's files, for a run that has done `epoch` epochs."""
         self.saved_epoch = epoch
         with together(self._grid.world):
@@ -106,7 +105,8 @@ class Recorder(Tally):
                     if not all_finite(tensors):
                         what = "the weights are" if section == "model" else "the optimiser's state is"
                         raise diverged(f"{what} not finite after epoch {state.epoch}", self.saved_epoch)
-            with state.gather(self._grid.world, sections, self._record.identity) as checkpoint:
+            folder = self._folder.path if self._folder else None
+            with state.gather(self._grid.world, sections, self._record.identity, folder) as checkpoint:
                 if self._folder is not None:
                     self._folder.sync_metrics()  # first, so that a checkpoint never outlives the lines before it
                     self._folder.save(checkpoint)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -243,7 +243,7 @@ class Updater:
         self._check_replicas()
         return state
 
-    def load_state(self, shared: Mapping[str, Tensor], rank_states: Sequence[Mapping[str, Tensor]]) -> None:
+    def load_state(self, shared: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
         """Load the model's weights first: without double buffering, a saved pending update is applied to them here."""
         if "steps" not in shared:
             raise DataError("the checkpoint holds no optimiser state")
@@ -257,7 +257,7 @@ class Updater:
                 raise DataError(f"the checkpoint's optimiser state for {name!r} does not fit this model")
             like = value.to(parameter.device) if key == "step" else parameter
             loaded.setdefault(parameter, {})[key] = torch.empty_like(like).copy_(value)
-        self._aggregator.load_state_dict(rank_states)
+        self._aggregator.load_state_dict(own)
         self.optimizer.state.clear()
         self.optimizer.state.update(loaded)
         self._steps = int(shared["steps"])

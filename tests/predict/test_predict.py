@@ -158,9 +158,9 @@ def test_all_formats_hold_the_same_values(ranks, run, tmp_path, output):
 def _sizes_of_pieces(world, argv):
     sizes, write = [], writers.Writer.write
 
-    def counted(writer, rows, *args):
+    def counted(writer, rows):
         sizes.append(len(rows.ids))
-        write(writer, rows, *args)
+        write(writer, rows)
 
     with mock.patch.object(stream, "PIECE_BYTES", 1000), mock.patch.object(writers.Writer, "write", counted):
         predict(world, parse_config(argv))

@@ -75,7 +75,7 @@ def test_a_resumed_updater_is_bitwise_identical(world):
         train(*unbroken, world.rank, range(7))
         train(*first, world.rank, range(3))
         resumed[1].load_state_dict(first[1].state_dict())
-        resumed[0].load_state(first[0].optimizer_state(), [first[0].rank_state()] * world.size)
+        resumed[0].load_state(first[0].optimizer_state(), first[0].rank_state())
         train(*resumed, world.rank, range(3, 7))
         for updater, _ in (unbroken, resumed):
             updater.drain()
@@ -87,7 +87,7 @@ def test_a_resumed_updater_is_bitwise_identical(world):
 def resume(world, earlier, **options):
     later = start(world, **options)
     later[1].load_state_dict(earlier[1].state_dict())
-    later[0].load_state(earlier[0].optimizer_state(), [earlier[0].rank_state()] * world.size)
+    later[0].load_state(earlier[0].optimizer_state(), earlier[0].rank_state())
     return later
 
 

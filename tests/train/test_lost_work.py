@@ -167,7 +167,7 @@ def test_a_job_that_has_not_begun_leaves_the_next_one_s_folder_alone(tmp_path):
     shutil.rmtree(tmp_path / "run")
     with closing(RunFolder(options, "", pytest.fail)):
         with closing(old), pytest.raises(DgcnError, match="was removed"):
-            old.begin({"config.json": b"{}"}, 0)
+            old.begin({"config.json": bytes}, 0)
         assert os.listdir(tmp_path / "run") == [".dgcn-lock"]
 
 
