@@ -10,23 +10,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow
 
+from dgcn import __version__
 from dgcn._util.units import readable_bytes
 from dgcn.errors import DataError
 from dgcn.partition.arrays import placed_loops
 from dgcn.partition.communities import find_communities
-from dgcn.partition.entries import Matrix, Sorter, offsets_of
+from dgcn.partition.entries import Entries, Matrix, Runs, Sorter, offsets_of
 from dgcn.partition.generated import DEFAULT_RANDOM_FEATURES, random_features, random_labels
-from dgcn.partition.hashing import fingerprint, hash_by_vertex, row_hashes, with_pairs
+from dgcn.partition.hashing import EntryHash, fingerprint, hash_by_vertex, row_hashes, with_pairs
 from dgcn.partition.idle_flags import refuse_idle_flags
 from dgcn.partition.ids import VertexIds
+from dgcn.partition.journal import Journal
 from dgcn.partition.labels import Targets, settle_labels
 from dgcn.partition.links import LinkSplit
-from dgcn.partition.merge import MergedEdges, merge_edges
+from dgcn.partition.merge import ListedEdges, MergedEdges, list_edges, merge_edges
 from dgcn.partition.oddities import warn_of_isolation, warn_of_targets, watched_for_leaks
 from dgcn.partition.orders import metis_order, plain_order, positions_of
 from dgcn.partition.progress import Progress
-from dgcn.partition.raw import MAX_WIDTH, Context, Features, RawGraph
+from dgcn.partition.raw import MAX_WIDTH, Context, Features, HeldOut, RawGraph
 from dgcn.partition.readers import read_graph
 from dgcn.partition.request import USUAL_FRACTIONS, GraphRequest
 from dgcn.partition.source import SIDES, TRAIN, GraphFacts
@@ -38,7 +41,8 @@ from dgcn.partition.tables.flags import shared_edge_columns
 from dgcn.partition.transforms import describe, transformed
 from dgcn.partition.writer import StoreWriter, writing_store
 
-_DISK_PER_VERTEX = 40
+_DISK_PER_VERTEX = 72
+_JOURNALLED = (Entries, EntryHash, ListedEdges, Matrix, MergedEdges, Runs)
 
 
 def write_store(
@@ -52,10 +56,14 @@ def write_store(
 ) -> Store:
     """Replaces a store at `path`. `parts` is for the METIS order; `stamps` is filled with what was read."""
     stamps, progress = stamps or Stamps(), progress or Progress()
-    with writing_store(path) as writer, Workspace(writer.folder, request.memory_bytes) as workspace:
+    order = {"request": asdict(request.absolute()) | {"memory": None}, "parts": parts, "schema": schema}
+    with writing_store(path) as writer, ExitStack() as stack:
+        workspace = Workspace(writer.folder, request.memory_bytes, pyarrow.cpu_count())
         context = Context(request, workspace, progress, schema, stamps)
+        journal = stack.enter_context(Journal(writer, context, order | {"version": __version__}, _JOURNALLED))
+        stack.enter_context(workspace)
         try:
-            fields = _write_arrays(context, writer, parts)
+            fields = _write_arrays(context, writer, journal, parts)
         except MemoryError:
             raise DataError(
                 f"ran out of memory while writing {path}; lower --memory, or use a larger machine"
@@ -67,7 +75,7 @@ def write_store(
     return open_store(path)
 
 
-def _write_arrays(context: Context, writer: StoreWriter, parts: int | None) -> dict[str, Any]:
+def _write_arrays(context: Context, writer: StoreWriter, journal: Journal, parts: int | None) -> dict[str, Any]:
     asked, graph = context.request, read_graph(context)
     request, ids = context.request, graph.ids
     if not callable(graph.features):
@@ -87,17 +95,18 @@ def _write_arrays(context: Context, writer: StoreWriter, parts: int | None) -> d
     normalize = graph.normalize if request.normalize_features is None else request.normalize_features
     features = transformed(watched_for_leaks(features, ids, targets, context), ids, trains, normalize, context)
 
-    edges = merge_edges(links.training if links else graph.edges, ids, context)
-    held_out = links.finish(edges) if links else {}
-    symmetric = edges.edge_hash.symmetric
+    is_spilled = len(ids) * features.width * 4 > context.workspace.bucket_bytes
+    journal.is_kept = is_spilled or graph.edges.count > context.workspace.run_entries or writer.is_resumable
+    edges, held_out = journal.step("merging the edges", lambda: _merged(graph, links, context, journal))
+    symmetric, order = edges.edge_hash.symmetric, request.order or "balanced"
     warn_of_isolation(edges.degrees, context)
-    communities = find_communities(edges.matrix, edges.degrees, symmetric, context.workspace, context.progress)
-    order = request.order or "balanced"
-    origins, cuts = _choose_order(order, edges, communities, parts, context)
+    communities, origins, cuts = journal.step("ordering the vertices", lambda: _ordered(order, edges, parts, context))
     positions = positions_of(origins)
 
-    feature_hash = _write_features(features, origins, positions, writer, context)
-    _write_edges(edges, origins, positions, writer, context)
+    feature_hash = journal.step(
+        "writing the features", lambda: _write_features(features, origins, positions, writer, context)
+    )
+    journal.step("writing the edges", lambda: _write_edges(edges, origins, positions, writer, context, journal))
     _write_ids(ids, origins, writer, context.workspace)
     for name, values in (("labels", targets.values), ("splits", splits), ("communities", communities)):
         steps = spans(len(ids), context.workspace.block_rows(values.size // len(ids)))
@@ -179,7 +188,8 @@ def _check_room(graph: RawGraph, features: Features, folder: Path, context: Cont
     edge_bytes, feature_bytes = edges.count * (2 if both_ways else 1) * entry_bytes, vertices * features.width * 4
     spilled = feature_bytes if feature_bytes > context.workspace.bucket_bytes else 0
     needed = feature_bytes + max(edge_bytes, edge_bytes // 2 + spilled) + vertices * _DISK_PER_VERTEX
-    if needed > (free := shutil.disk_usage(folder).free):
+    already_written = sum(file.stat().st_size for file in folder.parent.glob("*/*"))
+    if needed > (free := shutil.disk_usage(folder).free + already_written):
         raise DataError(
             f"storing {vertices:,} vertices with {features.width:,} features and {edges.count:,} edges needs about"
             f" {readable_bytes(needed)} in {folder.parents[1]}, which has {readable_bytes(free)} free; choose another"
@@ -187,27 +197,51 @@ def _check_room(graph: RawGraph, features: Features, folder: Path, context: Cont
         )
 
 
-def _choose_order(
-    name: str, edges: MergedEdges, communities: np.ndarray, parts: int | None, context: Context
-) -> tuple[np.ndarray, list[int] | None]:
-    if name == "metis":
-        return metis_order(edges.matrix, edges.edge_hash.symmetric, parts or 1, context.request.data_seed)
-    if name == "community":
-        return np.argsort(communities, kind="stable"), None
-    return plain_order(name, edges.degrees, context.request.data_seed), None
+def _merged(
+    graph: RawGraph, links: LinkSplit | None, context: Context, journal: Journal
+) -> tuple[MergedEdges, HeldOut]:
+    edges = links.training if links else graph.edges
+    listed, found = journal.step(
+        "reading the edges",
+        lambda: (list_edges(edges, graph.ids, context, journal.spool), links.found if links else []),
+    )
+    merged = merge_edges(edges, listed, graph.ids, context, journal.spool)
+    if links is None:
+        return merged, {}
+    links.found = found
+    return merged, links.finish(merged)
+
+
+def _ordered(
+    order: str, edges: MergedEdges, parts: int | None, context: Context
+) -> tuple[np.ndarray, np.ndarray, list[int] | None]:
+    """The communities, the order, and any cuts."""
+    symmetric, seed = edges.edge_hash.symmetric, context.request.data_seed
+    communities = find_communities(edges.matrix, edges.degrees, symmetric, context.workspace, context.progress)
+    if order == "metis":
+        return communities, *metis_order(edges.matrix, symmetric, parts or 1, seed)
+    if order == "community":
+        return communities, np.argsort(communities, kind="stable"), None
+    return communities, plain_order(order, edges.degrees, seed), None
 
 
 def _write_edges(
-    edges: MergedEdges, origins: np.ndarray, positions: np.ndarray, writer: StoreWriter, context: Context
+    edges: MergedEdges,
+    origins: np.ndarray,
+    positions: np.ndarray,
+    writer: StoreWriter,
+    context: Context,
+    journal: Journal,
 ) -> None:
     matrix = edges.matrix
+    runs = journal.step("ordering the edges", lambda: _renumbered(matrix, positions, context, journal))
     writer.write("offsets", "<i8", [offsets_of(np.diff(matrix.offsets)[origins])])
     with ExitStack() as stack:
         advance = stack.enter_context(context.progress.bar("writing edges", int(matrix.offsets[-1]), " entries"))
         columns = stack.enter_context(writer.array("columns", "<i4"))
         if edges.weights != "none":
             weights = stack.enter_context(writer.array("weights", "<f4"))
-        for chunk in _renumbered(matrix, positions, context).sorted():
+        for chunk in Sorter(context.workspace, runs).sorted():
             columns(chunk.sources)
             if chunk.weights is not None:
                 weights(chunk.weights)
@@ -217,14 +251,14 @@ def _write_edges(
     writer.write("loop_weights", "<f4", [loop_weights])
 
 
-def _renumbered(matrix: Matrix, positions: np.ndarray, context: Context) -> Sorter:
-    sorter = Sorter(context.workspace)
+def _renumbered(matrix: Matrix, positions: np.ndarray, context: Context, journal: Journal) -> Runs:
+    sorter = Sorter(context.workspace, journal.spool)
     with context.progress.bar("ordering edges", int(matrix.offsets[-1]), " entries") as advance:
         for chunk in matrix.chunks(context.workspace.chunk_entries):
             sorter.add(chunk.renumbered(positions))
             advance(len(chunk.keys))
     matrix.close()
-    return sorter
+    return sorter.runs()
 
 
 def _write_features(

@@ -78,8 +78,8 @@ def run(argv: Sequence[str] | None, forecast: Forecaster) -> int:
     except DgcnError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        print("error: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as error:
+        print("; ".join(["error: interrupted", *error.args]), file=sys.stderr)
         return 130
     return 0
 
@@ -191,7 +191,7 @@ def _check_out(out: Path, request: GraphRequest, overwrite: bool) -> None:
 
 @contextmanager
 def _terminating_cleanly() -> Iterator[None]:
-    """A scheduler's SIGTERM and a closed terminal remove the partial files, as Ctrl-C does."""
+    """A scheduler's SIGTERM and a closed terminal put the partial files in order, as Ctrl-C does."""
     with ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGHUP):
             with suppress(ValueError):  # Not the main thread.

@@ -26,7 +26,7 @@ def find_communities(
     matrix: Matrix, degrees: np.ndarray, symmetric: bool, workspace: Workspace, progress: Progress | None = None
 ) -> np.ndarray:
     """int32 per vertex, numbered so that related communities are near. `degrees` counts both directions."""
-    sample = Matrix.from_sorted(matrix.size, _sample(matrix, workspace), workspace)
+    sample = Matrix.from_sorted(matrix.size, _sample(matrix, workspace), workspace.spool)
     if not symmetric:
         sample = _with_transposes(sample, workspace)
     sizes = degrees.astype(np.float64)
@@ -58,11 +58,11 @@ def _sample(matrix: Matrix, workspace: Workspace) -> Iterator[Entries]:
 
 
 def _with_transposes(matrix: Matrix, workspace: Workspace) -> Matrix:
-    sorter = Sorter(workspace)
+    sorter = Sorter(workspace, workspace.spool)
     for chunk in matrix.chunks(workspace.chunk_entries):
         sorter.add(chunk)
     sorter.add_transposes()
-    return Matrix.from_sorted(matrix.size, sorter.sorted(), workspace)
+    return Matrix.from_sorted(matrix.size, sorter.sorted(), workspace.spool)
 
 
 def _propagate(

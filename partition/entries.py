@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from dgcn.partition.spill import Spool, Workspace, row_spans
+from dgcn.partition.spill import Spool, Spools, Workspace, row_spans, spans
+
+T = TypeVar("T")
 
 MAX_VERTICES = 2**31 - 1
 
@@ -76,8 +82,8 @@ class Matrix:
     weights: np.ndarray | Spool | None = None
 
     @classmethod
-    def from_sorted(cls, size: int, chunks: Iterable[Entries], workspace: Workspace) -> Matrix:
-        counts, columns, weights = np.zeros(size, np.int64), workspace.spool(np.int32), workspace.spool(np.float32)
+    def from_sorted(cls, size: int, chunks: Iterable[Entries], spools: Spools) -> Matrix:
+        counts, columns, weights = np.zeros(size, np.int64), spools(np.int32), spools(np.float32)
         for chunk in chunks:
             chunk.count_rows(counts)
             columns.append(chunk.sources)
@@ -108,63 +114,92 @@ class Matrix:
             yield Entries.of(columns, np.repeat(rows, np.diff(offsets)), weights)
 
 
-class Sorter:
-    """Spills sorted runs, then reads them back one range of keys at a time."""
+@dataclass(frozen=True)
+class Runs:
+    """Sorted stretches of entries, end to end."""
 
-    def __init__(self, workspace: Workspace) -> None:
-        self.count = 0
-        self._capacity = workspace.run_entries
-        self._stride = max(1, self._capacity >> 12)
-        self._keys, self._weights = workspace.spool(np.uint64), workspace.spool(np.float32)
-        self._runs: list[tuple[int, int, np.ndarray]] = []  # Start, stop and every stride-th key.
+    keys: Spool
+    weights: Spool
+    samples: Spool
+    """Every `stride`-th key of each run."""
+    stride: int
+    lengths: list[int]
+
+
+class Sorter:
+    """Spills sorted runs, then reads them back one range of keys at a time. The workspace's threads do the sorting."""
+
+    def __init__(self, workspace: Workspace, runs: Runs | Spools) -> None:
+        """Goes on from `runs`, or starts new ones."""
+        self._workspace, self._capacity, self._lock = workspace, workspace.run_entries, threading.Lock()
+        if not isinstance(runs, Runs):
+            runs = Runs(runs(np.uint64), runs(np.float32), runs(np.uint64), max(1, self._capacity >> 12), [])
+        self._runs = runs
+        self.count = self._spilled = len(runs.keys)
         self._pending: list[Entries] = []
+        self._under_way: deque[Future[None]] = deque()
 
     def add(self, entries: Entries) -> None:
-        if self.count - len(self._keys) + len(entries.keys) > self._capacity:
+        if self.count - self._spilled + len(entries.keys) > self._capacity:
             self._spill()
         self._pending.append(entries)
         self.count += len(entries.keys)
 
     def add_transposes(self) -> None:
+        for span in spans(len(self.runs().keys), self._workspace.chunk_entries):
+            self.add(self._read(*span).transposed())
+
+    def runs(self) -> Runs:
+        """With all that has been added."""
         self._spill()
-        for start, stop, _ in list(self._runs):
-            self.add(self._read(start, stop).transposed())
+        while self._under_way:
+            self._under_way.popleft().result()
+        return self._runs
 
     def sorted(self) -> Iterator[Entries]:
-        """All entries in ascending chunks, once. Equal keys share a chunk."""
-        if self._runs:
-            self._spill()
-            samples = np.sort(np.concatenate([samples for _, _, samples in self._runs]))
-            step = max(1, self._capacity // self._stride // 4)
-            cursors = [start for start, _, _ in self._runs]
-            for limit in [*np.unique(samples[step::step]), np.uint64(2**63)]:
-                yield self._take_below(limit, cursors)
-        elif self._pending:
-            yield self._take_pending()
-        self._keys.close()
-        self._weights.close()
+        return self.map_sorted(lambda chunk: chunk)
 
-    def _take_below(self, limit: np.uint64, cursors: list[int]) -> Entries:
-        parts = []
-        for run, (start, stop, samples) in enumerate(self._runs):
-            part = self._read(cursors[run], min(stop, start + int(np.searchsorted(samples, limit)) * self._stride))
-            parts.append(part.select(slice(int(np.searchsorted(part.keys, limit)))))
-            cursors[run] += len(parts[-1].keys)
-        return Entries.joined(parts).sorted()
+    def map_sorted(self, work: Callable[[Entries], T]) -> Iterator[T]:
+        """What the threads make of all entries in ascending chunks, once. Equal keys share a chunk."""
+        runs = self.runs()
+        samples, stride = runs.samples[:], runs.stride
+        by_run = np.split(samples, np.cumsum([-(-length // stride) for length in runs.lengths[:-1]], dtype=int))
+        step = max(1, self._capacity // stride // 4)
+        limits = np.concatenate([np.zeros(1, np.uint64), np.unique(np.sort(samples)[step::step]), [np.uint64(2**63)]])
+        starts = offsets_of(np.array(runs.lengths))
+        # In each run, the first key from a limit on lies between these places and a stride before them.
+        places = [start + np.searchsorted(own, limits) * stride for start, own in zip(starts, by_run, strict=False)]
 
-    def _take_pending(self) -> Entries:
-        joined = Entries.joined(self._pending)
-        self._pending.clear()
-        return joined.sorted()
+        def between(number: int) -> T:
+            parts = []
+            for near, (start, stop) in zip(places, pairwise(starts), strict=True):
+                part = self._read(max(start, near[number] - stride), min(stop, near[number + 1]))
+                parts.append(part.select(slice(*np.searchsorted(part.keys, limits[number : number + 2]))))
+            filled = [part for part in parts if len(part.keys)] or parts[:1]
+            return work(filled[0] if len(filled) == 1 else Entries.joined(filled).sorted())
+
+        yield from self._workspace.map(between, range(len(limits) - 1) if self.count else ())
+        for spool in (runs.keys, runs.weights, runs.samples):
+            spool.close()
 
     def _spill(self) -> None:
-        if not self._pending:
-            return
-        run, start = self._take_pending(), len(self._keys)
-        self._keys.append(run.keys)
-        if run.weights is not None:
-            self._weights.append(run.weights)
-        self._runs.append((start, len(self._keys), run.keys[:: self._stride].copy()))
+        if self.count > self._spilled:
+            if len(self._under_way) == self._workspace.threads:
+                self._under_way.popleft().result()
+            self._under_way.append(self._workspace.pool.submit(self._write_run, self._pending))
+            self._pending, self._spilled = [], self.count
+
+    def _write_run(self, parts: list[Entries]) -> None:
+        run, runs = Entries.joined(parts), self._runs
+        parts.clear()
+        run = run.sorted()
+        with self._lock:
+            runs.keys.append(run.keys)
+            if run.weights is not None:
+                runs.weights.append(run.weights)
+            runs.samples.append(run.keys[:: runs.stride])
+            runs.lengths.append(len(run.keys))
 
     def _read(self, start: int, stop: int) -> Entries:
-        return Entries(self._keys[start:stop], self._weights[start:stop] if len(self._weights) else None)
+        runs = self._runs
+        return Entries(runs.keys[start:stop], runs.weights[start:stop] if len(runs.weights) else None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -57,11 +58,17 @@ def unit_interval(words: np.ndarray) -> np.ndarray:
     return (words >> np.uint64(11)) / 2.0**53
 
 
+@dataclass
 class EntryHash:
     """Sums a hash of each entry, and of its transpose: the sums are equal when the matrix is symmetric."""
 
-    def __init__(self) -> None:
-        self.forward = self.backward = 0
+    forward: int = 0
+    backward: int = 0
+
+    @classmethod
+    def of(cls, keys: np.ndarray, weights: np.ndarray | None) -> EntryHash:
+        (total := cls()).add(keys, weights)
+        return total
 
     @property
     def symmetric(self) -> bool:
@@ -81,7 +88,10 @@ class EntryHash:
             salt = np.uint64(0) if bits is None else (bits[start : start + (1 << 16)] ^ _ONE).astype(np.uint64) * GOLDEN
             self._add(mix(part ^ salt).sum(), mix((part << np.uint64(32) | part >> np.uint64(32)) ^ salt).sum())
 
-    def _add(self, forward: np.uint64, backward: np.uint64) -> None:
+    def join(self, other: EntryHash) -> None:
+        self._add(other.forward, other.backward)
+
+    def _add(self, forward: np.uint64 | int, backward: np.uint64 | int) -> None:
         self.forward = (self.forward + int(forward)) % _WORD
         self.backward = (self.backward + int(backward)) % _WORD
 

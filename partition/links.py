@@ -54,7 +54,8 @@ class LinkSplit:
 
     def __init__(self, graph: RawGraph, context: Context) -> None:
         self._edges, self._ids, self._context, self._given = graph.edges, graph.ids, context, graph.held_out
-        self._found: list[list[np.ndarray]] = [[np.empty(0, np.uint64)] for _ in HELD_OUT_SPLITS]
+        self.found: list[list[np.ndarray]] = [[np.empty(0, np.uint64)] for _ in HELD_OUT_SPLITS]
+        """The keys of each split's edges."""
         self._is_stored = graph.settled is not None and graph.settled["task"] == "link"
         request = context.request
         self.drawn: dict[str, Any] = {"data_seed": request.data_seed, "random_labels": None, "split_fractions": None}
@@ -75,7 +76,7 @@ class LinkSplit:
         given, context, held = self._given or {}, self._context, {}
         if not len(merged.matrix.columns):
             raise DataError(f"{self._edges.name} leaves no edges between different vertices to train on")
-        for split, found in zip(HELD_OUT_SPLITS, self._found, strict=True):
+        for split, found in zip(HELD_OUT_SPLITS, self.found, strict=True):
             if not context.request.time_column:  # whose keys have lost their direction
                 found = [given.get(f"{split}_edges", np.concatenate(found))]
             keys = np.concatenate(found)
@@ -104,9 +105,10 @@ class LinkSplit:
         roles_of = self._drawn_roles() if self._given is None else self._given_roles(self._given)
         for chunk in self._edges.chunks():
             roles = roles_of(chunk) * _are_links(chunk.keys)
-            for role, found in enumerate(self._found, 1):
+            for role, found in enumerate(self.found, 1):
                 found.append(chunk.keys[roles == role])
             yield chunk.select(roles == 0)
+        self.found = [[np.concatenate(found)] for found in self.found]
 
     def _drawn_roles(self) -> Roles:
         """An edge's role follows from its two ids and the seed alone, so no change to the graph gives it another."""
@@ -120,7 +122,7 @@ class LinkSplit:
         return roles
 
     def _given_roles(self, given: HeldOut) -> Roles:
-        val, test = (distinct(undirected(given.get(f"{split}_edges", self._found[0][0]))) for split in HELD_OUT_SPLITS)
+        val, test = (distinct(undirected(given.get(f"{split}_edges", self.found[0][0]))) for split in HELD_OUT_SPLITS)
         if (both := among(val, test)).any():
             raise DataError(
                 f"the splits overlap: {self._name(val[np.argmax(both)])} is among the val and the test edges"

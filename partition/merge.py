@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from dgcn._util.units import readable_memory
 from dgcn.errors import DataError, UsageError
-from dgcn.partition.entries import Entries, Matrix, Sorter
+from dgcn.partition.entries import Entries, Matrix, Runs, Sorter
 from dgcn.partition.hashing import EntryHash
 from dgcn.partition.ids import VertexIds
 from dgcn.partition.raw import Context, Edges
+from dgcn.partition.spill import Spools
 
 # Merging reads a piece of every run for each range of keys, so its time grows with the square of the runs.
 _MOST_RUNS = 2000
@@ -32,23 +34,35 @@ class MergedEdges:
     loop_hash: EntryHash
 
 
-def merge_edges(edges: Edges, ids: VertexIds, context: Context) -> MergedEdges:
-    return _Merge(edges, ids, context).run()
+@dataclass(frozen=True)
+class ListedEdges:
+    """As the files have them, but sorted."""
+
+    runs: Runs
+    loops: Entries
+    symmetric: bool
+
+
+def list_edges(edges: Edges, ids: VertexIds, context: Context, spools: Spools) -> ListedEdges:
+    return _Merge(edges, ids, context, spools).collect()
+
+
+def merge_edges(edges: Edges, listed: ListedEdges, ids: VertexIds, context: Context, spools: Spools) -> MergedEdges:
+    return _Merge(edges, ids, context, spools).merge(listed)
 
 
 class _Merge:
-    def __init__(self, edges: Edges, ids: VertexIds, context: Context) -> None:
-        self.edges, self.ids, self.context = edges, ids, context
+    def __init__(self, edges: Edges, ids: VertexIds, context: Context, spools: Spools) -> None:
+        self.edges, self.ids, self.context, self.spools = edges, ids, context, spools
         request = context.request
         self.as_given = edges.meaning in ("pyg", "stored")
         self.directed = self.as_given if request.directed is None else request.directed
         self.edge_hash, self.all_ones = EntryHash(), True
         self.column_counts = np.zeros(len(ids) if self.directed else 0, np.int64)
 
-    def run(self) -> MergedEdges:
+    def merge(self, found: ListedEdges) -> MergedEdges:
         edges, context = self.edges, self.context
-        self._check_memory()
-        sorter, listed_loops, symmetric = self._collect()
+        sorter, listed_loops, symmetric = Sorter(context.workspace, found.runs), found.loops, found.symmetric
         listed, mirrored = sorter.count, not self.directed and not symmetric
         keeps_meaning = self.as_given and not mirrored and context.request.duplicates is None
         sums = keeps_meaning or (edges.weighted and edges.meaning != "list")
@@ -60,7 +74,7 @@ class _Merge:
             )
         if mirrored:
             sorter.add_transposes()
-        matrix = Matrix.from_sorted(len(self.ids), self._merged(sorter, rule), context.workspace)
+        matrix = Matrix.from_sorted(len(self.ids), self._merged(sorter, rule), self.spools)
         # Layers differ in which of a vertex's weighted loops they use, so PyG's meaning keeps them all.
         apart = keeps_meaning and edges.weighted and not edges.counted
         loops = listed_loops if apart else self._without_repeats(listed_loops.sorted(), self.rule)
@@ -69,11 +83,9 @@ class _Merge:
         weights: Literal["none", "given", "counts"] = "given" if edges.weighted and not edges.counted else "counts"
         if self.all_ones and not apart and (loops.weights is None or np.all(loops.weights == 1)):
             matrix, loops, weights = Matrix(matrix.offsets, matrix.columns), Entries(loops.keys), "none"
-        loop_hash = EntryHash()
-        loop_hash.add(*loops)
         degrees = np.diff(matrix.offsets) + (0 if self.edge_hash.symmetric else self.column_counts)
         directed = bool(context.request.directed) or not self.edge_hash.symmetric
-        return MergedEdges(matrix, loops, degrees, weights, directed, self.edge_hash, loop_hash)
+        return MergedEdges(matrix, loops, degrees, weights, directed, self.edge_hash, EntryHash.of(*loops))
 
     def _check_memory(self) -> None:
         workspace = self.context.workspace
@@ -82,8 +94,10 @@ class _Merge:
             least = readable_memory(workspace.memory * math.ceil(shortfall))
             raise UsageError(f"--memory is too small to sort {self.edges.count:,} edges; give it at least {least}")
 
-    def _collect(self) -> tuple[Sorter, Entries, bool]:
-        sorter, listed = Sorter(self.context.workspace), EntryHash()
+    def collect(self) -> ListedEdges:
+        self._check_memory()
+        workspace = self.context.workspace
+        sorter, listed = Sorter(workspace, self.spools), EntryHash()
         loops = [Entries(np.empty(0, np.uint64), np.empty(0, np.float32) if self.edges.weighted else None)]
         with self.context.progress.bar("reading edges", self.edges.count, " edges") as advance:
             for chunk in self.edges.chunks():
@@ -95,7 +109,7 @@ class _Merge:
                     chunk = chunk.select(~is_loop)
                 listed.add(*chunk)
                 sorter.add(chunk)
-        return sorter, Entries.joined(loops), listed.symmetric
+        return ListedEdges(sorter.runs(), Entries.joined(loops), listed.symmetric)
 
     def _check_weights(self, chunk: Entries) -> None:
         if chunk.weights is not None and not (good := np.isfinite(chunk.weights) & (chunk.weights >= 0)).all():
@@ -106,17 +120,20 @@ class _Merge:
             )
 
     def _merged_within_directions(self, sorter: Sorter) -> Sorter:
-        merged = Sorter(self.context.workspace)
-        for chunk in sorter.sorted():
-            merged.add(self._without_repeats(chunk, self.rule))
+        merged = Sorter(self.context.workspace, self.context.workspace.spool)
+        for chunk in sorter.map_sorted(partial(self._without_repeats, rule=self.rule)):
+            merged.add(chunk)
         return merged
 
     def _merged(self, sorter: Sorter, rule: str) -> Iterator[Entries]:
+        def merge(listed: Entries) -> tuple[int, Entries, EntryHash]:
+            chunk = self._without_repeats(listed, rule)
+            return len(listed.keys), chunk, EntryHash.of(*chunk)
+
         with self.context.progress.bar("merging edges", sorter.count, " entries") as advance:
-            for chunk in sorter.sorted():
-                advance(len(chunk.keys))
-                chunk = self._without_repeats(chunk, rule)
-                self.edge_hash.add(*chunk)
+            for count, chunk, its_hash in sorter.map_sorted(merge):
+                advance(count)
+                self.edge_hash.join(its_hash)
                 self.all_ones = self.all_ones and (chunk.weights is None or bool(np.all(chunk.weights == 1)))
                 if self.directed:
                     np.add.at(self.column_counts, chunk.sources, 1)

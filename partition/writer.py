@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ from dgcn._util.files import read_json
 from dgcn._util.lock import Lock, LockHeldError
 from dgcn._util.outputs import doubt_about
 from dgcn.errors import DataError, UsageError
-from dgcn.partition.chunks import ArrayWriter
+from dgcn.partition.chunks import ArrayFile, ArrayWriter
 from dgcn.partition.modes import copy_access, limit_access, make_private
 from dgcn.partition.store import FORMAT, FORMAT_VERSION, MANIFEST, is_store, manifest_checksum
 
@@ -27,10 +28,22 @@ PICTURE = "block picture"
 
 class StoreWriter:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.steps = folder, folder.with_name("steps")
         self.sources: list[Path] = []
         """A new store is no more readable than these files."""
-        self._arrays: dict[str, dict[str, Any]] = {}
+        self.arrays: dict[str, dict[str, Any]] = {}
+        """The manifest's entries of those that are finished."""
+        self.is_resumable = False
+        """Whether an interruption leaves the work for the next process."""
+
+    def keep_only(self, arrays: dict[str, dict[str, Any]]) -> None:
+        """Of what an earlier process wrote. Raises `Damage` unless these are sound."""
+        self.arrays = {}
+        for file in set(self.folder.iterdir()) - {self.folder / f"{name}.npy" for name in arrays}:
+            file.unlink()
+        for name, entry in arrays.items():
+            deque(ArrayFile(self.folder / f"{name}.npy", entry).verify(), maxlen=0)
+        self.arrays = arrays
 
     @contextmanager
     def array(self, name: str, dtype: str, row_shape: tuple[int, ...] = ()) -> Iterator[Any]:
@@ -38,7 +51,7 @@ class StoreWriter:
         with open(self.folder / f"{name}.npy", "wb") as file:
             writer = ArrayWriter(file, dtype, row_shape)
             yield writer.append
-            self._arrays[name] = writer.finish()
+            self.arrays[name] = writer.finish()
 
     def write(self, name: str, dtype: str, blocks: Iterable[np.ndarray], row_shape: tuple[int, ...] = ()) -> None:
         with self.array(name, dtype, row_shape) as append:
@@ -47,10 +60,10 @@ class StoreWriter:
 
     def finish(self, fields: dict[str, Any]) -> None:
         """The manifest comes last, once the arrays are on the disk."""
-        for name in self._arrays:
+        for name in self.arrays:
             _sync(self.folder / f"{name}.npy")
         manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "requires": [], **fields}
-        manifest["arrays"] = self._arrays
+        manifest["arrays"] = self.arrays
         manifest["checksum"] = manifest_checksum(manifest)
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=1, allow_nan=False) + "\n")
         _sync(self.folder / MANIFEST)
@@ -62,27 +75,41 @@ def writing_store(path: Path) -> Iterator[StoreWriter]:
     staging = path.with_name(f".{path.name}.partial")
     try:
         make_private(staging)
-        with closing(Lock(staging / "lock", patience=0)):
+        with closing(Lock(staging / "held", patience=0)) as lock:
             new, old = staging / "new", staging / "old"
+            writer, is_left = StoreWriter(new), False
             try:
                 if old.exists() and not path.exists():
                     old.rename(path)  # A run was killed between its two renames.
-                for leftover in (new, old):
-                    shutil.rmtree(leftover, ignore_errors=True)
-                new.mkdir()
-                yield (writer := StoreWriter(new))
+                shutil.rmtree(old, ignore_errors=True)
+                new.mkdir(exist_ok=True)
+                new.chmod(0o700 | new.stat().st_mode)
+                yield writer
+                if not lock.held:
+                    raise LockHeldError("it took this one for dead")
+                shutil.rmtree(writer.steps, ignore_errors=True)
+                writer.is_resumable = False
                 check_replaceable(path)  # Files may have been put there in the meantime.
                 limit_access(new, writer.sources)
                 if path.exists():
                     _keep_access(path, new)
                     path.rename(old)
                 new.rename(path)
+            except KeyboardInterrupt:
+                if not (is_left := writer.is_resumable):
+                    raise
+                raise KeyboardInterrupt(f"the same command goes on from what is kept in {staging}") from None
             finally:
                 if old.exists() and not path.exists():
                     old.rename(path)
-                with suppress(OSError):
-                    new.chmod(0o700)  # It may have taken a read-only mode from the old store.
-                shutil.rmtree(staging, ignore_errors=True)
+                if lock.held and not is_left:
+                    with suppress(OSError):
+                        new.chmod(0o700)  # It may have taken a read-only mode from the old store.
+                    for folder in (new, old, writer.steps):
+                        shutil.rmtree(folder, ignore_errors=True)
+                    lock.close()
+                    with suppress(OSError):
+                        staging.rmdir()
     except LockHeldError as error:
         raise UsageError(f"another process is writing {path} ({error})") from None
     except OSError as error:

@@ -63,7 +63,7 @@ def test_damage_is_found(folder):
     features.write_bytes(whole)
     writer = StoreWriter(store.path)
     writer.write("columns", "<i4", [np.full(6, -1)])
-    rewrite_manifest(store, arrays=store.manifest["arrays"] | writer._arrays)
+    rewrite_manifest(store, arrays=store.manifest["arrays"] | writer.arrays)
     with pytest.raises(DataError, match="outside the graph"):
         open_store(store.path).read_edges(0, 4)
     manifest = store.path / "manifest.json"
@@ -83,7 +83,7 @@ def test_additions_are_ignored_unless_the_store_requires_them(folder):
     writer = StoreWriter(store.path)
     writer.write("signatures", "<u8", [np.arange(4)])
     writer.write("edge_times", "<f8", [np.ones(6)])
-    additions = {"arrays": store.manifest["arrays"] | writer._arrays, "kinds": [2, 2]}
+    additions = {"arrays": store.manifest["arrays"] | writer.arrays, "kinds": [2, 2]}
     rewrite_manifest(store, **additions)
     open_store(store.path).verify()
     assert open_store(store.path).read_signatures(1, 3).tolist() == [1, 2]
@@ -104,7 +104,7 @@ def test_offsets_past_two_to_the_31(folder):
         file.seek(HEADER_BYTES + number * CHUNK_BYTES)
         file.write(tail + bytes(8 * number) + xxh3_64_intdigest(tail, number).to_bytes(8, "little"))
     columns = {**store.manifest["arrays"]["columns"], "shape": [hole + 2], "digest": "0" * 32}
-    rewrite_manifest(store, num_edges=hole + 2, arrays=store.manifest["arrays"] | writer._arrays | {"columns": columns})
+    rewrite_manifest(store, num_edges=hole + 2, arrays=store.manifest["arrays"] | writer.arrays | {"columns": columns})
     rows = open_store(store.path).read_edges(3, 4)
     assert (rows.offsets.tolist(), rows.columns.tolist()) == ([0, 2], [1, 2])
 
