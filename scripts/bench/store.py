@@ -7,6 +7,7 @@ python -m scripts.bench.store checksums STORE... [--ranks 1 4]
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -29,13 +30,17 @@ from scripts.bench.common import print_table, run_training
 SIDES = (2, 4, 8)
 
 
-def measure_partition(*flags: object) -> tuple[float, int]:
+def measure_partition(*flags: object, kill_when: Callable[[], bool] | None = None) -> tuple[float, int]:
     """The whole command's seconds and peak resident bytes."""
     started = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "dgcn.partition", *map(str, flags), "--quiet"])
-    _, status, usage = os.wait4(process.pid, 0)
+    while not (ended := os.wait4(process.pid, os.WNOHANG if kill_when else 0))[0]:
+        time.sleep(0.1)
+        if kill_when():
+            os.kill(process.pid, signal.SIGKILL)
+    _, status, usage = ended
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+    if process.returncode != (-signal.SIGKILL if kill_when else 0):
         raise subprocess.CalledProcessError(process.returncode, process.args)
     return time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
