@@ -9,10 +9,13 @@ from __future__ import annotations
 import json
 import socket
 import threading
+import zlib
 from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
+
+_LINES_AT_ONCE = 8
 
 
 class KeyValueStore(dist.Store):
@@ -21,7 +24,7 @@ class KeyValueStore(dist.Store):
     def __init__(self, rank: int, sockets: list[socket.socket], timeout: float) -> None:
         super().__init__()
         self._known: dict[str, str] = {}
-        self._lock = threading.Lock()
+        self._received, self._lock = 0, threading.Lock()
         if rank == 0:  # it serves itself as it serves the others
             self._socket, served = socket.socketpair()
             server = _Server(timeout)
@@ -32,11 +35,12 @@ class KeyValueStore(dist.Store):
         self._socket.settimeout(timeout + 1)
 
     def set(self, key: str, value: Any) -> None:
-        self._request(key, value.hex())
+        # gloo's entries count up the ranks, and every rank reads all of them.
+        self._request(key, zlib.compress(value).hex())
 
     def get(self, key: str) -> bytes:
         self.wait([key])
-        return bytes.fromhex(self._known[key])
+        return zlib.decompress(bytes.fromhex(self._known[key]))
 
     def wait(self, keys: list[str], timeout: Any = None) -> None:
         for key in keys:
@@ -52,8 +56,10 @@ class KeyValueStore(dist.Store):
         """Set `key`, or with None wait a while for someone to. Errors are RuntimeErrors, as in torch's own stores."""
         try:
             with self._lock, self._socket.makefile("rb") as replies:
-                self._socket.sendall(json.dumps([key, value, len(self._known)]).encode() + b"\n")
-                self._known.update(json.loads(replies.readline()))
+                self._socket.sendall(json.dumps([key, value, self._received]).encode() + b"\n")
+                count = int(replies.readline())
+                self._known.update(json.loads(replies.readline()) for _ in range(count))
+                self._received += count
         except (OSError, ValueError) as error:
             raise RuntimeError("timed out" if isinstance(error, TimeoutError) else "rank 0 has gone") from error
 
@@ -63,19 +69,26 @@ class _Server:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._entries: dict[str, str] = {}
+        self._keys: set[str] = set()
+        self._lines: list[bytes] = []
         self._changed = threading.Condition()
 
     def serve(self, client: socket.socket) -> None:
         client.settimeout(None)
+        if client.family != socket.AF_UNIX:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with suppress(OSError, ValueError), client, client.makefile("rb") as requests:
             for request in requests:
-                client.sendall(json.dumps(self._reply(*json.loads(request))).encode() + b"\n")
+                lines = self._reply(*json.loads(request))
+                # A few at a time, or a thousand threads would each hold a copy of them all.
+                for start in range(0, len(lines), _LINES_AT_ONCE):
+                    client.sendall(b"".join(lines[start : start + _LINES_AT_ONCE]))
 
-    def _reply(self, key: str, value: str | None, known: int) -> list[tuple[str, str]]:
+    def _reply(self, key: str, value: str | None, known: int) -> list[bytes]:
         with self._changed:
             if value is not None:
-                self._entries[key] = value
+                self._keys.add(key)
+                self._lines.append(json.dumps([key, value]).encode() + b"\n")
                 self._changed.notify_all()
-            self._changed.wait_for(lambda: key in self._entries, self._timeout)
-            return list(self._entries.items())[known:]
+            self._changed.wait_for(lambda: key in self._keys, self._timeout)
+            return [b"%d\n" % (len(self._lines) - known), *self._lines[known:]]

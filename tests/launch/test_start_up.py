@@ -17,6 +17,7 @@ from dgcn.launch import StopSignals, outside_timeout
 from dgcn.launch.discovery import Placement
 from dgcn.launch.handshake import Link, handshake
 from dgcn.launch.heartbeat import Heartbeat
+from dgcn.launch.key_value_store import KeyValueStore
 from dgcn.launch.rendezvous import Rendezvous, RootAddress, listen_on_free_port, tcp_store
 
 
@@ -132,3 +133,15 @@ def test_the_doctor_warns_of_what_would_slow_or_break_a_run():
     assert list(warnings([chart] * 3)) == ["a runs 6 threads on 4 cores; use fewer ranks or --threads"]
     assert list(warnings([chart, replace(chart, versions="torch 2")])) == ["other versions on rank 1: torch 2"]
     assert "4 of a's 16 cores" in next(warnings([replace(chart, bound_by_mpirun=True)]))
+
+
+def test_every_rank_reads_every_entry_of_gloos_store():
+    pairs = [socket.socketpair() for _ in range(29)]
+    stores = [KeyValueStore(0, [ours for ours, _ in pairs], 30), *(KeyValueStore(1, [end], 30) for _, end in pairs)]
+
+    def exchange(rank):
+        stores[rank].set(str(rank), bytes(range(rank)))
+        return [stores[rank].get(str(peer)) for peer in range(30)]
+
+    with ThreadPoolExecutor(30) as pool:
+        assert list(pool.map(exchange, range(30))) == [[bytes(range(rank)) for rank in range(30)]] * 30
