@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from dgcn.comm import Communicator, exchange, gather_json, together
+from dgcn.comm import Communicator, gather_json, together
 from dgcn.comm.local import LocalCommunicator
-from dgcn.comm.owners import ask_owners
+from dgcn.comm.owners import ask_owners, to_owners
 from dgcn.cost.scanning import FAR, count, find_distances, own_slice, pieces, read_roles
 from dgcn.cost.statistics import ReachCounts
 from dgcn.cost.workload import Sizes, Workload
@@ -28,14 +29,8 @@ _NOTHING = np.empty(0, np.int32)
 
 class _Edges(NamedTuple):
     slots: np.ndarray
-    """Which of the sampled vertices is at one end."""
+    """Which of this rank's sampled vertices is at one end."""
     neighbours: np.ndarray
-
-
-def _on_first(world: Communicator, own: np.ndarray) -> np.ndarray:
-    """All ranks' vectors joined on rank 0, and an empty one on the others."""
-    vector = torch.from_numpy(own)
-    return exchange(world, [vector, *[vector[:0]] * (world.size - 1)], kind="control")[0].numpy()
 
 
 def _choose_runs(size: int, fraction: float) -> list[range]:
@@ -57,18 +52,20 @@ def _read_incoming(source: GraphSource, runs: list[range], rows: range, vertices
     return _Edges(np.concatenate(slots), np.concatenate(neighbours))
 
 
-def _read_outgoing(source: GraphSource, rows: range, vertices: np.ndarray) -> _Edges:
+def _read_outgoing(source: GraphSource, rows: range, vertices: np.ndarray) -> np.ndarray:
+    """The entries of these rows that come from the sample, each as its source · 2^32 + its destination."""
     # A table of bounded size, with one flag for many vertices, leaves few entries to be searched for.
     shift = max(0, source.facts.num_vertices.bit_length() - _FILTER_BITS)
     near = np.zeros((source.facts.num_vertices >> shift) + 1, bool)
     near[vertices >> shift] = True
-    slots, neighbours = [_NOTHING], [_NOTHING]
+    found = [np.empty(0, np.int64)]
     for start, edges in pieces(source, rows):
         kept = np.flatnonzero(near[edges.columns >> shift])
         kept = kept[among(edges.columns[kept], vertices)]
-        slots.append(np.searchsorted(vertices, edges.columns[kept]).astype(np.int32))
-        neighbours.append((np.searchsorted(edges.offsets, kept, "right") + (start - 1)).astype(np.int32))
-    return _Edges(np.concatenate(slots), np.concatenate(neighbours))
+        found.append(
+            edges.columns[kept].astype(np.int64) << 32 | np.searchsorted(edges.offsets, kept, "right") + start - 1
+        )
+    return np.concatenate(found)
 
 
 @dataclass(frozen=True)
@@ -83,8 +80,8 @@ class _Contacts:
 class SampledGraph:
     """Exact for a graph of at most `sample` entries and vertices; otherwise from a sample of about that size.
 
-    With a `world`, building it is collective, and only rank 0's result is complete, for grids of that many ranks.
-    Besides the sample, a rank takes a few bytes for each vertex of its slice.
+    With a `world`, it serves grids of that many ranks, and building it and `counts` are collective. A rank holds the
+    sampled vertices of its slice, and a few bytes for each of the others there.
     """
 
     def __init__(
@@ -99,7 +96,7 @@ class SampledGraph:
         self.sizes = Sizes(
             *dimensions, train, validation, facts.symmetric, facts.weights != "none", bool(facts.num_sources)
         )
-        self.workload, self._source = workload, source
+        self.workload, self._source, self._world = workload, source, world
         farthest = max(operation.reach or 0 for operation in workload.trace.setup + workload.trace.step)
         hops, self._whole_from = find_distances(source, (roles == TRAIN) | (facts.task == "link"), farthest, world)
         own, bounds = own_slice(source, world), source.slice_bounds(world.size)
@@ -107,25 +104,31 @@ class SampledGraph:
         self._farthest = farthest
 
         runs = _choose_runs(size, sample / max(1, facts.num_edges, size))
-        self._vertices = vertices = np.concatenate([np.arange(run.start, run.stop, dtype=np.int32) for run in runs])
-        self._halves = np.repeat(np.arange(len(runs)) % 2, [len(run) for run in runs])
-        self._exact = len(vertices) == size
-        self.basis = "every edge" if self._exact else f"the edges of {len(vertices):,} sampled vertices"
+        everywhere = np.concatenate([np.arange(run.start, run.stop, dtype=np.int32) for run in runs])
+        is_own = slice(*np.searchsorted(everywhere, [own.start, own.stop]))
+        self._vertices = vertices = everywhere[is_own].copy()
+        self._halves = np.repeat(np.arange(len(runs)) % 2 == 1, [len(run) for run in runs])[is_own]
+        self._exact = len(everywhere) == size
+        self.basis = "every edge" if self._exact else f"the edges of {len(everywhere):,} sampled vertices"
         with together(world):
-            incoming = _read_incoming(source, runs, own, vertices)
-            outgoing = incoming if facts.symmetric else _read_outgoing(source, own, vertices)
-        outgoing_hops = ask_owners(world, outgoing.neighbours, bounds, lambda asked: hops[asked - own.start])
-        self._outgoing_hops = _on_first(world, outgoing_hops)
-        own_sample = vertices[(own.start <= vertices) & (vertices < own.stop)]
-        self._hops = _on_first(world, hops[own_sample - own.start])
-        self._incoming = incoming = _Edges(*(_on_first(world, part) for part in incoming))
-        self._outgoing = incoming if facts.symmetric else _Edges(*(_on_first(world, part) for part in outgoing))
+            self._incoming = self._outgoing = _read_incoming(source, runs, own, vertices)
+            found = None if facts.symmetric else _read_outgoing(source, own, everywhere)
+        if found is not None:
+            found = to_owners(world, found, [bound << 32 for bound in bounds])
+            self._outgoing = _Edges(np.searchsorted(vertices, found >> 32).astype(np.int32), found.astype(np.int32))
+        self._hops = hops[vertices - own.start]
+        self._outgoing_hops = ask_owners(world, self._outgoing.neighbours, bounds, lambda at: hops[at - own.start])
         self._contacts: dict[tuple[int, int | None], tuple[_Contacts, _Contacts]] = {}
 
         # Each sampled vertex stands for those at its distance, whose number is known.
-        stands_for = np.sum(self._census, axis=0) / np.maximum(_census(self._hops, farthest), 1)
+        stands_for = np.sum(self._census, axis=0) / np.maximum(self._over_ranks(_census(self._hops, farthest)), 1)
         self._weights = stands_for.take(self._hops, mode="clip")
-        self._entry_scale = facts.num_edges / max(1, self._weights[incoming.slots].sum())
+        self._entry_scale = facts.num_edges / max(1, *self._over_ranks([self._weights[self._incoming.slots].sum()]))
+
+    def _over_ranks(self, values: ArrayLike) -> np.ndarray:
+        total = torch.tensor(values, dtype=torch.float64, device=self._world.device)
+        self._world.all_reduce(total, kind="control").wait()
+        return total.cpu().numpy()
 
     def layout(self, shape: GridShape) -> Layout:
         return Layout(shape, tuple(self._source.slice_bounds(shape.size)), self.sizes.entries)
@@ -140,7 +143,9 @@ class SampledGraph:
 
         def total(ranks: np.ndarray, slots: np.ndarray, amounts: np.ndarray | int = 1) -> np.ndarray:
             cells = ranks * 2 + self._halves[slots]
-            by_half = np.bincount(cells, self._weights[slots] * amounts, 2 * shape.size).reshape(-1, 2)
+            by_half = self._over_ranks(np.bincount(cells, self._weights[slots] * amounts, 2 * shape.size)).reshape(
+                -1, 2
+            )
             return by_half.sum(1) if self._exact else _without_noise(by_half)
 
         def travelling(slots: np.ndarray, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -33,11 +33,8 @@ def choose_grid(world: Communicator, store: GraphSource, config: TrainConfig) ->
         return GridShape.near_square(world.size), f"the nearest to a square, since {error}"
     memory = _memory_per_rank(world)
     statistics = SampledGraph(store, workload, START_UP_ENTRIES, world)
-    verdict = None
-    if world.rank == 0:
-        best, reason = best_grid(statistics, world.size, memory)
-        verdict = str(best.shape), reason
-    shape, reason = gather_json(world, verdict)[0]
+    best, reason = best_grid(statistics, world.size, memory)
+    shape, reason = gather_json(world, [str(best.shape), reason])[0]  # Hosts of two kinds may round differently.
     return GridShape.parse(shape), reason
 
 

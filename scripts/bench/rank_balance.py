@@ -1,6 +1,6 @@
 """Rank 0's peak memory beside the other ranks', and what all ranks read of the store, through the life of a run.
 
-    python -m scripts.bench.rank_balance FOLDER [--ranks 4 8 16 32] [--vertices 2000000]
+    python -m scripts.bench.rank_balance FOLDER [--ranks 4 8 16 32] [--vertices 1000000]
     python -m scripts.bench.rank_balance FOLDER --classes 5000 --vertices 100000 --ranks 1
 
 The graph is synthetic and directed, with a self-loop on every vertex and text for ids. It fails if rank 0 needs more
@@ -89,7 +89,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--ranks", type=int, nargs="+", default=[4, 8, 16, 32])
-    parser.add_argument("--vertices", type=int, default=2_000_000)
+    parser.add_argument("--vertices", type=int, default=1_000_000)
     parser.add_argument("--classes", type=int, default=2)
     arguments, flags = parser.parse_known_args()
     folder = arguments.folder

@@ -86,16 +86,16 @@ def _counts(world, case):
         statistics = sampling.SampledGraph(source, workload, case.edges // 3, world)
     alone = sampling.SampledGraph(source, workload, case.edges // 3)
     assert len(statistics._own_hops) == case.vertices // world.size and "sampled" in alone.basis
+    shape = GridShape(2, 2)
     return [
-        [vars(each.counts(GridShape(2, 2), reach)) for reach in (0, 1, 2, None)]
-        for each in (statistics, alone)[: 2 * (world.rank == 0)]
+        [list(vars(each.counts(shape, reach)).values()) for reach in (0, 1, 2, None)] for each in (statistics, alone)
     ]
 
 
 @pytest.mark.parametrize("directed", [True, False])
 def test_ranks_that_know_only_their_slices_count_as_one_process_does(ranks, directed):
     shared, alone = ranks.run(4, _counts, Case(vertices=4000, edges=9000, directed=directed, train_share=0.02))[0]
-    np.testing.assert_equal(shared, alone)
+    np.testing.assert_allclose(shared, alone, rtol=1e-9)
 
 
 def scores_and_targets(kind, columns):
