@@ -15,6 +15,7 @@ from dgcn.partition.ids import Ids, VertexIds, joined
 from dgcn.partition.raw import Context, Edges
 from dgcn.partition.readers.arrays import Array
 from dgcn.partition.readers.pieces import edge_axis, edge_blocks, whole_numbers
+from dgcn.partition.request import GraphRequest
 from dgcn.partition.source import SIDES
 from dgcn.partition.tables.cells import missing_ids, read_ids, read_numbers, read_times
 from dgcn.partition.tables.flags import FileFlags
@@ -89,10 +90,11 @@ def _edge_numbers(name: str, start: int) -> Callable[[int], str]:
 
 def table_edge_list(table: Table, columns: list[int], context: Context, time: int | None = None) -> EdgeList:
     """`columns` hold the sources, the targets and perhaps the weights."""
+    read = columns if time is None else [*columns, time]
 
     def chunks() -> Iterator[ListedEdges]:
         dropped = 0
-        for chunk in table.chunks(columns if time is None else [*columns, time]):
+        for chunk in table.chunks(read):
             try:
                 ends = [read_ids(cells, "; --unknown-vertices drop leaves out such edges") for cells in chunk[:2]]
             except DataError:
@@ -113,12 +115,17 @@ def table_edge_list(table: Table, columns: list[int], context: Context, time: in
         if dropped:
             context.note(f"{dropped:,} edges of {table.name} lack an end, and were dropped")
 
-    is_words = table.doubts and table.doubts[0][0] != "0"
-    doubts = (
-        (Doubt(table, [cell for column in columns[:2] for cell in table.doubts[0][column:][:1]]),) if is_words else ()
-    )
+    repeated = bool(table.doubts) and _lists_first_edge_again(table, read, context.request)
+    doubts = (doubt,) if (doubt := table.doubt(columns[:2], settles_numbers=repeated)) else ()
     titles = (table.names[columns[0]], table.names[columns[1]]) if table.has_header else None
     return EdgeList(table.name, chunks, table.estimated_rows, len(columns) == 3, doubts=doubts, titles=titles)
+
+
+def _lists_first_edge_again(table: Table, columns: list[int], request: GraphRequest) -> bool:
+    """Then the graph is the same with the first row and without."""
+    first, *others = zip(*(table.sample[column].to_pylist() for column in columns), strict=False)
+    back = first if request.directed or request.bipartite else (first[1], first[0], *first[2:])
+    return request.duplicates in (None, "merge") and (first in others or back in others)
 
 
 def _some_rows(cells: Cells, rows: np.ndarray) -> Cells:

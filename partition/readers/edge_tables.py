@@ -18,7 +18,6 @@ from dgcn.partition.tables import words
 from dgcn.partition.tables.table import Cells, Table
 
 _ADVICE = "choose with --source-column and --target-column"
-_NEXT_AFTER_0_1 = ({"0", "2"}, {"1", "2"}, {"2", "3"})
 _EDGE_NUMBERS = frozenset({"id", "edgeid", "index", "idx", "edge", "row", "no"})
 
 
@@ -39,10 +38,7 @@ def read_edge_table(table: Table, context: Context) -> RawGraph | EdgeList:
     if layout is None and chosen == [None] * 3 and (is_labelled or not table.named(words.SOURCE | words.TARGET)):
         _ask_about_layout(table, columns)
     if layout not in ("rows", "matrix"):
-        ends = _choose_columns(table, columns, *chosen)
-        if table.doubts and table.doubts[0][0] == "0":
-            _settle_numbered_row(table, ends, context)
-        return table_edge_list(table, ends, context, time)
+        return table_edge_list(table, _choose_columns(table, columns, *chosen), context, time)
     if chosen != [None] * 3:
         raise DataError(f"{table.name} has no columns of ends or weights under --edge-layout {layout}")
     rows = sum(len(cells) for (cells,) in table.chunks([0]))
@@ -134,20 +130,6 @@ def _may_be_ids(table: Table, column: int, like: int) -> bool:
     values, others = table.sample[column], table.sample[like]
     is_alike = parse.share_of_numbers(values) == parse.share_of_numbers(others)
     return is_alike and not parse.has_fractions(values) and column not in table.named(words.WEIGHT)
-
-
-def _settle_numbered_row(table: Table, ends: list[int], context: Context) -> None:
-    """pandas calls its columns 0 and 1, and many a list starts with that edge."""
-    pairs = [set(pair) for pair in zip(*(table.sample[column].to_pylist() for column in ends[:2]), strict=True)]
-    repeated, request = pairs[0] in pairs[1:], context.request
-    if not repeated and pairs[1:] and pairs[1] not in _NEXT_AFTER_0_1:
-        table.ask_about_header("pandas numbers its columns so")
-    elif not repeated or request.directed or request.duplicates or len(ends) > 2:
-        scope = table.flags.scope
-        context.warn(
-            f"the first row of {table.name} was read as an edge, since the next rows follow on from it; if it is"
-            f" pandas' column numbers, say --header {scope}"
-        )
 
 
 def _across(chunk: list[Cells]) -> Cells:

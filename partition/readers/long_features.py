@@ -63,6 +63,7 @@ def _choose_columns(table: Table) -> list[int]:
 def long_features(table: Table, context: Context) -> VertexFile[Features]:
     """The rows stay in memory, but not the zeros."""
     columns, vertex_parts, feature_parts, value_parts = _choose_columns(table), [], [], []
+    doubt = table.doubt(columns[:1], settles_numbers=False)
     for vertices, features, *values in table.chunks(columns):
         vertex_parts.append(read_ids(vertices))
         feature_parts.append(read_ids(features))
@@ -90,7 +91,7 @@ def long_features(table: Table, context: Context) -> VertexFile[Features]:
         matrix = SparseMatrix.from_scipy(table.name, scipy.sparse.coo_matrix(entries, (len(ids), width)))
         return Features(table.name, width, sparse_features(matrix, len(ids), context).blocks, names)
 
-    return VertexFile(table.name, len(keys), keys, place, complete=False)
+    return VertexFile(table.name, len(keys), keys, place, doubt, complete=False)
 
 
 def _feature_places(features: Ids, name: str, context: Context) -> tuple[np.ndarray, int, list[str] | None]:

@@ -61,9 +61,11 @@ class KeyedTable:
         return cls(table, keys, rows, others, column)
 
     def file(self, place: Callable[[VertexIds, np.ndarray], Part]) -> VertexFile[Part]:
-        table, column = self.table, self.id_column
-        ids = [] if column is None or not table.doubts else list(table.doubts[0][column : column + 1])
-        return VertexFile(table.name, self.rows, self.keys, place, Doubt(table, ids) if table.doubts else None)
+        table, column, request = self.table, self.id_column, self.table.flags.context.request
+        # Where every vertex must have one row, a row too many is noticed.
+        is_whole = table.flags.role == "features" and not request.impute and request.unknown_vertices != "drop"
+        doubt = table.doubt([] if column is None else [column], settles_numbers=column is None or is_whole)
+        return VertexFile(table.name, self.rows, self.keys, place, doubt)
 
     def named(self, names: frozenset[str]) -> list[int]:
         return sorted(set(self.table.named(names)).intersection(self.others))

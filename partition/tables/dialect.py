@@ -84,8 +84,7 @@ def sniff(lines: list[str], flags: FileFlags, first_part: Dialect | None = None)
         names = [""] * (width - len(rows[at][1])) + rows[at][1]
         end = rows[at][0] + 1 + sum(name.count("\n") for name in names)
         return Dialect(delimiter, len(names), end, tuple(names), *marks, proved=proved)
-    not_by_pandas = cells[0] == "0" and (delimiter == " " or line > 0)  # As NetworkX and SNAP write.
-    doubt = tuple(cells) if verdicts.get(first, False) is None and not not_by_pandas else None
+    doubt = tuple(cells) if verdicts.get(first, False) is None else None
     return Dialect(delimiter, width, 0 if text_ids and not first else line, None, *marks, doubt)
 
 

@@ -83,6 +83,14 @@ class Table(ABC):
     @abstractmethod
     def _chunks(self, columns: Sequence[int]) -> Iterator[list[Cells]]: ...
 
+    def doubt(self, id_columns: Sequence[int], *, settles_numbers: bool) -> Doubt | None:
+        """Asks about pandas' 0,1,2 at once, since any graph may have those ids, unless the caller `settles_numbers`."""
+        if not self.doubts:
+            return None
+        if self.doubts[0][0] == "0" and not settles_numbers:
+            self.ask_about_header("pandas numbers its columns so")
+        return Doubt(self, [cell for column, cell in enumerate(self.doubts[0]) if column in id_columns])
+
     def ask_about_header(self, evidence: str) -> None:
         row, scope = ", ".join(self.doubts[0]), self.flags.scope
         self.flags.ask(

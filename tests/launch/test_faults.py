@@ -125,7 +125,7 @@ def test_different_data(site):
     by_rank = []
     for rank in range(2):
         edges = site.folder / f"edges{rank}.csv"
-        edges.write_text("".join(f"{v},{(v + 1) % 40}\n" for v in range(40)) + f"0,{10 + rank}\n")
+        edges.write_text("".join(f"{(v + 1) % 40},{v}\n" for v in range(40)) + f"0,{10 + rank}\n")
         by_rank.append(("-m", "dgcn.train", "--edges", edges, "--random-labels", 2, "--out", "run"))
     assert site.launch_each(by_rank).fail_with("different data").epochs() == 0
 

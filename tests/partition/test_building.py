@@ -44,7 +44,7 @@ def test_repeated_edges_merge_by_the_rule(folder, rows, rule, directed, reverse,
 
 
 def test_unweighted_repeats_can_be_counted(folder):
-    graph = folder.graph(edges="0,1\n1,0\n0,1\n1,2\n", duplicates="sum")
+    graph = folder.graph(edges="0,1\n1,0\n0,1\n1,2\n", no_header="edges", duplicates="sum")
     assert (graph.adjacency[1].tolist(), graph.store.facts.weights) == ([3, 0, 1], "counts")
 
 
@@ -187,7 +187,7 @@ def test_gaps_in_only_the_new_graph_take_the_saved_mean(folder):
 
 
 def test_a_store_with_other_transforms_or_direction_is_refused(folder):
-    flags = {"edges": "0,1\n1,2\n", "features": np.array([[1.0], [2], [4]]), "directed": True}
+    flags = {"edges": "1,2\n0,1\n", "features": np.array([[1.0], [2], [4]]), "directed": True}
     schema = folder.store(**flags).schema
     for changes, message in (({"standardize": True}, "transformed otherwise"), ({"directed": False}, "--directed")):
         with pytest.raises(DgcnError, match=message):

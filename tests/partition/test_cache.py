@@ -18,7 +18,7 @@ from dgcn.partition.stamps import Stamps
 from dgcn.partition.writer import StoreWriter
 from tests.partition.helpers import Dense
 
-EDGES = "0,1\n1,2\n2,3\n"
+EDGES = "1,0\n1,2\n2,3\n"
 
 
 @pytest.fixture(autouse=True)

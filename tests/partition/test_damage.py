@@ -144,7 +144,7 @@ def test_a_large_file_of_format_1_is_hashed_whole_only_once(folder, monkeypatch)
 
 def test_a_damaged_store_in_the_cache_is_written_again(folder, monkeypatch):
     monkeypatch.setenv("DGCN_CACHE", str(folder.path / "cache"))
-    request = GraphRequest(edges=str(folder.file("0,1\n1,2\n")))
+    request = GraphRequest(edges=str(folder.file("1,0\n1,2\n")))
     right = Dense.of(store := ensure_store(request)).features
     flip(store.path / "features.npy", HEADER_BYTES)
     with pytest.raises(DataError, match="the next run"):

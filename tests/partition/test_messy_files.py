@@ -15,7 +15,7 @@ import pytest
 from tests.partition.helpers import table
 
 COUNT = 12
-EDGES = [(0, 1), (0, 2), (1, 2), (2, 3), (3, 4), (4, 5), (5, 6), (6, 7), (7, 8), (8, 11), (10, 11), (3, 10)]
+EDGES = [(0, 2), (0, 1), (1, 2), (2, 3), (3, 4), (4, 5), (5, 6), (6, 7), (7, 8), (8, 11), (10, 11), (3, 10)]
 FEATURES = np.array([[vertex + 0.5, -0.25 * vertex, 1000.125 + vertex] for vertex in range(COUNT)], np.float32)
 LABELS = [vertex % 3 for vertex in range(COUNT)]
 ROLES = ["train", "val", "test", "train"] * 3
@@ -243,7 +243,7 @@ def test_class_names(folder):
     ],
 )
 def test_missing_labels(folder, cells, classes):
-    graph = folder.graph(edges="0,1\n2,3\n4,5\n", labels=table(enumerate(cells), ["id", "label"]))
+    graph = folder.graph(edges="1,0\n2,3\n4,5\n", labels=table(enumerate(cells), ["id", "label"]))
     assert graph.classes == [*classes, None]
     assert not graph.splits[graph.labels < 0].any()
 
@@ -257,7 +257,7 @@ def test_several_labels_per_vertex(folder):
         ("id,label\n0,p|r\n1,q\n2,q;p\n", {"task": "multilabel"}),
         ("0 p\n0 r\n1 q\n2 q\n2 p\n", {"task": "multilabel"}),
     ):
-        graph = folder.graph(edges="0,1\n1,2\n", labels=labels, **flags)
+        graph = folder.graph(edges="1,0\n1,2\n", labels=labels, **flags)
         assert (graph.store.facts.task, graph.labels.tolist()) == ("multilabel", expected)
 
 

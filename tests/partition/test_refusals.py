@@ -11,8 +11,8 @@ import pytest
 from dgcn.errors import DgcnError
 from tests.partition.helpers import table
 
-PATH = "0,1\n1,2\n2,3\n"
-LONG = table((vertex, vertex + 1) for vertex in range(3000))
+PATH = "1,0\n1,2\n2,3\n"
+LONG = table((vertex + 1, vertex) for vertex in range(3000))
 FEATURES = "id,a,b\n0,1.5,2\n1,3,4\n2,5,6\n3,7,8\n"
 
 
@@ -70,7 +70,7 @@ CASES = {
     ),
     "huge feature index": ({"edges": "0,1\n", "features": 'id,x\n0,"[1,2]"\n1,[1000000000000]\n'}, "limit", None),
     "negative weight": (
-        {"edges": "0,1,2\n1,2,-3\n2,3,1\n", "weight_column": "2"},
+        {"edges": "1,0,2\n1,2,-3\n2,3,1\n", "weight_column": "2"},
         r"line 2: '-3' in column 2 is negative",
         {"weight_column": None, "edge_layout": "list"},
     ),
@@ -115,12 +115,12 @@ CASES = {
         {"task": "regression"},
     ),
     "fractional labels": (
-        {"edges": PATH, "labels": "0,1\n1,2.5\n2,1\n"},
+        {"edges": PATH, "labels": "0,0\n1,2.5\n2,1\n"},
         "vertex 1 has the label 2.5",
         {"task": "regression"},
     ),
     "text among numeric labels": (
-        {"edges": PATH, "labels": "0,1\n1,2\n2,tbd\n3,0\n"},
+        {"edges": PATH, "labels": "0,0\n1,2\n2,tbd\n3,0\n"},
         "line 3: 'tbd'",
         {"task": "multiclass"},
     ),
@@ -166,7 +166,7 @@ CASES = {
     "spreadsheet error": ({"edges": PATH + "#REF!,1\n"}, "'#REF!' .* word among numbers", None),
     "row of totals": ({"edges": "a1,b1\n", "labels": "a1,1\nb1,2\nTotal,3\n"}, "row of totals", {"text_ids": True}),
     "id in two Unicode forms": ({"edges": "Zoe\u0308,a1\na1,Zo\xeb\n"}, "two Unicode forms", {"text_ids": True}),
-    "infinite label": ({"edges": PATH, "labels": "0,1\n1,inf\n2,0\n"}, "vertex 1 has an infinite label", None),
+    "infinite label": ({"edges": PATH, "labels": "0,0\n1,inf\n2,0\n"}, "vertex 1 has an infinite label", None),
     "nan id": ({"edges": "0,2\n1,NaN\n"}, "line 2: 'NaN' .* missing id", None),
     "id rounded by a spreadsheet": ({"edges": "1,2\n2,1.23457E+17\n"}, "line 2: .* rounded", None),
     "inexact id": ({"edges": np.array([[0, 1, 2], [1, 2, 2**30]], np.float32)}, "not an exact integer", None),

@@ -63,14 +63,36 @@ def test_pandas_default_header(read):
     assert alone.labels.tolist() == [0, 1] * 3
 
 
-def test_a_first_edge_from_0_to_1(folder, read):
-    folder.file("0,1\n0,7\n7,3\n", "jumps.csv")
-    assert size(read(None, "--edges jumps.csv", "pandas numbers", "--header edges")) == (3, 4)
-    assert size(read(None, "--edges jumps.csv --no-header")) == (4, 6)
-    assert "--header edges" in folder.store(edges="0,1\n1,2\n").warnings[0]
-    for sure in ("0 1\n0 7\n", "0,1\n0,7\n1,0\n7,0\n"):
-        store = folder.store(edges=sure)
-        assert store.facts.num_edges == 4 and not store.warnings
+@pytest.mark.parametrize("start", ["0,1\n0,2\n", "0 1\n0 2\n", "# Saved today\n0\t1\n0\t2\n"])
+def test_a_first_edge_from_0_to_1(folder, read, start):
+    folder.file(start, "edges.csv")
+    assert size(read(None, "--edges edges.csv", "pandas numbers", "--header edges")) == (2, 2)
+    assert size(read(None, "--edges edges.csv --no-header edges")) == (3, 4)
+
+
+def test_a_first_edge_from_0_to_1_that_needs_no_question(folder):
+    for sure in ("# FromNodeId ToNodeId\n0 1\n0 7\n", "0 1 {}\n0 7 {}\n", "0 1 0.5\n0 7 1\n", "0,1\n0,7\n1,0\n"):
+        assert folder.store(edges=sure).facts.num_edges == 4
+
+
+@pytest.mark.parametrize(
+    "flags", [{"directed": True}, {"bipartite": True}, {"duplicates": "sum"}, {"weight_column": "2"}], ids=str
+)
+def test_a_first_edge_is_not_repeated_by_one_that_differs(folder, flags):
+    with pytest.raises(DataError, match="pandas numbers"):
+        folder.store(edges="0,1,2\n1,0,5\n", edge_layout="list", **flags)
+
+
+def test_pandas_header_gives_vertex_0_no_values(folder, read):
+    folder.file(RING, "edges.csv")
+    folder.file("0,1\n2,0\n4,1\n", "some.csv")
+    graph = read(None, "--edges edges.csv --labels some.csv", "pandas numbers", "--header labels")
+    assert graph.labels.tolist() == [-1, -1, 0, -1, 1, -1]
+    folder.file(table([(vertex, 0, 7) for vertex in range(1, 6)], [0, 1, 2]), "x.csv")
+    flags = "--edges edges.csv --features x.csv --unknown-vertices keep"
+    assert not read(None, f"{flags} --feature-layout long", "pandas numbers", "--header features").features[0].any()
+    assert not read(None, f"{flags} --impute zero", "pandas numbers", "--header features").features[0].any()
+    assert read(None, "--edges edges.csv --features x.csv").features[0].tolist() == [1, 2]
 
 
 def test_rows_equal_to_the_header_are_kept(read):

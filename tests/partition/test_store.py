@@ -30,7 +30,7 @@ from dgcn.partition.store import manifest_checksum
 from dgcn.partition.writer import StoreWriter
 from tests.partition.helpers import Dense
 
-EDGES = "0,1\n1,2\n2,3\n"
+EDGES = "1,0\n1,2\n2,3\n"
 
 
 def rewrite_manifest(store, **changes):
@@ -157,10 +157,10 @@ def test_the_cache_is_written_once_and_again_when_the_source_changes(folder, cap
     assert capsys.readouterr().err.count("writing the store") == 1
     assert {store.path for store in stores} == {stores[0].path} and folder.path not in stores[0].path.parents
     status = source.stat()
-    source.write_text("0,1\n1,2\n2,0\n")
+    source.write_text("1,0\n1,2\n2,0\n")
     os.utime(source, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert ensure_store(request).facts.num_vertices == 3
-    source.write_text("0,1\n1\n2,0\n")
+    source.write_text("1,0\n1\n2,0\n")
     with pytest.raises(DataError, match="line 2"):
         ensure_store(request)
 

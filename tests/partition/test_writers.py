@@ -69,7 +69,8 @@ def save_frame(frame, path, rng, has_ids):
         frame.reset_index().to_csv(path := path.with_suffix(".csv"))
         return path, True, frame.index.name
     if way == "csv":
-        header, layout = pick(rng, True, True, False), pick(rng, {}, {}, {"sep": "\t"}, {"sep": ";", "decimal": ","})
+        header, spaces = pick(rng, True, True, False), [] if index else [{"sep": " "}]
+        layout = pick(rng, {}, {}, {"sep": "\t"}, {"sep": ";", "decimal": ","}, *spaces)
         options = pick(rng, {}, {}, {"quoting": 1}, {"encoding": "utf-8-sig"}, {"encoding": "utf-16"})
         frame.to_csv(
             path := path.with_suffix(pick(rng, ".csv", ".csv.gz")), index=index, header=header, **layout, **options
@@ -164,10 +165,7 @@ def read_asking(folder, truths):
     flags = {role: path for role, (path, _) in truths.items()}
     while True:
         try:
-            graph = folder.graph(**flags)
-            # The one guess: a list whose first edge is 0,1 and whose next follows on from it. It is warned of.
-            if not (question := next((text for text in graph.store.warnings if "--header" in text), None)):
-                return graph
+            return folder.graph(**flags)
         except DataError as error:
             question = str(error)
         settled = answered(flags, question, truths)

@@ -65,7 +65,7 @@ def test_commands_finish_their_work_when_nobody_reads_their_output(tmp_path):
 
 
 def test_text_that_the_terminal_cannot_show_is_escaped(tmp_path):
-    (tmp_path / "zo\xeb.csv").write_text("0,1\n1,2\n")
+    (tmp_path / "zo\xeb.csv").write_text("1,0\n1,2\n")
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     finished = run_module("dgcn.partition", "--edges", tmp_path / "zo\xeb.csv", env=environment)
     assert finished.returncode == 0 and "zo\\xeb.csv" in finished.stdout
