@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 from dgcn.partition.tables import words
 from dgcn.partition.tables.flags import FileFlags
@@ -18,7 +19,8 @@ COMMENT = r"[ \t]*(?!#N/A|#[A-Z/0]+[!?])(?:#|%|//)"
 _MOST_TITLE_ROWS = 12
 _COMPARED_COLUMNS = 64
 
-Rows = list[tuple[int, list[str]]]
+Row = tuple[int, list[str]]
+Rows = list[Row]
 
 
 @dataclass(frozen=True)
@@ -60,32 +62,23 @@ def sniff(lines: list[str], flags: FileFlags, first_part: Dialect | None = None)
     delimiter = delimiter or _choose_delimiter(body)
     if not (rows := _rows(body, delimiter)):
         return None
-    width = _usual_width(rows)
-    later = [cells for _, cells in rows[len(rows) // 2 :]]
+    width, later = _usual_width(rows), [cells for _, cells in rows[len(rows) // 2 :]]
     text_ids = not any(words.is_number(cells[0]) for cells in later)
     text_ids |= not flags.legacy and any(re.match(COMMENT, cells[-1]) for cells in later)
-    marks = comment, None if said else text_ids
-
     first = 0 if flags.get("skip_lines") else _below_title(rows, width, text_ids)
     line, cells = rows[first]
-    verdicts = {} if header is False else _header_verdicts(rows, first, width, flags, first_part)
-    above = next((text for text in reversed(lines[:line]) if text.strip()), "")
-    names = next((names for _, names in _rows(above.lstrip("#%/ \t") + "\n", delimiter)), [])
-    at = next((index for index, verdict in verdicts.items() if verdict), None)
-    if at is None and header is not False and not (header and any(map(words.is_word, cells))):
-        # SNAP and NumPy write the header as a comment, and R writes no cell above its row names.
-        is_known = any(map(flags.is_column_name, names))
-        if re.match(comment, above) and len(names) == width and is_known:
-            return Dialect(delimiter, width, line, tuple(names), *marks)
-        if first and len(names) == width - 1 and (is_known or above.count('"') == 2 * len(names)):
-            return Dialect(delimiter, width, line, ("", *names), *marks)
-    if at is not None or header:
-        proved, at = at is not None, first if at is None else at
-        names = [""] * (width - len(rows[at][1])) + rows[at][1]
-        end = rows[at][0] + 1 + sum(name.count("\n") for name in names)
-        return Dialect(delimiter, len(names), end, tuple(names), *marks, proved=proved)
-    doubt = tuple(cells) if verdicts.get(first, False) is None else None
-    return Dialect(delimiter, width, 0 if text_ids and not first else line, None, *marks, doubt)
+    bare = Dialect(delimiter, width, 0 if text_ids and not first else line, None, comment, None if said else text_ids)
+    if header is False:
+        return bare
+    verdict, row = _find_header(rows[first:], width, flags, first_part)
+    if not verdict and not (header and any(map(words.is_word, cells))):
+        above = next((text for text in reversed(lines[:line]) if text.strip()), "")
+        if names := _names_above(above, bare, flags):
+            return replace(bare, skipped_lines=line, header=names)
+    if verdict or header:
+        names, end = ("",) * (width - len(row[1])) + tuple(row[1]), row[0] + 1 + "".join(row[1]).count("\n")
+        return replace(bare, width=len(names), skipped_lines=end, header=names, proved=bool(verdict))
+    return replace(bare, doubt=tuple(cells)) if verdict is None else bare
 
 
 def _rows(text: str, delimiter: str) -> Rows:
@@ -99,16 +92,13 @@ def _usual_width(rows: Rows) -> int:
 
 def _choose_delimiter(text: str) -> str:
     """The first of those that give the most rows the same number of cells."""
-    shares = {",": 0.49}
-    for delimiter in DELIMITER_NAMES:
-        if (delimiter in text or delimiter == " ") and (rows := _rows(text, delimiter)):
-            width = _usual_width(rows)
-            share = (width > 1) * sum(len(cells) == width for _, cells in rows) / len(rows)
-            # In "1 2 0,5" the comma is a decimal mark.
-            spaced = delimiter == " " and all(re.fullmatch(r"-?\d+(,\d+)?([eE][-+]?\d+)?", c) for c in rows[-1][1])
-            if share > max(shares.values()) or (spaced and share >= shares.get(",", 2)):
-                shares = {delimiter: share}
-    return next(iter(shares))
+    readings = {mark: rows for mark in DELIMITER_NAMES if (mark in text or mark == " ") and (rows := _rows(text, mark))}
+    widths = {mark: width for mark, rows in readings.items() if (width := _usual_width(rows)) > 1}
+    shares = {mark: fmean(len(cells) == width for _, cells in readings[mark]) for mark, width in widths.items()}
+    best = [mark for mark, share in shares.items() if share == max(0.5, *shares.values())]
+    if best == [",", " "] and all(re.fullmatch(r"-?\d+(,\d+)?([eE][-+]?\d+)?", c) for c in readings[" "][-1][1]):
+        return " "  # In "1 2 0,5" the comma is a decimal mark.
+    return best[0] if best else ","
 
 
 def _below_title(rows: Rows, width: int, text_ids: bool) -> int:
@@ -119,17 +109,25 @@ def _below_title(rows: Rows, width: int, text_ids: bool) -> int:
     return 0
 
 
-def _header_verdicts(
-    rows: Rows, first: int, width: int, flags: FileFlags, first_part: Dialect | None
-) -> dict[int, bool | None]:
-    """For the first row and, since a title may be as wide as the table, for the rows of words that follow it."""
-    verdicts: dict[int, bool | None] = {}
-    for index in range(first, min(len(rows), first + (1 if flags.get("skip_lines") else _MOST_TITLE_ROWS))):
-        cells = rows[index][1]
+def _find_header(rows: Rows, width: int, flags: FileFlags, first_part: Dialect | None) -> tuple[bool | None, Row]:
+    """A title may be as wide as the table, so the first row's verdict yields to a header among the words below."""
+    of_first: bool | None = False
+    for index, (line, cells) in enumerate(rows[: 1 if flags.get("skip_lines") else _MOST_TITLE_ROWS]):
         if len(cells) == width and (width == 1 or any(cells[1:])):
             below = [row[:_COMPARED_COLUMNS] for _, row in rows[index + 1 :] if len(row) == width and row != cells]
             repeats = first_part is not None and sorted(cells) == sorted(first_part.header or ())
-            verdicts[index] = repeats or is_header(cells, below, flags, alone=index == first)
+            if verdict := repeats or is_header(cells, below, flags, alone=not index):
+                return True, (line, cells)
+            of_first = of_first if index else verdict
         if not any(map(words.is_word, cells)):
             break
-    return verdicts
+    return of_first, rows[0]
+
+
+def _names_above(line: str, bare: Dialect, flags: FileFlags) -> tuple[str, ...] | None:
+    """SNAP and NumPy write the header as a comment, and R writes no cell above its row names."""
+    names = next((tuple(cells) for _, cells in _rows(line.lstrip("#%/ \t") + "\n", bare.delimiter)), ())
+    is_known, is_quoted = any(map(flags.is_column_name, names)), line.count('"') == 2 * len(names) > 0
+    if re.match(bare.comment, line):
+        return names if is_known and len(names) == bare.width else None
+    return ("", *names) if (is_known or is_quoted) and len(names) == bare.width - 1 else None

@@ -10,28 +10,19 @@ from dgcn.partition.tables.flags import FileFlags
 
 def is_header(cells: list[str], below: list[list[str]], flags: FileFlags, alone: bool) -> bool | None:
     """`alone` says that no row stands above it, which a mistake would drop too."""
-    columns = [[cell for cell in column if cell.lower() not in words.MISSING] for column in zip(*below, strict=True)]
-    if columns and not flags.legacy and (verdict := _is_by_pandas(cells, columns, flags)) is not False:
-        return verdict
+    columns = [[c for c in column if c.lower() not in words.MISSING] for _, *column in zip(cells, *below, strict=False)]
     values = {cell for column in columns for cell in column}
-    if _has_usual_names(cells, values, flags, alone) or _differs_in_kind(cells, columns):
+    if _has_usual_names(cells, values, flags, alone):
         return True
-    shapes = {re.sub(r"\d+", "0", value) for value in values}
-    recurs = any(re.sub(r"\d+", "0", cell) in shapes for cell in cells)
-    return False if recurs or not below or any(map(words.is_number, cells)) else None
-
-
-def _is_by_pandas(cells: list[str], columns: list[list[str]], flags: FileFlags) -> bool | None:
-    """It numbers columns from 0 unless they have names, and an index comes first, with or without a name."""
-    counts, index = [str(number) for number in range(len(cells))], columns[0]
-    has_words = any(column and all(map(words.is_word, column)) for column in columns[1:])
-    if cells == counts and index:
-        return has_words or not any(cell.lstrip("-").isdigit() for cell in index) or None
-    if len(cells) > 1 and not cells[0]:
-        return cells[1:] == counts[:-1] or cells[1 : len(index) + 1] == index or words.is_word(cells[1])
-    if cells[1:] == counts[:-1] and counts[1:] and words.is_word(cells[0]) and flags.role != "edges":
-        return words.plain(cells[0]) in words.ID or has_words or not any(map(words.is_word, index)) or None
-    return False
+    has_index = len(cells) > 1 and not cells[0] and not flags.legacy  # pandas leaves it unnamed.
+    if has_index and (words.is_word(cells[1]) or cells[1 : len(columns[0]) + 1] == columns[0]):
+        return True
+    if any(map(words.is_number, cells)):
+        return _numbers_the_columns(cells, columns, flags)
+    if any(map(_differs_in_kind, cells, columns)):
+        return True
+    own, others = ({re.sub(r"\d+", "0", cell) for cell in group} for group in (cells, values))
+    return False if own & others or not below else None
 
 
 def _has_usual_names(cells: list[str], values: set[str], flags: FileFlags, alone: bool) -> bool:
@@ -47,17 +38,26 @@ def _has_usual_names(cells: list[str], values: set[str], flags: FileFlags, alone
     return alone and len(known[0]) > 1 and (not numbers or known[0] == cells[0])
 
 
-def _differs_in_kind(cells: list[str], columns: list[list[str]]) -> bool:
-    """A word above numbers, or above codes such as u1, u2 and u3."""
-    if numbers := any(map(words.is_number, cells)):  # Only a count such as 2019, 2020 can name columns.
-        start = int(cells[1]) if len(cells) > 2 and re.fullmatch(r"[0-9]{1,4}", cells[1]) else None
-        if start is None or cells[1:] != [str(start + step) for step in range(len(cells) - 1)]:
-            return False
-        if not cells[0]:
-            return True
-    for cell, column in zip(cells[:1] if numbers else cells, columns, strict=False):
-        is_coded = len(column) > 2 and not numbers and all(re.search(r"\d", value) for value in column)
-        is_numeric = column and not any(map(words.is_word, column))
-        if words.is_word(cell) and (is_numeric or (is_coded and not re.search(r"\d", cell))):
-            return True
-    return False
+def _numbers_the_columns(cells: list[str], columns: list[list[str]], flags: FileFlags) -> bool | None:
+    """Numbers are names only if they count: from 0, or after a cell for the ids. root,0 may well be an edge."""
+    fewest = 3 if flags.legacy or flags.role == "edges" else 2
+    if cells[0] == "0" and _counts(cells) and not flags.legacy:
+        proved = bool(columns[0]) and not any(cell.lstrip("-").isdigit() for cell in columns[0])
+    elif not words.is_number(cells[0]) and _counts(cells[1:]) and len(cells) >= fewest:
+        proved = not cells[0] or _differs_in_kind(cells[0], columns[0], codes=False)
+    else:
+        return False
+    above_words = not flags.legacy and any(column and all(map(words.is_word, column)) for column in columns[1:])
+    return proved or above_words or None
+
+
+def _counts(cells: list[str]) -> bool:
+    """As in 0,1,2 or 2019,2020."""
+    start = int(cells[0]) if cells[1:] and re.fullmatch(r"[0-9]{1,4}", cells[0]) else 0
+    return cells == [str(start + step) for step in range(len(cells))]
+
+
+def _differs_in_kind(cell: str, column: list[str], codes: bool = True) -> bool:
+    """A word above numbers, or above `codes` such as u1, u2 and u3."""
+    is_coded = codes and len(column) > 2 and not re.search(r"\d", cell) and all(re.search(r"\d", c) for c in column)
+    return words.is_word(cell) and bool(column) and (is_coded or not any(map(words.is_word, column)))

@@ -179,11 +179,11 @@ def test_a_new_graph_that_differs_is_refused(folder, trained, flags, message):
 
 
 def test_gaps_in_only_the_new_graph_take_the_saved_mean(folder):
-    schema = folder.store(edges="0,1\n", features=np.array([[1.0], [5]]), standardize=True).schema
-    graph = folder.graph(edges="0,1\n", features=np.array([[np.nan], [7]]), impute="mean", schema=schema)
+    schema = folder.store(edges="1,0\n", features=np.array([[1.0], [5]]), standardize=True).schema
+    graph = folder.graph(edges="1,0\n", features=np.array([[np.nan], [7]]), impute="mean", schema=schema)
     assert graph.features.tolist() == [[0], [2]]
     with pytest.raises(DgcnError, match="trained without --normalize-features"):
-        folder.store(edges="0,1\n", features=np.ones((2, 1)), normalize_features=True, schema=schema)
+        folder.store(edges="1,0\n", features=np.ones((2, 1)), normalize_features=True, schema=schema)
 
 
 def test_a_store_with_other_transforms_or_direction_is_refused(folder):

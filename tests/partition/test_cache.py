@@ -89,7 +89,7 @@ def test_a_dangling_link_in_a_dataset_is_refused(folder, name):
 
 
 def test_a_folder_of_edges_that_holds_a_raw_folder_is_read_whole(folder):
-    folder.file("0,1\n", "parts/raw/a.csv")
+    folder.file("1,0\n", "parts/raw/a.csv")
     assert folder.store(edges=folder.file("1,2\n", "parts/b.csv").parent).facts.num_edges == 4
 
 
@@ -129,7 +129,7 @@ def test_changed_sources_keep_the_earlier_store_and_touched_ones_add_none(folder
     request = GraphRequest(edges=str(edges))
     first = ensure_store(request)
     assert ensure_store(request, show_progress=True).path == first.path and not capsys.readouterr().err
-    edges.write_text("0,1\n")
+    edges.write_text("1,0\n")
     assert ensure_store(request).facts.num_vertices == 2
     edges.write_text(EDGES)
     monkeypatch.chdir(folder.path)
@@ -203,6 +203,6 @@ def test_a_replaced_store_keeps_its_modes_and_is_private_on_the_way(folder, monk
     monkeypatch.setattr(
         StoreWriter, "finish", lambda w, fields: (seen.append(mode(w.folder.parent)), finish(w, fields))
     )
-    write_store(GraphRequest(edges=str(folder.file("0,1,2\n")), weight_column="2"), path)
+    write_store(GraphRequest(edges=str(folder.file("1,0,2\n")), weight_column="2"), path)
     assert (seen, mode(path)) == ([0o700], 0o750)
     assert [mode(path / f"{name}.npy") for name in ("features", "columns", "weights")] == [0o600, 0o644, 0o600]

@@ -29,7 +29,7 @@ def test_several_edge_lists_are_one_graph(folder):
 @pytest.mark.parametrize("spelling", ["--edges a.csv --edges b.csv", "--edges a.csv b.csv"])
 def test_the_command_takes_them_either_way(folder, monkeypatch, capsys, spelling):
     monkeypatch.chdir(folder.path)
-    folder.file("0,1\n", "a.csv")
+    folder.file("1,0\n", "a.csv")
     folder.file("1,2\n", "b.csv")
     assert main([*spelling.split(), "--out", "store", "--quiet"]) == 0
     assert ready_store(GraphRequest("store"), None).facts.num_edges == 4

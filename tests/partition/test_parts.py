@@ -29,7 +29,7 @@ def test_no_edge_vanishes_and_none_is_counted_twice(folder, parts, text):
     (parts / "alias.csv").symlink_to("part-1.csv")
     (parts / "linked/back").symlink_to(parts)
     (parts / "itself").symlink_to(".")
-    graph = folder.graph(edges=parts.parent / text, directed=True, duplicates="sum")
+    graph = folder.graph(edges=parts.parent / text, no_header="edges", directed=True, duplicates="sum")
     assert graph.adjacency.tolist() == [[0, 0, 0, 0], [1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]]
     assert "alias.csv" not in listed(text) and "alias.csv" in listed(text, aliases=True)
 

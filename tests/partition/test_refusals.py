@@ -44,7 +44,7 @@ CASES = {
         r"feature 'b' of vertex 2 is missing or NaN.*--impute",
         {"impute": "mean"},
     ),
-    "feature past float32": ({"edges": "0,1\n", "features": np.array([[1], [1e300]])}, "vertex 1 is infinite", None),
+    "feature past float32": ({"edges": "1,0\n", "features": np.array([[1], [1e300]])}, "vertex 1 is infinite", None),
     "text feature": (
         {"edges": PATH, "features": FEATURES.replace("5,6", "5,red")},
         r"line 4: 'red' in column 'b' is not a number.*--categorical",
@@ -54,21 +54,21 @@ CASES = {
     "stray zero byte": ({"edges": "source,target\nash,elm\nelm,f\0ir\n"}, "zero bytes", None),
     "two rows for a vertex": ({"edges": PATH, "features": FEATURES + "2,0,0\n"}, "2 rows for vertex 2", None),
     "comma that may group thousands": (
-        {"edges": "0,1\n", "features": "id;a\n0;1,250\n1;3\n"},
+        {"edges": "1,0\n", "features": "id;a\n0;1,250\n1;3\n"},
         r"line 2: '1,250'.*--decimal",
         {"decimal": "comma"},
     ),
     "lists that may be indices": (
-        {"edges": "0,1\n", "features": 'id,x\n0,"[1,2]"\n1,"[0,2]"\n'},
+        {"edges": "1,0\n", "features": 'id,x\n0,"[1,2]"\n1,"[0,2]"\n'},
         "--feature-lists",
         {"feature_lists": "indices"},
     ),
     "list of another length": (
-        {"edges": "0,1\n", "features": 'id,x\n0,"[1.5,2]"\n1,"[0.5]"\n'},
+        {"edges": "1,0\n", "features": 'id,x\n0,"[1.5,2]"\n1,"[0.5]"\n'},
         "line 3: .* has 1 values, not 2",
         None,
     ),
-    "huge feature index": ({"edges": "0,1\n", "features": 'id,x\n0,"[1,2]"\n1,[1000000000000]\n'}, "limit", None),
+    "huge feature index": ({"edges": "1,0\n", "features": 'id,x\n0,"[1,2]"\n1,[1000000000000]\n'}, "limit", None),
     "negative weight": (
         {"edges": "1,0,2\n1,2,-3\n2,3,1\n", "weight_column": "2"},
         r"line 2: '-3' in column 2 is negative",

@@ -70,6 +70,12 @@ def test_a_first_edge_from_0_to_1(folder, read, start):
     assert size(read(None, "--edges edges.csv --no-header edges")) == (3, 4)
 
 
+def test_a_part_that_holds_only_pandas_header(folder, read):
+    folder.file("0,1\n", "parts/0.csv")
+    folder.file("0,1\n2,3\n", "parts/1.csv")
+    assert read(None, "--edges parts", "pandas numbers", "--header edges").ids == [2, 3]
+
+
 def test_a_first_edge_from_0_to_1_that_needs_no_question(folder):
     for sure in ("# FromNodeId ToNodeId\n0 1\n0 7\n", "0 1 {}\n0 7 {}\n", "0 1 0.5\n0 7 1\n", "0,1\n0,7\n1,0\n"):
         assert folder.store(edges=sure).facts.num_edges == 4
@@ -111,9 +117,17 @@ def test_words_that_may_be_a_header(folder, read):
     assert graph.classes == ["a", "b", "a"]
 
 
+def test_years_above_rows_with_words_for_ids(folder, read):
+    folder.file("ash,elm\nelm,fir\n", "edges.csv")
+    folder.file("tree,2019,2020\nash,1,2\nelm,3,5\nfir,5,8\n", "x.csv")
+    graph = read(None, "--edges edges.csv --features x.csv", "'tree' occurs nowhere else", "--header features")
+    assert graph.ids == ["ash", "elm", "fir"]
+
+
 def test_everyday_words_are_ids(folder):
     assert size(folder.graph(edges="ash elm\nelm oak\nkey end\noak ash\n")) == (5, 8)
     assert size(folder.graph(edges="from to\nelm oak\n")) == (2, 2)
+    assert size(folder.graph(edges="root 0\n0 2\n", text_ids=True)) == (3, 4)
 
 
 def test_a_header_of_words_in_every_part_is_no_edge(folder, read):

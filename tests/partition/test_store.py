@@ -278,7 +278,7 @@ def test_the_report_on_an_existing_store_leaves_it_untouched(folder, capsys, mon
 
 
 def test_the_command_replaces_only_a_store_and_only_when_told(folder, capsys):
-    edges, store = str(folder.file(EDGES)), folder.store(edges="0,1\n")
+    edges, store = str(folder.file(EDGES)), folder.store(edges="1,0\n")
     folder.file("mine", f"{store.path.name}/notes.txt")
     for flags, message in (
         (["--out", str(folder.path), "--overwrite"], "is not a store"),
