@@ -198,8 +198,8 @@ def _parse(text: str, dialect: Dialect, columns: list[int], path: Path, first_li
                 raise DataError(
                     f"{path}, line {first_line + line + 1}: {len(cells)} columns where the other lines have"
                     f" {dialect.width}, in {dialect.delimiter.join(cells)[:60]!r}; {cause} (see also --delimiter,"
-                    " --comment and --skip-lines; for a vertex and a list on each line, say --edge-layout adjlist or"
-                    " --label-layout lists)"
+                    " --comment, --header and --skip-lines; for a vertex and a list on each line, say --edge-layout"
+                    " adjlist or --label-layout lists)"
                 ) from None
         raise DataError(f"{path} is damaged after line {first_line}: {str(error).splitlines()[0]}") from None
     arrays = [table.column(str(column)).combine_chunks() for column in columns]

@@ -63,23 +63,23 @@ def pick(rng, *options):
 
 
 def save_frame(frame, path, rng, has_ids):
-    """Returns the file, whether it has a header, and the column of its index, which may hold ids."""
+    """Returns the file, the flags for its header and delimiter, and the column of its index, which may hold ids."""
     index, way = has_ids or bool(rng.integers(2)), pick(rng, "csv", "csv", "csv", "parquet", "json", "arrow")
     if way == "csv" and has_ids and frame.index.name and rng.integers(3) == 0:
         frame.reset_index().to_csv(path := path.with_suffix(".csv"))
-        return path, True, frame.index.name
+        return path, {"header": True}, frame.index.name
     if way == "csv":
-        header, spaces = pick(rng, True, True, False), [] if index else [{"sep": " "}]
-        layout = pick(rng, {}, {}, {"sep": "\t"}, {"sep": ";", "decimal": ","}, *spaces)
+        header = pick(rng, True, True, False)
+        layout = pick(rng, {}, {}, {"sep": "\t"}, {"sep": " "}, {"sep": ";", "decimal": ","})
         options = pick(rng, {}, {}, {"quoting": 1}, {"encoding": "utf-8-sig"}, {"encoding": "utf-16"})
         frame.to_csv(
             path := path.with_suffix(pick(rng, ".csv", ".csv.gz")), index=index, header=header, **layout, **options
         )
-        return path, header, 0 if index else None
+        return path, {"header": header, "delimiter": layout.get("sep", "comma")}, 0 if index else None
     frame = frame.rename(columns=str)
     if way == "parquet":
         frame.to_parquet(path := path.with_suffix(".parquet"), index=None if index else False)
-        return path, True, frame.index.name or ("__index_level_0__" if has_ids else None)
+        return path, {"header": True}, frame.index.name or ("__index_level_0__" if has_ids else None)
     frame = frame.reset_index(names=frame.index.name or "id") if has_ids else frame
     if way == "arrow":
         pyarrow.csv.write_csv(pa.Table.from_pandas(frame, preserve_index=False), path := path.with_suffix(".csv"))
@@ -87,7 +87,7 @@ def save_frame(frame, path, rng, has_ids):
         options = pick(rng, {"orient": "records"}, {"orient": "records", "lines": True}, {"orient": "split"}, {})
         named = not frame.columns[0].isdigit()  # Numbered both ways, an object of objects is from id to record.
         frame.to_json(path := path.with_suffix(".json"), **(options if named else {"orient": "records"}))
-    return path, True, frame.columns[0] if has_ids else None
+    return path, {"header": True}, frame.columns[0] if has_ids else None
 
 
 def save_edges(truth, path, rng):
@@ -98,9 +98,9 @@ def save_edges(truth, path, rng):
         frame = pd.DataFrame(pairs, columns=pick(rng, None, ["source", "target"], ["left", "right"], ["u_id", "v_id"]))
         if rng.integers(3) == 0:
             frame[pick(rng, "weight", "kind") if frame.columns[0] else 2] = pick(rng, rng.random(len(frame)), "near")
-        path, header, index = save_frame(frame, path, rng, False)
+        path, form, index = save_frame(frame, path, rng, False)
         first = int(index == 0)
-        return path, {"header": header, "edge_layout": "list", "source_column": first, "target_column": first + 1}
+        return path, {**form, "edge_layout": "list", "source_column": first, "target_column": first + 1}
     graph, path = nx.Graph(pairs.tolist()), path.with_suffix(".txt")
     if way == "networkx":
         nx.set_edge_attributes(graph, 1.5, "weight")
@@ -138,10 +138,9 @@ def save_rows(values, names, truth, path, rng):
     if way == "keyed":
         frame = frame.set_index(pd.Index(truth.ids, name=pick(rng, None, "id", "tree")))
         frame = frame.sample(frac=1, random_state=0) if not truth.numbered else frame
-    path, header, index = save_frame(frame, path, rng, way == "keyed")
-    # The delimiter is in doubt only for one column with decimal commas.
+    path, form, index = save_frame(frame, path, rng, way == "keyed")
     index = -1 - frame.shape[1] if index == 0 else index  # A column that is called 0 would outrank the position.
-    return path, {"header": header, "id_column": "none" if index is None else index, "delimiter": ";"}
+    return path, {**form, "id_column": "none" if index is None else index}
 
 
 def answered(flags, question, truths):
