@@ -136,15 +136,17 @@ class Workspace(ExitStack):
             yield bucket
             return
         spilled_positions, spilled_rows = self.spool(np.int32), self.spool(np.float32)
-        starts, cuts = np.arange(0, count + step, step), []
+        starts, lock = np.arange(0, count + step, step), threading.Lock()
 
-        def ascending(block: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        def spill(block: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+            """Returns where each bucket's rows start."""
             order = np.argsort(block[0])
-            return block[0][order], block[1][order]
+            positions, rows = block[0][order], block[1][order]
+            with lock:
+                spilled_rows.append(rows.reshape(-1))
+                return spilled_positions.append(positions) + np.searchsorted(positions, starts)
 
-        for positions, rows in self.map(ascending, blocks):
-            cuts.append(spilled_positions.append(positions) + np.searchsorted(positions, starts))
-            spilled_rows.append(rows.reshape(-1))
+        cuts = list(self.map(spill, blocks))
 
         def fill(start: int, cut: np.ndarray) -> None:
             first, last = cut[start // step :][:2]

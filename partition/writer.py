@@ -8,6 +8,7 @@ import re
 import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from dgcn.partition.store import FORMAT, FORMAT_VERSION, MANIFEST, is_store, man
 
 PICTURE = "block picture"
 """The one other kind of output that a store's folder may hold."""
+
+_SYNC_BYTES = 64 << 20
 
 
 class StoreWriter:
@@ -47,10 +50,18 @@ class StoreWriter:
 
     @contextmanager
     def array(self, name: str, dtype: str, row_shape: tuple[int, ...] = ()) -> Iterator[Any]:
-        """Yields a function that appends rows."""
-        with open(self.folder / f"{name}.npy", "wb") as file:
-            writer = ArrayWriter(file, dtype, row_shape)
-            yield writer.append
+        """Yields a function that appends rows. They go to the disk meanwhile, or `finish` would wait for them all."""
+        with open(self.folder / f"{name}.npy", "wb") as file, ThreadPoolExecutor(1) as disk:
+            writer, syncs = ArrayWriter(file, dtype, row_shape), list[Future[None]]()
+
+            def append(rows: np.ndarray) -> None:
+                writer.append(rows)
+                if file.tell() > _SYNC_BYTES * (len(syncs) + 1):
+                    syncs.append(disk.submit(os.fsync, file.fileno()))
+
+            yield append
+            for sync in syncs:
+                sync.result()
             self.arrays[name] = writer.finish()
 
     def write(self, name: str, dtype: str, blocks: Iterable[np.ndarray], row_shape: tuple[int, ...] = ()) -> None:
