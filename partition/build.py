@@ -17,7 +17,7 @@ from dgcn._util.units import readable_bytes
 from dgcn.errors import DataError
 from dgcn.partition.arrays import placed_loops
 from dgcn.partition.communities import find_communities
-from dgcn.partition.entries import Entries, Matrix, Runs, Sorter, offsets_of
+from dgcn.partition.entries import Entries, Matrix, Runs, offsets_of
 from dgcn.partition.generated import DEFAULT_RANDOM_FEATURES, random_features, random_labels
 from dgcn.partition.hashing import EntryHash, fingerprint, hash_by_vertex, row_hashes, with_pairs
 from dgcn.partition.idle_flags import refuse_idle_flags
@@ -31,6 +31,7 @@ from dgcn.partition.orders import metis_order, plain_order, positions_of
 from dgcn.partition.progress import Progress
 from dgcn.partition.raw import MAX_WIDTH, Context, Features, HeldOut, RawGraph
 from dgcn.partition.readers import read_graph
+from dgcn.partition.renumber import Stretches, in_stretches, interleaved
 from dgcn.partition.request import USUAL_FRACTIONS, GraphRequest
 from dgcn.partition.source import SIDES, TRAIN, GraphFacts
 from dgcn.partition.spill import Workspace, spans
@@ -42,7 +43,7 @@ from dgcn.partition.transforms import describe, transformed
 from dgcn.partition.writer import StoreWriter, writing_store
 
 _DISK_PER_VERTEX = 72
-_JOURNALLED = (Entries, EntryHash, ListedEdges, Matrix, MergedEdges, Runs)
+_JOURNALLED = (Entries, EntryHash, ListedEdges, Matrix, MergedEdges, Runs, Stretches)
 
 
 def write_store(
@@ -183,8 +184,8 @@ def _choose_targets(graph: RawGraph, context: Context) -> tuple[Targets, np.ndar
 def _check_room(graph: RawGraph, features: Features, folder: Path, context: Context) -> None:
     vertices, edges = len(graph.ids), graph.edges
     both_ways = edges.one_way and not context.request.directed
-    # At the peak an entry is in the merged matrix, in a sorted run and in the store.
-    entry_bytes = 28 if edges.weighted or edges.meaning == "pyg" or context.request.duplicates == "sum" else 16
+    # At the peak an entry is in a sorted run and in the merged matrix. Weights may need a run for each direction too.
+    entry_bytes = 26 if edges.weighted or edges.meaning == "pyg" or context.request.duplicates == "sum" else 12
     edge_bytes, feature_bytes = edges.count * (2 if both_ways else 1) * entry_bytes, vertices * features.width * 4
     spilled = feature_bytes if feature_bytes > context.workspace.bucket_bytes else 0
     needed = feature_bytes + max(edge_bytes, edge_bytes // 2 + spilled) + vertices * _DISK_PER_VERTEX
@@ -233,32 +234,26 @@ def _write_edges(
     context: Context,
     journal: Journal,
 ) -> None:
-    matrix = edges.matrix
-    runs = journal.step("ordering the edges", lambda: _renumbered(matrix, positions, context, journal))
-    writer.write("offsets", "<i8", [offsets_of(np.diff(matrix.offsets)[origins])])
+    offsets = offsets_of(np.diff(edges.matrix.offsets)[origins])
+
+    def order() -> Stretches:
+        with context.progress.bar("ordering edges", int(offsets[-1]), " entries") as advance:
+            return in_stretches(edges.matrix, positions, context.workspace, journal.spool, advance)
+
+    stretches = journal.step("ordering the edges", order)
+    writer.write("offsets", "<i8", [offsets])
     with ExitStack() as stack:
-        advance = stack.enter_context(context.progress.bar("writing edges", int(matrix.offsets[-1]), " entries"))
-        columns = stack.enter_context(writer.array("columns", "<i4"))
+        advance = stack.enter_context(context.progress.bar("writing edges", int(offsets[-1]), " entries"))
+        arrays = [stack.enter_context(writer.array("columns", "<i4"))]
         if edges.weights != "none":
-            weights = stack.enter_context(writer.array("weights", "<f4"))
-        for chunk in Sorter(context.workspace, runs).sorted():
-            columns(chunk.sources)
-            if chunk.weights is not None:
-                weights(chunk.weights)
-            advance(len(chunk.keys))
+            arrays.append(stack.enter_context(writer.array("weights", "<f4")))
+        for values in interleaved(stretches, offsets, context.workspace):
+            for append, part in zip(arrays, values, strict=False):  # A matrix without entries has no weights.
+                append(part)
+            advance(len(values[0]))
     loop_rows, loop_weights = placed_loops(edges.loops, positions)
     writer.write("loop_rows", "<i8", [loop_rows])
     writer.write("loop_weights", "<f4", [loop_weights])
-
-
-def _renumbered(matrix: Matrix, positions: np.ndarray, context: Context, journal: Journal) -> Runs:
-    sorter = Sorter(context.workspace, journal.spool)
-    with context.progress.bar("ordering edges", int(matrix.offsets[-1]), " entries") as advance:
-        for chunk in matrix.chunks(context.workspace.chunk_entries):
-            sorter.add(chunk.renumbered(positions))
-            advance(len(chunk.keys))
-    matrix.close()
-    return sorter.runs()
 
 
 def _write_features(
