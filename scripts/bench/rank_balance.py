@@ -98,9 +98,8 @@ def main() -> int:
         folder.mkdir(parents=True, exist_ok=True)
         write_graph(folder, arguments.vertices, arguments.classes)
         files = "--edges", folder / "e.parquet", "--features", folder / "v.parquet", "--label-column", "label"
-        subprocess.run(
-            [sys.executable, "-m", "dgcn.partition", *files, "--directed", "--out", store, "--quiet"], check=True
-        )
+        reading = "--directed", "--task", "multiclass", "--out", store, "--quiet"
+        subprocess.run([sys.executable, "-m", "dgcn.partition", *files, *reading], check=True)
         os.execv(sys.executable, sys.orig_argv)  # A child's peak starts from its parent's.
     stored = sum(file.stat().st_size for file in store.iterdir())
 
