@@ -19,7 +19,9 @@ VECTORS = "6 3\n" + "".join(f"{vertex} 0.{vertex}1 -0.5 1.25\n" for vertex in (3
 
 
 def write_node_link(graph, path, key="edges"):
-    path.write_text(json.dumps(nx.node_link_data(graph, edges=key)))
+    document = nx.node_link_data(graph)  # Its name for the edges, and the argument that sets it, differ by release.
+    document[key] = document.pop("edges" if "edges" in document else "links")
+    path.write_text(json.dumps(document))
 
 
 WRITERS = {
