@@ -137,12 +137,9 @@ def test_a_saved_configuration_repeats_its_run(ranks, graph_file, tmp_path):
 
 @pytest.mark.parametrize(("name", "least"), [("Cora", 0.81), ("CiteSeer", 0.70)])
 def test_the_recipe_of_kipf_and_welling_reaches_its_accuracy(ranks, data_root, tmp_path, name, least):
-    """A seed gives one curve on every grid, so only the first pays for four ranks."""
-    flags = ["--graph", name, "--root", data_root, "--hidden", 16, "--dropout", 0.5]
+    flags = ["--graph", name, "--root", data_root, "--grid", "2x2", "--hidden", 16, "--dropout", 0.5]
     flags += ["--input-dropout", 0.5, "--weight-decay", 5e-4]
-    runs = [train_on(ranks, 4, tmp_path / "0", *flags, "--seed", 0, "--grid", "2x2")]
-    runs += [train_on(ranks, 1, tmp_path / str(seed), *flags, "--seed", seed) for seed in range(1, 5)]
-    scores = [run["test_accuracy"] for run in runs]
+    scores = [train_on(ranks, 4, tmp_path / str(seed), *flags, "--seed", seed)["test_accuracy"] for seed in range(5)]
     print(f"{name}: mean test accuracy {fmean(scores):.4f} of {scores}")
     assert fmean(scores) >= least
 
