@@ -6,7 +6,7 @@ from dgcn.reducers.ddp import register_ddp_hook
 from dgcn.reducers.header import Header
 from dgcn.reducers.reducer import Reducer, make_reducer
 from dgcn.reducers.synchroniser import synchronise
-from dgcn.reducers.wire import Gather, Max, Min, Sum
+from dgcn.reducers.wire import Gather, GatherUneven, Max, Min, Sum
 
 __all__ = [
     "Aggregate",
@@ -14,6 +14,7 @@ __all__ = [
     "CompressionContext",
     "Compressor",
     "Gather",
+    "GatherUneven",
     "Header",
     "Max",
     "Min",

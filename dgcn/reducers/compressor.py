@@ -109,7 +109,7 @@ class Compressor(ABC):
 
     @abstractmethod
     def exchange(self, x: Tensor, context: CompressionContext) -> Rounds[Result]:
-        """Yield `Sum`, `Max`, `Min` or `Gather` requests, or tuples of them, the same on every rank.
+        """Yield `Sum`, `Max`, `Min`, `Gather` or `GatherUneven` requests, or tuples of them, alike on every rank.
 
         Args:
             x: this rank's gradient and residual, as a contiguous float32 copy.

@@ -11,7 +11,7 @@ from torch import Tensor
 from dgcn.reducers.codings import MOST_BITS, Coding, Signed, sum_levels
 from dgcn.reducers.compressor import CompressionContext, Compressor, Result, Sparing, bounded, require
 from dgcn.reducers.grids import Norm, Spacing, in_units_of, round_to, scale_of, top_level
-from dgcn.reducers.wire import Gather, Max, Min, Rounds, as_bytes, from_bytes, gather_uneven
+from dgcn.reducers.wire import Gather, GatherUneven, Max, Min, Rounds, as_bytes, from_bytes
 
 _SIGNED = Signed()
 
@@ -39,7 +39,7 @@ class LocalScale(Compressor):
         scale = scale_of(x, self.norm)
         levels = round_to(self.grid, in_units_of(scale, x).mul_(top), context.local_generator())
         payload = torch.cat([as_bytes(scale), self.coding.encode(levels, self.bits)])
-        payloads = (yield from gather_uneven(payload)) if self.coding.variable else (yield Gather(payload))
+        payloads = yield (GatherUneven if self.coding.variable else Gather)(payload)
         total = x.zero_()
         for theirs in payloads:
             unit = from_bytes(theirs[:4], torch.float32) / top

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import importlib
-import importlib.util
 import inspect
 import math
-import os
-import sys
 import textwrap
 import types
 import typing
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import entry_points
-from pathlib import Path
 from typing import Any
 
+from dgcn._util.named_code import NamedClass
 from dgcn.errors import UsageError
 from dgcn.reducers.compressor import Compressor, require
 from dgcn.reducers.presets import PRESETS, Preset
@@ -51,17 +47,20 @@ def format_1_spec(spec: str) -> str:
         return _resolved(preset.name, preset, preset.build(then | _parse_options(preset, options)))
 
 
+def users_class(spec: str) -> NamedClass | None:
+    """The code that building this reducer would run, unless it is a preset or has been installed as a reducer."""
+    named = NamedClass.parse(spec)
+    return None if named and entry_points(group=ENTRY_POINTS, name=named.address) else named
+
+
 def _parse(spec: str) -> tuple[str, Preset, dict[str, Any]]:
     """A name that finds the preset from any folder, the preset, and the options that the spec gives."""
     require(isinstance(spec, str), f"a reducer is given as text such as 'qsgd:bits=4' or a Compressor, not {spec!r}")
     name, _, options = (part.strip() for part in spec.partition(":"))
-    if name.endswith(".py"):
-        class_name, _, options = (part.strip() for part in options.partition(":"))
-        require(class_name.isidentifier(), f"name the class after the file, as in {name}:MyCompressor")
-        path = Path(name).expanduser()
-        address, preset = f"{os.path.abspath(path)}:{class_name}", _from_class(class_name, _load_file(path), name)
-    elif built_in := _built_in(name):
+    if built_in := _built_in(name):
         address, preset = built_in.name, built_in
+    elif named := users_class(spec):
+        address, preset, options = named.address, _from_class(named), named.options
     else:
         address, preset = name, _installed(name)
     with _naming(preset):
@@ -128,41 +127,16 @@ def _built_in(name: str) -> Preset | None:
 def _installed(name: str) -> Preset:
     known, installed = _spellings(), entry_points(group=ENTRY_POINTS)
     for point in installed.select(name=name):
-        return dataclasses.replace(_from_class(point.attr, _import(point.module), point.module), name=name)
-    module, _, class_name = name.rpartition(".")
-    if module and all(part.isidentifier() for part in name.split(".")):
-        return _from_class(class_name, _import(module), module)
+        return dataclasses.replace(_from_class(NamedClass(point.module, point.attr)), name=name)
     close = difflib.get_close_matches(_plain(name), [*known, *installed.names], n=1)
     hint = f"did you mean {known[close[0]].name if close[0] in known else close[0]}? " if close else ""
     raise UsageError(f"there is no reducer {name!r}; {hint}--list-reducers shows them all")
 
 
-def _import(module: str) -> types.ModuleType:
-    try:
-        return importlib.import_module(module)
-    except Exception as error:
-        raise UsageError(f"cannot import the reducer's module {module}: {type(error).__name__}: {error}") from error
-
-
-def _load_file(path: Path) -> types.ModuleType:
-    name = f"_dgcn_reducer_{path.stem}"
-    found = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or found is None or found.loader is None:
-        raise UsageError(f"the reducer's file {path} does not exist")
-    # Dataclasses and type hints look their module up by name.
-    module = sys.modules[name] = importlib.util.module_from_spec(found)
-    try:
-        found.loader.exec_module(module)
-    except Exception as error:
-        del sys.modules[name]
-        raise UsageError(f"cannot import the reducer's file {path}: {type(error).__name__}: {error}") from error
-    return module
-
-
-def _from_class(name: str, module: types.ModuleType, where: str) -> Preset:
-    kind = getattr(module, name, None)
+def _from_class(named: NamedClass) -> Preset:
+    name, kind = named.name, named.load("reducer")
     if not (isinstance(kind, type) and issubclass(kind, Compressor)):
-        raise UsageError(f"{where} has no subclass of dgcn.reducers.Compressor named {name}")
+        raise UsageError(f"{named.home} has no subclass of dgcn.reducers.Compressor named {name}")
     generates = inspect.isgeneratorfunction(kind.exchange) and not inspect.isabstract(kind)
     require(generates, f"{name} needs an exchange method that yields its requests")
     return Preset(name, "", "", kind)

@@ -17,6 +17,7 @@ from dgcn.comm import Communicator
 from dgcn.errors import CommunicationError, UsageError
 from dgcn.reducers.compressor import CompressionContext, Compressor, Result, require
 from dgcn.reducers.memory import MOMENTUM, RESIDUAL, Memory, MomentumCorrected, State, split_like, with_residual
+from dgcn.reducers.rounds import announced
 from dgcn.reducers.wire import PendingBucket, Rounds, Statistics, Sum
 
 _CONCATENATION = "*"
@@ -228,7 +229,9 @@ class ReductionStep:
         if self.may_overwrite and not (compressor.flat or compressor.exact):
             spent = gradients[unit]
             context.output = spent if spent.dtype == x.dtype and spent.is_contiguous() else None
-        result = yield from compressor.exchange(x, context)
+        is_preset = type(compressor).__module__.startswith(f"{__package__}.")
+        check_on = None if is_preset or group.size == 1 else x.device
+        result = yield from announced(compressor.exchange(x, context), check_on)
         if not isinstance(result, Result) or result.total.numel() != x.numel():
             raise TypeError(f"{type(compressor).__name__}.exchange must return a Result whose total has x's size")
         state.update((f"_{key}", value) for key, value in context.state.items())

@@ -79,12 +79,29 @@ class Gather(Request):
     """
 
 
+class GatherUneven(Request):
+    """As `Gather`, for tensors whose length differs by rank: `answer = yield GatherUneven(tensor)`.
+
+    The lengths travel first, in a round of their own.
+
+    Args:
+        tensor: this rank's part. Its dtype, and its shape after the first dimension, are the same on every rank.
+        preliminary: as for `Sum`.
+
+    Shapes:
+        tensor: (k, *), where k may be 0
+        answer: a list with each rank's tensor, in rank order
+    """
+
+
 class _Scatter(Request):
     """Row p goes to rank p. Answered with the rows that arrive, in rank order."""
 
 
 @dataclass
-class _GatherUneven(Request):
+class SizedGather(Request):
+    """A `GatherUneven`, once every rank's length is known."""
+
     lengths: Sequence[int] = ()
 
 
@@ -95,12 +112,6 @@ class _Pass(Request):
 
 Rounds = Generator[Request | tuple[Request, ...], Any, T]
 """An exchange between the ranks. In each round it yields a request, or a tuple of them, and is sent the answers."""
-
-
-def gather_uneven(payload: Tensor) -> Rounds[list[Tensor]]:
-    """Every rank's uint8 vector, whose lengths travel first."""
-    lengths = yield Gather(torch.tensor(len(payload), device=payload.device), preliminary=True)
-    return (yield _GatherUneven(payload, lengths=lengths.tolist()))
 
 
 def sum_in_two_hops(tensor: Tensor, size: int, preliminary: bool) -> Rounds[Tensor]:
@@ -215,8 +226,12 @@ class _ScatterMessage(_Message):
 
 class _UnevenMessage(_Message):
     def _start(self) -> Work:
-        lengths = [request.lengths for request in self._requests if isinstance(request, _GatherUneven)]
-        self._by_rank = list(zip(*lengths, strict=True))
+        self._sized = [request for request in self._requests if isinstance(request, SizedGather)]
+        sizes = [
+            [length * each.tensor.shape[1:].numel() * each.tensor.element_size() for length in each.lengths]
+            for each in self._sized
+        ]
+        self._by_rank = list(zip(*sizes, strict=True))
         totals = [sum(row) for row in self._by_rank]
         size = self._group.size
         self._copies = self._outgoing.repeat(size)
@@ -225,7 +240,13 @@ class _UnevenMessage(_Message):
 
     def _split(self, incoming: Tensor) -> list[Any]:
         parts = incoming.split_with_sizes([length for row in self._by_rank for length in row])
-        return [list(parts[position :: len(self._requests)]) for position in range(len(self._requests))]
+        return [
+            [
+                from_bytes(part, each.tensor.dtype).view(length, *each.tensor.shape[1:])
+                for part, length in zip(parts[position :: len(self._sized)], each.lengths, strict=True)
+            ]
+            for position, each in enumerate(self._sized)
+        ]
 
 
 class _RingMessage(_Message):
@@ -248,11 +269,11 @@ def _message_type(request: Request) -> type[_Message]:
         return _GatherMessage
     if isinstance(request, _Scatter):
         return _ScatterMessage
-    if isinstance(request, _GatherUneven):
+    if isinstance(request, SizedGather):
         return _UnevenMessage
     if isinstance(request, _Pass):
         return _RingMessage
-    raise TypeError(f"a compressor must yield Sum, Max, Min or Gather, not {type(request).__name__}")
+    raise TypeError(f"a compressor must yield Sum, Max, Min, Gather or GatherUneven, not {type(request).__name__}")
 
 
 class _Round:

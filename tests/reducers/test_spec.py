@@ -117,7 +117,7 @@ def reduce_twice(world, spec):
     reducer = make_reducer(spec, world)
     outputs = [reducer.reduce(gradients(world.rank, step))["first.weight"] for step in range(2)]
     assert_replicas_agree(world, {"last": outputs[1]})
-    assert reducer.bytes_sent == 2 * (world.size - 1) * (616 + 3 * 4)
+    assert reducer.bytes_sent == 2 * (world.size - 1) * (616 + 3 * 4 + 3 * 2 * 8)  # signs, scales and checksums
     inputs = sum(exact_sum(world, step)["first.weight"] for step in range(2))
     return inputs - sum(outputs), memory(reducer)["first.weight"]
 
@@ -186,4 +186,4 @@ def run_examples(world):
 
 
 def test_the_manuals_examples_run(ranks):
-    assert ranks.run(1, run_examples) == [5]
+    assert ranks.run(1, run_examples) == [6]
