@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dgcn.errors import AssemblyWarning, CommunicationError, DataError, DgcnError, UsageError
+from dgcn.errors import AssemblyWarning, CommunicationError, DataError, DgcnError, DivergenceError, UsageError
 
 if TYPE_CHECKING:
     from dgcn import nn, reducers
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from dgcn.graph import Graph
     from dgcn.grid import Grid
     from dgcn.nn.convert import convert
+    from dgcn.workflow.fitting import fit
+    from dgcn.workflow.run import Run, load
 
 __version__ = "0.2.0"
 
@@ -21,11 +23,15 @@ __all__ = [
     "CommunicationError",
     "DataError",
     "DgcnError",
+    "DivergenceError",
     "Graph",
     "Grid",
+    "Run",
     "UsageError",
     "convert",
     "distribute",
+    "fit",
+    "load",
     "loss",
     "mean_loss",
     "nn",
@@ -35,7 +41,14 @@ __all__ = [
     "wrap",
 ]
 
-_HOMES = {"Graph": "graph", "Grid": "grid", "convert": "nn.convert"}
+_HOMES = {
+    "Graph": "graph",
+    "Grid": "grid",
+    "convert": "nn.convert",
+    "fit": "workflow.fitting",
+    "load": "workflow.run",
+    "Run": "workflow.run",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -18,9 +18,12 @@ _COMMANDS = {
     },
     "training": {
         "train": "train on a whole graph, or resume a run",
+        "sweep": "train over settings, seeds, splits and rank counts",
     },
     "after training": {
         "predict": "write a run's classes, probabilities or embeddings",
+        "evaluate": "score a run on labelled vertices that it has not seen",
+        "export": "write a folder that scores a graph with PyG alone",
         "report": "compare runs on one HTML page",
     },
 }

@@ -26,9 +26,7 @@ class Grid:
         if isinstance(shape, str):
             shape = GridShape.parse(shape)
         shape = shape or GridShape.near_square(world.size)
-        if shape.size != world.size:
-            fitting = ", ".join(map(str, GridShape.all_for(world.size)))
-            raise UsageError(f"grid {shape} needs {shape.size} ranks, but the job has {world.size}; it fits {fitting}")
+        shape.require_size(world.size)
         self.world = world
         self.shape = shape
         self.rank = world.rank

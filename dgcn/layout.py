@@ -53,6 +53,11 @@ class GridShape:
     def column_ranks(self, column: int) -> list[int]:
         return list(range(column, self.size, self.columns))
 
+    def require_size(self, ranks: int) -> None:
+        if self.size != ranks:
+            fitting = ", ".join(map(str, self.all_for(ranks)))
+            raise UsageError(f"grid {self} needs {self.size} ranks, but the job has {ranks}; it fits {fitting}")
+
     @classmethod
     def parse(cls, text: str) -> GridShape:
         match = re.fullmatch(r"\s*(\d+)\s*[xX×]\s*(\d+)\s*", text)

@@ -15,7 +15,10 @@ from scripts import reference
 from tests.reducers.support import LOOPBACK
 from tests.support.docs import CHECKOUT, PAGES, blocks
 
-COMMAND = re.compile(r"(?:^(?:\$ )?dgcn |-m dgcn\.)(train|partition|predict|plan|doctor|report)\b(.*)", re.MULTILINE)
+COMMAND = re.compile(
+    r"(?:^(?:\$ )?dgcn |-m dgcn\.)(train|partition|predict|plan|doctor|report|sweep|evaluate|export)\b(.*)",
+    re.MULTILINE,
+)
 DOWNLOADED = re.compile(r"^(--graphname=)?(?:data/)?(?:Reddit\d*|Cora)$")
 TESTED_ELSEWHERE = ("library.md", "models.md", "reducers.md")
 FIRST_MANUAL = CHECKOUT / "tests/fixtures/manual-0.1.0"

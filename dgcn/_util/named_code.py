@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,15 +57,27 @@ class NamedClass:
         return f"{self.address}:{self.options}" if self.options else self.address
 
 
+def refuse_unnamed(run: Path, flag: str, stored: str) -> None:
+    """A run's folder may come from anyone, so the code that it names runs only if the user names it too."""
+    if NamedClass.parse(stored) is not None:
+        raise UsageError(
+            f"{run} was trained with code of its own, which runs only if you name it; if you trust it, add {flag} "
+            f"{shlex.quote(stored)}"
+        )
+
+
 def _run_file(path: Path, role: str) -> ModuleType:
     name = f"_dgcn_{role}_{path.stem}"
     found = importlib.util.spec_from_file_location(name, path)
     assert found is not None and found.loader is not None
     # Dataclasses, type hints and PyG's layers look their module up by name.
     module = sys.modules[name] = importlib.util.module_from_spec(found)
+    sys.path.append(str(path.parent))  # for the files beside it
     try:
         found.loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
         raise
+    finally:
+        sys.path.remove(str(path.parent))
     return module

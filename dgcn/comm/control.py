@@ -13,7 +13,7 @@ import torch
 from dgcn._util.units import name_ranks
 from dgcn.comm.base import Communicator
 from dgcn.comm.uneven import exchange_bytes
-from dgcn.errors import DataError, DgcnError, UsageError
+from dgcn.errors import DgcnError, UsageError, error_named
 
 
 def gather_json(group: Communicator, value: Any) -> list[Any]:
@@ -60,5 +60,4 @@ def together(group: Communicator) -> Iterator[None]:
     for reported in gather_json(group, report):
         if reported is not None:
             name, message = reported
-            error_type = {"UsageError": UsageError, "DataError": DataError}.get(name, DgcnError)
-            raise error_type(message) from failure
+            raise error_named(name)(message) from failure

@@ -10,17 +10,30 @@ from dgcn._util.arguments import COUNT, ON_OFF, POSITIVE, Value, at_least, one_o
 from dgcn._util.choices import LINK_LOSSES
 from dgcn._util.flags import Settings, Tag, declared, flag, spelled
 from dgcn._util.metric_names import METRICS, chosen_metric, is_among
+from dgcn._util.named_code import NamedClass
 from dgcn.errors import UsageError
 
 ATTENTION = ("gat", "gatv2", "transformer")
-_STACKS = ("gcn", "sage", "gin", *ATTENTION)
+_STACKS = ("gcn", "sage", "gin", *ATTENTION, "mlp")
 LABEL_MODELS = (*_STACKS, "appnp", "gcn2")
 MODELS = (*LABEL_MODELS, "lightgcn")
 
+
+def _is_model(text: str) -> bool:
+    return text in MODELS or _is_object(text) or NamedClass.parse(text) is not None
+
+
+def _is_object(model: str) -> bool:
+    """A run that trained an object of the class Net records it as Net()."""
+    return model.endswith("()") and model[:-2].isidentifier()
+
+
+_MODEL = Value("NAME", f"one of {', '.join(MODELS)}, or your own as file.py:Class or module.Class", accepts=_is_model)
 _NORM = one_of("none", "layer", "batch")
 _METRIC = Value("NAME", f"one of auto, {', '.join(METRICS)}", accepts=lambda name: name == "auto" or is_among(name))
 _FOR_LINKS = ("decoder", "loss", "negatives", "batch_size")
 _FOR_LABELS = ("class_weights", "positive_class")
+_FOR_OURS = ("embedding_dim", "input_dropout", "edge_dropout", "norm", "recompute", "init", "decoder")
 _SHARE = at_least(0.0, "P", below=1)
 _CLASS_WEIGHTS = Value(
     "W,...",
@@ -31,7 +44,7 @@ _CLASS_WEIGHTS = Value(
 
 @dataclass(frozen=True)
 class ModelOptions(Settings):
-    model: str = flag("gcn", "the architecture", one_of(*MODELS), Tag.ARCHITECTURE | Tag.STATIONARY, group="model")
+    model: str = flag("gcn", _MODEL.wanted, _MODEL, Tag.ARCHITECTURE | Tag.STATIONARY, group="model")
     layers: int = flag(2, "depth", POSITIVE, Tag.ARCHITECTURE)
     hidden: int = flag(256, "hidden width, of all heads together", POSITIVE, Tag.ARCHITECTURE)
     embedding_dim: int = flag(
@@ -53,7 +66,7 @@ class ModelOptions(Settings):
     theta: float = flag(0.5, "the strength of the weights against the identity", at_least(0.0, "T"), models=("gcn2",))
     activation: str = flag("relu", "between layers", one_of("relu", "none"), models=_STACKS)
     normalize_adjacency: bool = flag(True, "add self-loops and scale by the degrees", ON_OFF, models=("gcn",))
-    bias: bool = flag(True, "give each graph layer a bias", ON_OFF, models=("gcn", "sage", *ATTENTION))
+    bias: bool = flag(True, "give each layer a bias", ON_OFF, models=("gcn", "sage", *ATTENTION, "mlp"))
     init: str = flag("glorot", "initial weights: uniform is on [0, 1), glorot as in PyG", one_of("glorot", "uniform"))
 
     split: int = flag(0, "which of the graph's splits, from 0", at_least(0, "K"), Tag.IDENTITY, group="task")
@@ -79,6 +92,12 @@ class ModelOptions(Settings):
             if each.models and self.model not in each.models and (value := getattr(self, name)) != each.default:
                 given = spelled(f"no_{name}" if value is False else name)
                 raise UsageError(f"{given} applies to --model {' or '.join(each.models)}, not to {self.model}")
+        if self.is_users:
+            self._refuse(_FOR_OURS, "that is for dgcn's own models")
+        if _is_object(self.model):
+            self._refuse(("hidden", "layers", "dropout"), "the model has been built already")
+        if self.model == "mlp":
+            self._refuse(("edge_dropout",), "--model mlp reads no edges")
         if self.model == "lightgcn":
             if not self.embedding_dim:
                 raise UsageError("--model lightgcn learns only a vector for each vertex; give its --embedding-dim")
@@ -99,7 +118,7 @@ class ModelOptions(Settings):
             self._refuse(_FOR_LABELS, "--task link has no classes")
         else:
             self._refuse(_FOR_LINKS, "that is for --task link")
-        if self.model not in LABEL_MODELS and task != "link":
+        if self.model == "lightgcn" and task != "link":
             raise UsageError(f"--model {self.model} has no output layer, so it is for --task link")
         if chosen_metric(self.metric, task, classes) == "loss" and self.loss != "bce":
             raise UsageError(
@@ -112,8 +131,17 @@ class ModelOptions(Settings):
                 raise UsageError(f"{spelled(name)} would change nothing: {reason}")
 
     @property
+    def is_users(self) -> bool:
+        return self.model not in MODELS
+
+    @property
+    def users_class(self) -> NamedClass | None:
+        """None for dgcn's own models, and for an object."""
+        return NamedClass.parse(self.model)
+
+    @property
     def weighs_edges(self) -> bool:
-        return self.model not in ("sage", "gin", *ATTENTION)
+        return self.model not in ("sage", "gin", *ATTENTION, "mlp")
 
     @property
     def parsed_class_weights(self) -> list[float] | Literal["balanced"] | None:
@@ -125,4 +153,7 @@ class ModelOptions(Settings):
         """The settings that give trained weights their meaning."""
         flags = declared(type(self))
         names = [name for name, each in flags.items() if Tag.ARCHITECTURE in each.tags or self.model in each.models]
-        return {name: getattr(self, name) for name in names if Tag.TRAINING not in flags[name].tags}
+        settings = {name: getattr(self, name) for name in names if Tag.TRAINING not in flags[name].tags}
+        if named := self.users_class:  # Its file may move with the project.
+            settings["model"] = f"{named.name}:{named.options}".removesuffix(":")
+        return settings

@@ -22,16 +22,17 @@ def training_flags(tagged: Tag | None = None) -> dict[str, Flag]:
     return declared(*PARTS, tagged=tagged)
 
 
-def checked_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+def checked_settings(given: Mapping[str, Any], flags: Mapping[str, Flag] | None = None) -> dict[str, Any]:
     """Settings from a file or from Python keywords, each converted and checked as if it had been typed.
 
     Args:
         given: values under names such as `weight_decay` or `--weight-decay`. None stands for the default.
+        flags: by default those of training.
 
     Returns:
         The values under their fields' names. `TrainConfig.checked` checks how they go together.
     """
-    flags, settings = training_flags(), {}
+    flags, settings = flags or training_flags(), {}
     for key, value in given.items():
         name = key.lstrip("-").replace("-", "_")
         if name not in flags:

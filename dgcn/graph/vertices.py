@@ -14,7 +14,7 @@ from dgcn.partition.source import TEST, TRAIN, VALIDATION
 
 if TYPE_CHECKING:
     from dgcn.grid import Grid
-    from dgcn.partition.source import GraphSource
+    from dgcn.partition.source import GraphSource, VertexRows
 
 
 class Vertices:
@@ -38,9 +38,12 @@ class Vertices:
         self.y = torch.from_numpy(rows.labels).to(grid.device)
         self.origins = torch.from_numpy(rows.origins).to(grid.device)
         self.communities = torch.from_numpy(rows.communities).to(grid.device)
-        roles = torch.from_numpy(rows.splits[:, split]) if facts.num_splits else torch.zeros(len(span))
+        self.take_split(rows, split)
+
+    def take_split(self, rows: VertexRows, split: int) -> None:
+        roles = torch.from_numpy(rows.splits[:, split]) if self.facts.num_splits else torch.zeros(len(self.positions))
         self.train_mask, self.val_mask, self.test_mask = (
-            (roles == role).to(grid.device) for role in (TRAIN, VALIDATION, TEST)
+            (roles == role).to(self.grid.device) for role in (TRAIN, VALIDATION, TEST)
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Vertices:

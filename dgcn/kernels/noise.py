@@ -45,6 +45,10 @@ class KeyStream:
             self._table.copy_(self._table.new_tensor([self._key(epoch, index) for index in range(count)]))
         self._table_epoch, self.position = epoch, (epoch, 0)
 
+    def reseed(self, seed: int) -> None:
+        self._seed, self._follows_torch = seed, False
+        self.seek(0)
+
     def draw(self) -> Tensor:
         if self._follows_torch and self._seed != torch.initial_seed():
             self.seek(self.position[0])

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 from dgcn.errors import DgcnError, UsageError
 from dgcn.launch.discovery import Placement, discover
@@ -25,6 +25,14 @@ if TYPE_CHECKING:
     from dgcn.comm import Communicator
 
 Body = Callable[["Communicator"], int]
+
+
+class _Launched(Protocol):
+    @property
+    def launch(self) -> LaunchOptions: ...
+
+
+Config = TypeVar("Config", bound=_Launched)
 
 _UNWIND_SECONDS = 2.0
 """How long a doomed rank may go on computing or cleaning up."""
@@ -50,6 +58,34 @@ def run_command(module: str, argv: Sequence[str], options: LaunchOptions, body: 
             return _run_rank(placement, options, body)
         command = [sys.executable, "-m", module, *argv]
         return supervise(command, options, lambda local: _run_rank(local.placement, options, body, local))
+
+
+def run_job(
+    module: str,
+    argv: Sequence[str] | None,
+    parse: Callable[[Sequence[str]], Config],
+    job: Callable[[Communicator, Config], object],
+) -> int:
+    """A command that parses its arguments to a configuration with `launch` options, and runs `job` on every rank."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        config = parse(arguments)
+    except DgcnError as error:
+        return fail_early(str(error))
+
+    def body(world: Communicator) -> int:
+        job(world, config)
+        return 0
+
+    return run_command(module, arguments, config.launch, body)
+
+
+def run_alone(body: Callable[[], int]) -> int:
+    """A command that needs no ranks. Returns the exit status, and shows an error as one line."""
+    try:
+        return body()
+    except (DgcnError, OSError, KeyboardInterrupt) as error:
+        return _show_alone(describe(error))
 
 
 def fail_early(message: str) -> int:

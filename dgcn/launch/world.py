@@ -45,10 +45,10 @@ class _Assignment(NamedTuple):
     """Whether some rank cannot see the GPU of another on its host."""
 
 
-def connect(options: LaunchOptions | None = None) -> Communicator:
-    """Join the other ranks of this job, whatever started them. The caller closes the world."""
+def connect(options: LaunchOptions | None = None, *, alone: bool = False) -> Communicator:
+    """Join the other ranks of this job, whatever started them, unless `alone`. The caller closes the world."""
     options = options or LaunchOptions()
-    placement = discover_in_script()
+    placement = Placement() if alone else discover_in_script()
     if options.nproc not in (None, placement.size):
         raise UsageError(f"a script cannot start {options.nproc} ranks itself; run it with torchrun, mpirun or srun")
     heartbeat = Heartbeat(placement.rank, options.startup_timeout, show=lambda failure: None)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dgcn.errors import UsageError
-from dgcn.graph import CannotFuse, Edges, GraphView, LocalGraph
+from dgcn.graph import CannotFuse, Edges, GraphView
 from dgcn.layout import DEEP_PRUNING
 from dgcn.nn.conv import APPNP, GCN2Conv, GCNConv, GINConv, LGConv, SAGEConv
 from dgcn.nn.layer import Fused, apply_linear, check_type, is_plain, or_generic, reset_children, view_of
@@ -130,14 +130,6 @@ class Model(Fused):
         return view.activate(norm(x, view.graph.grid), origins, self._rate, relu=self.relu)
 
 
-def inputs_of(model: nn.Module, graph: LocalGraph) -> Tensor:
-    """What a command gives its model: the rank's features, and beside them the model's `embedding`, if it has one."""
-    if (embedding := getattr(model, "embedding", None)) is None:
-        return graph.x
-    learned = embedding().to(graph.x.dtype)
-    return torch.cat([graph.x, learned], 1) if graph.x.shape[1] else learned
-
-
 class Stack(Model):
     """Layers of one kind with norm, ReLU and dropout between them."""
 
@@ -193,11 +185,14 @@ class Stack(Model):
         return self.num_layers, changes or not self._has_constant_product
 
     def _layer(self, index: int, view: GraphView, x: Tensor) -> State:
-        conv, norm, flow = self.convs[index], self.norms[index], view.flow
+        norm, flow = self.norms[index], view.flow
         if not self.residual:
-            return (self._activate(conv(x, view), norm, view, flow.output_origins),)
+            return (self._activate(self._convolve(index, x, view), norm, view, flow.output_origins),)
         activated = self._activate(x, norm, view, flow.input_origins)
-        return (view.keep(x) + conv(activated, view),)
+        return (view.keep(x) + self._convolve(index, activated, view),)
+
+    def _convolve(self, index: int, x: Tensor, view: GraphView) -> Tensor:
+        return self.convs[index](x, view)
 
     def _hidden(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
         stages, last = [partial(self._layer, index, view) for index, view in enumerate(path)], path[-1]
@@ -207,8 +202,8 @@ class Stack(Model):
         return self._activate(x, self.norms[-1], last, last.flow.output_origins)
 
     def _outputs(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
-        hidden = self._hidden(x, path)
-        return apply_linear(self.lin_out, hidden, path[-1]) if self.residual else self.convs[-1](hidden, path[-1])
+        hidden, last = self._hidden(x, path), path[-1]
+        return apply_linear(self.lin_out, hidden, last) if self.residual else self._convolve(-1, hidden, last)
 
 
 class GCN(Stack):

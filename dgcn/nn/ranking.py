@@ -19,8 +19,10 @@ _SAMPLES = 64
 class Standings:
     """Where this rank's share of the positives stands among all ranks' scores. Each metric is a share that adds up."""
 
+    scores: Tensor
+    """The distinct ones of positives."""
     repeats: Tensor
-    """float64, for each distinct score of a positive: the positives that have it."""
+    """float64, for each: the positives that have it."""
     above: Tensor
     """The negatives with a higher score."""
     tied: Tensor
@@ -49,7 +51,8 @@ class Standings:
         before, rivals_before = (functional.pad(each.cumsum(0), (1, 0)).double() for each in (repeats, rival_repeats))
         below, not_above = (rivals_before[torch.searchsorted(rivals, scores, right=right)] for right in (False, True))
         ahead = positives_from_here - before[torch.searchsorted(scores, scores)]
-        return cls(repeats.double(), negatives_from_here - not_above, not_above - below, ahead, *counts.sum(0).tolist())
+        above, tied = negatives_from_here - not_above, not_above - below
+        return cls(scores, repeats.double(), above, tied, ahead, *counts.sum(0).tolist())
 
     def roc_auc(self) -> Tensor:
         return self._mean(1 - (self.above + self.tied / 2) / self.negatives)
@@ -67,6 +70,21 @@ class Standings:
 
     def _mean(self, terms: Tensor) -> Tensor:
         return terms @ self.repeats / self.positives
+
+
+def best_threshold(positives: Tensor, negatives: Tensor, world: Communicator) -> float | None:
+    """The probability from which to predict the positive class, for the best F1; None without both classes. Collective.
+
+    It lies half way between two scores, so that the rounding of another grid moves no vertex across it.
+    """
+    own = Standings.of(positives, negatives, world)
+    if not (own.positives and own.negatives):
+        return None
+    f1 = 2 * own.ahead / (own.ahead + own.above + own.tied + own.positives)
+    at = len(f1) - 1 - int(f1.flip(0).argmax()) if len(f1) else None  # In a tie, the highest score.
+    _, lowest = max(gather_json(world, [0, 0] if at is None else [f1[at].item(), own.scores[at].item()]))
+    others = torch.cat([positives, negatives, positives.new_zeros(1)])
+    return (lowest + max(gather_json(world, others.masked_fill(others >= lowest, 0).max().item()))) / 2
 
 
 def _own_range(scores: Tensor, repeats: Tensor, cuts: Tensor, world: Communicator) -> tuple[Tensor, Tensor]:

@@ -6,28 +6,21 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dgcn.errors import DgcnError
-from dgcn.launch import fail_early, run_command
-from dgcn.predict.options import parse_config
+from dgcn.launch import run_job
+from dgcn.predict.options import PredictConfig, parse_config
 
 if TYPE_CHECKING:
     from dgcn.comm import Communicator
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    try:
-        config = parse_config(arguments)
-    except DgcnError as error:
-        return fail_early(str(error))
+    return run_job("dgcn.predict", argv, parse_config, _job)
 
-    def body(world: Communicator) -> int:
-        from dgcn.predict.job import predict
 
-        predict(world, config)
-        return 0
+def _job(world: Communicator, config: PredictConfig) -> None:
+    from dgcn.predict.job import predict
 
-    return run_command("dgcn.predict", arguments, config.launch, body)
+    predict(world, config)
 
 
 if __name__ == "__main__":

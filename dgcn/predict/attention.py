@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 import torch
 
 from dgcn.comm import gather_json, together
 from dgcn.errors import DataError
-from dgcn.graph import LocalGraph
-from dgcn.nn.models import inputs_of
 from dgcn.predict.stream import Delivery, Names, Rows, Stream
+from dgcn.runs.network import Network
 
 _EDGE_NUMBERS = 32
 """The room that an edge's two ids are given in a piece."""
 
 
-def attention_pieces(model: Any, graph: LocalGraph, ids: pa.Array, to: Delivery) -> Stream:
+def attention_pieces(network: Network, ids: pa.Array, to: Delivery) -> Stream:
     """By target, then by source. Collective."""
+    graph = network.graph
     world, vertices = graph.grid.world, graph.facts.num_vertices
     with torch.no_grad(), graph.grid.timer.phase("inference"):
-        layers = model.attention_weights(inputs_of(model, graph), graph)
+        layers = network.model.attention_weights(network.inputs(), graph)
     sources, targets = layers[0][0].cpu().numpy()  # All layers list the same edges in the same order.
     weights = {f"layer_{depth}": each.cpu().numpy() for depth, (_, each) in enumerate(layers)}
     with together(world):

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import asdict
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import torch
 
-from dgcn._util.arguments import options_from
 from dgcn._util.outputs import refuse_to_replace, require_writable
 from dgcn.comm import Communicator, together
-from dgcn.config.model import ATTENTION, ModelOptions
+from dgcn.config.model import ATTENTION
 from dgcn.errors import UsageError
-from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from dgcn.launch import outside_timeout
 from dgcn.nn.links import SliceLinks, decoder_of
-from dgcn.nn.models import Model
-from dgcn.partition.ready import settled_flags
 from dgcn.partition.store import Store
 from dgcn.predict.attention import attention_pieces
 from dgcn.predict.columns import Columns
@@ -28,20 +23,18 @@ from dgcn.predict.links import pair_pieces, suggestion_pieces
 from dgcn.predict.options import PredictConfig, ResultOptions
 from dgcn.predict.parts import Parts
 from dgcn.predict.stream import Delivery, Stream
-from dgcn.predict.trained import class_names, open_graph, read_run, without_table_flags
-from dgcn.predict.vertices import infer, own_ids, vertex_pieces
+from dgcn.predict.vertices import own_ids, vertex_pieces
 from dgcn.predict.writers import Lengths, Writer, output_paths, refuse_inputs, refuse_padded_names
 from dgcn.runs.console import Console
-from dgcn.runs.gpu_shortage import explaining_shortage
-from dgcn.runs.graph import is_own, require_edge_weights, require_same_random_features, require_same_vertices
-from dgcn.runs.models import make_model, model_on, reads_features
+from dgcn.runs.graph import is_own
 from dgcn.runs.origin import seen_by
-from dgcn.runs.prepared import PreparedSlice
 from dgcn.runs.record import SEEN
-from dgcn.runs.seen import Seen, SharedSeen
+from dgcn.runs.seen import Seen
 from dgcn.runs.start_up import open_everywhere, require_same_flags
 from dgcn.runs.stored import StoredRun
-from dgcn.runs.weights import Weights, load_weights, require_fit
+from dgcn.trained.graphs import has_real_splits, open_graph, without_table_flags
+from dgcn.trained.inference import Inference, require_fitting_graph
+from dgcn.trained.run import TrainedRun
 
 
 def predict(world: Communicator, config: PredictConfig) -> None:
@@ -50,13 +43,8 @@ def predict(world: Communicator, config: PredictConfig) -> None:
     console = Console(speaks=world.rank == 0, quiet=options.quiet)
     require_same_flags(world, asdict(options) | asdict(config.data))
     grid = Grid(world, None if options.grid == "auto" else options.grid)
-    run = read_run(world, Path(options.run).expanduser())
-    facts, settings = run.record.facts, options_from(ModelOptions, run.flags)
-    _check_output(run, settings, options)
-    with together(world):
-        weights = Weights.read(run.path, console.warn) if world.rank == 0 else None
-        if weights is not None and not settings.embedding_dim:  # before the graph, which may take long to store
-            require_fit(weights, make_model(settings, facts["num_features"], facts["num_classes"], seed=0))
+    run = TrainedRun(world, options.folder, options.model or config.module, console.warn)
+    _check_output(run, options)
 
     with ExitStack() as stack:
         inputs = [*config.data.paths, *filter(None, [options.pairs])]
@@ -65,34 +53,26 @@ def predict(world: Communicator, config: PredictConfig) -> None:
                 _check_destination(options, inputs)
         parts = Parts(world, stack, options.path, options.overwrite) if options.parts else None
         request = without_table_flags(config.data) if options.pairs else config.data
-        store = open_everywhere(world, lambda: open_graph(run, request, options.with_labels, console.talks), console)
+        open_here = partial(open_graph, run.stored, request, options.with_labels, console.talks)
+        store = open_everywhere(world, open_here, console)
         if options.with_labels and not store.facts.has_labels:
             raise UsageError(f"--with-labels needs labels, and {store.path} has none")
-        dtype = torch.bfloat16 if run.flags.get("dtype") == "bf16" and options.kernel != "native" else torch.float32
-        split = settings.split if settings.split < store.facts.num_splits else 0
-        columns = Columns(facts["task"], class_names(run), options.output, store.facts.num_sources)
+        columns = Columns(run.facts["task"], run.class_names, options.output, store.facts.num_sources)
         refuse_padded_names(columns, store.facts.num_vertices, options)
-        seen = outside_timeout(world, lambda: _check_graph(run, store, options) if world.rank == 0 else Seen())
-        if settings.embedding_dim:
-            require_same_vertices(run, store, world)
+        require_fitting_graph(grid, run, store)
+        shows_splits = options.with_labels and world.rank == 0
+        seen = outside_timeout(world, lambda: _not_held_out(run.stored, store) if shows_splits else Seen())
         pairs = outside_timeout(world, lambda: _asked_pairs(config, store, world.rank, console))
-        source = PreparedSlice(world, store, reads_features(settings, run.record.schema))
-        source.scaling = run.record.scaling
-        source.withhold(SharedSeen(world, seen), split, trains=False)
-        flags = {**run.flags, "kernel": options.kernel, "split": split}
-        stack.enter_context(explaining_shortage(grid, source, flags, facts["num_classes"], training=False))
-        graph = LocalGraph(grid, source, kernel=options.kernel, dtype=dtype, split=split)
-        model = model_on(graph, settings, facts["num_classes"], seed=0).eval()
-        load_weights(world, model, weights)
+        inference = Inference(grid, run, store, options.kernel, seen, console, stack)
         with together(world):
-            ids = own_ids(store, graph.positions)
+            ids = own_ids(store, inference.graph.positions)
         lengths, to = Lengths.of_ids(world, ids), Delivery(world, store.facts.num_vertices, world.size if parts else 1)
         if options.output == "attention":
-            total, stream = attention_pieces(model, graph, ids, to)
+            total, stream = attention_pieces(inference.network, ids, to)
         elif options.top_k or options.pairs:
-            total, stream = _link_pieces(model, graph, ids, store, options.top_k, pairs, to)
+            total, stream = _link_pieces(inference, ids, options.top_k, pairs, to)
         else:
-            total, stream = vertex_pieces(model, graph, ids, run, store, options, to)
+            total, stream = vertex_pieces(inference, ids, options, to)
 
         with grid.timer.phase("writing predictions"), ExitStack() as files:
             writer = None
@@ -123,8 +103,10 @@ def _check_destination(options: ResultOptions, inputs: list[str]) -> None:
         require_writable(options.path)
 
 
-def _check_output(run: StoredRun, settings: ModelOptions, options: ResultOptions) -> None:
-    task, asks_for_links = run.record.facts["task"], bool(options.top_k or options.pairs)
+def _check_output(run: TrainedRun, options: ResultOptions) -> None:
+    task, settings, asks_for_links = run.facts["task"], run.settings, bool(options.top_k or options.pairs)
+    if options.threshold:
+        run.threshold(options.threshold)
     if options.output == "probabilities" and task == "regression":
         raise UsageError(f"{run.path} is a regression, which has no probabilities; leave out --output")
     if options.output == "attention" and settings.model not in ATTENTION:
@@ -148,19 +130,13 @@ def _asked_pairs(config: PredictConfig, store: Store, rank: int, console: Consol
     return pairs
 
 
-def _link_pieces(
-    model: Model, graph: LocalGraph, ids: pa.Array, store: Store, k: int | None, pairs: np.ndarray, to: Delivery
-) -> Stream:
-    scorer = SliceLinks(graph), infer(model, graph, store), decoder_of(getattr(model, "decoder", None), None)
-    return suggestion_pieces(*scorer, store, ids, k, to) if k else pair_pieces(*scorer, ids, pairs)
+def _link_pieces(inference: Inference, ids: pa.Array, k: int | None, pairs: np.ndarray, to: Delivery) -> Stream:
+    scorer = SliceLinks(inference.graph), inference.outputs(), decoder_of(inference.network.decoder, None)
+    return suggestion_pieces(*scorer, inference.store, ids, k, to) if k else pair_pieces(*scorer, ids, pairs)
 
 
-def _check_graph(run: StoredRun, store: Store, options: ResultOptions) -> Seen:
-    """Returns the vertices that `--with-labels` may not show as held out."""
-    require_edge_weights(run, store)
-    require_same_random_features(run, store)
-    if not options.with_labels:
-        return Seen()
+def _not_held_out(run: StoredRun, store: Store) -> Seen:
+    """The vertices that `--with-labels` may not show as held out."""
     if is_own(run, store):
         return Seen.read(run.path / SEEN) if run.record.identity.get("init_sha256") else Seen()
-    return Seen() if settled_flags(store)["split_fractions"] else seen_by(run, store)
+    return seen_by(run, store) if has_real_splits(run, store) else Seen()

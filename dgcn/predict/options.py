@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from dgcn._util.arguments import GRID, Value, at_least, one_of, options_from
-from dgcn._util.choices import KERNELS
-from dgcn._util.flags import Settings, command_parser, declared, flag
+from dgcn._util.arguments import Value, at_least, one_of, options_from
+from dgcn._util.flags import Flag, command_parser, declared, flag
 from dgcn.errors import UsageError
 from dgcn.launch import LaunchOptions, Parser
 from dgcn.partition.request import GraphRequest
+from dgcn.trained.options import THRESHOLD, InferenceOptions
+
+if TYPE_CHECKING:
+    from torch import nn
 
 FORMATS = (".csv", ".csv.gz", ".parquet", ".npy")
 _OUTPUT, _TEXT = one_of("classes", "probabilities", "embeddings", "attention"), one_of("safe", "spreadsheet", "exact")
 
 
-@dataclass(frozen=True)
-class ResultOptions(Settings):
-    run: str = flag(MISSING, "the folder of a training run", Value("RUN"), group="predictions")
-    out: str = flag(MISSING, f"ending in {', '.join(FORMATS)}", Value("FILE"))
+@dataclass(frozen=True, kw_only=True)
+class ResultOptions(InferenceOptions):
+    out: str = flag(MISSING, f"ending in {', '.join(FORMATS)}", Value("FILE"), group="predictions")
     output: str = flag(
         "classes",
         "classes are a regression's values, embeddings the last hidden layer, and attention has a row for each edge",
         _OUTPUT,
+    )
+    threshold: str | None = flag(
+        None,
+        "of two classes, predict the positive one from this probability, or validation's (the likelier)",
+        THRESHOLD,
     )
     top_k: int | None = flag(
         None, "for links: each source's K best targets that it has no edge to", at_least(1, "K", below=10_000)
@@ -38,10 +46,6 @@ class ResultOptions(Settings):
         "safe", "safe puts ' before text that looks like a formula; spreadsheet also protects 007 and MAR1", _TEXT
     )
     overwrite: bool = flag(False, "replace FILE even if it is not dgcn's own unchanged output")
-    quiet: bool = flag(False, "print only warnings and errors")
-
-    grid: str = flag("auto", "the process grid (nearest to a square)", GRID, group="products")
-    kernel: str = flag("auto", "the local products", one_of(*KERNELS))
 
     @property
     def path(self) -> Path:
@@ -60,12 +64,21 @@ class PredictConfig:
     result: ResultOptions
     data: GraphRequest
     launch: LaunchOptions
+    module: nn.Module | None = None
+    """In place of `result.model`."""
 
 
 def parse_config(argv: Sequence[str]) -> PredictConfig:
     about = "Apply a trained run to its own graph, or to the one that --graph or --edges names, on any grid."
-    flags = declared(ResultOptions, LaunchOptions, GraphRequest)
-    arguments = command_parser(Parser, "predict", "--run RUN --out FILE [options]", about, flags).parse_args(argv)
+    parser = command_parser(Parser, "predict", "--run RUN --out FILE [options]", about, all_flags())
+    return make_config(vars(parser.parse_args(argv)))
+
+
+def all_flags() -> dict[str, Flag]:
+    return declared(ResultOptions, LaunchOptions, GraphRequest)
+
+
+def make_config(arguments: Mapping[str, Any]) -> PredictConfig:
     result, data = options_from(ResultOptions, arguments), options_from(GraphRequest, arguments)
     if data.graph is not None or data.edges is not None:
         data.check()
@@ -80,6 +93,8 @@ def parse_config(argv: Sequence[str]) -> PredictConfig:
             raise UsageError(
                 "--top-k and --pairs write a table of pairs: .csv or .parquet, with no --output or --with-labels"
             )
+    if result.threshold and result.output not in ("classes", "probabilities"):
+        raise UsageError(f"--threshold chooses classes, and would change nothing in --output {result.output}")
     if result.parts and (result.format != ".parquet" or result.pairs):
         raise UsageError("--parts needs an --out that ends in .parquet, and no --pairs")
     if result.csv_text == "spreadsheet" and not result.format.startswith(".csv"):

@@ -8,18 +8,12 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dgcn.comm import together
-from dgcn.errors import DataError
-from dgcn.graph import LocalGraph
 from dgcn.nn import probabilities
-from dgcn.nn.models import Model, inputs_of
-from dgcn.partition.ready import settled_flags
 from dgcn.partition.store import Store
 from dgcn.predict.options import ResultOptions
 from dgcn.predict.stream import Delivery, Rows, Stream
-from dgcn.runs.graph import is_own
-from dgcn.runs.scaling import target_units
-from dgcn.runs.stored import StoredRun
+from dgcn.trained.graphs import has_real_splits
+from dgcn.trained.inference import Inference
 
 _VALUES_AT_ONCE = 1 << 20
 _IDS_AT_ONCE = 1 << 16
@@ -32,35 +26,20 @@ def own_ids(store: Store, positions: range) -> pa.Array:
     return pa.concat_arrays([pa.array(ids, pa.large_string() if ids.dtype == object else pa.int64()) for ids in parts])
 
 
-def infer(
-    model: Model, graph: LocalGraph, store: Store, hidden: bool = False, units: tuple[Tensor, Tensor] | None = None
-) -> Tensor:
+def vertex_pieces(inference: Inference, ids: pa.Array, options: ResultOptions, to: Delivery) -> Stream:
     """Collective."""
-    with torch.no_grad(), graph.grid.timer.phase("inference"):
-        outputs = (model.embed if hidden else model)(inputs_of(model, graph), graph)
-    if units is not None:
-        outputs = outputs.float().mul_(units[1]).add_(units[0])
-    with together(graph.grid.world):
-        # The extremes show any value that is not finite, and unlike `isfinite` they need no copy.
-        if outputs.numel() and not torch.stack(outputs.aminmax()).isfinite().all():
-            raise DataError(f"the model's outputs are not finite: the features in {store.path} are too large for it")
-    return outputs
-
-
-def vertex_pieces(
-    model: Model, graph: LocalGraph, ids: pa.Array, run: StoredRun, store: Store, options: ResultOptions, to: Delivery
-) -> Stream:
-    """Collective."""
-    task = run.record.facts["task"]
-    units = target_units(run.record.scaling, graph.grid.device) if options.output == "classes" else None
+    run, graph, store = inference.run, inference.graph, inference.store
+    task = run.facts["task"]
     # For links, the model's outputs are themselves the vectors that matter.
-    outputs = infer(model, graph, store, options.output == "embeddings" and task != "link", units)
-    tensors = {"origins": graph.origins, **_columns(outputs, task, options.output)}
+    outputs = inference.outputs(hidden=options.output == "embeddings" and task != "link")
+    tensors = {"origins": graph.origins}
+    if options.threshold:
+        chances = probabilities(outputs, task)[:, run.positive_class].double()
+        chosen = torch.where(chances >= run.threshold(options.threshold), run.positive_class, 1 - run.positive_class)
+    tensors |= _columns(outputs, task, options.output) | ({"predictions": chosen} if options.threshold else {})
     if options.with_labels:
-        # Splits that were drawn for another graph say nothing about this run.
-        in_splits = is_own(run, store) or not settled_flags(store)["split_fractions"]
         roles = graph.train_mask + 2 * graph.val_mask + 3 * graph.test_mask
-        tensors |= {"labels": graph.y, "splits": roles * in_splits}
+        tensors |= {"labels": graph.y, "splits": roles * has_real_splits(run.stored, store)}
     arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
     width = sum(math.prod(array.shape[1:]) for array in arrays.values())
     return store.facts.num_vertices, to.pieces(Rows(ids, arrays), width)

@@ -26,7 +26,7 @@ _MARKERS = "osD^vPX*"
 
 
 def curves(comparison: Comparison, name: str, title: str) -> bytes | None:
-    """The mean over each group's seeds, inside the band that they span."""
+    """The mean over each group's runs, inside the band that they span."""
     axes = _new_axes("epoch", title)
     dashes = _by_ranks(comparison, _DASHES)
     for group in comparison.groups:
@@ -70,12 +70,27 @@ def time_against_ranks(comparison: Comparison) -> bytes | None:
         axes.plot(list(fastest), list(fastest.values()), color=variant.colour, linewidth=1.4)
     for group, mean in timed:
         axes.errorbar(group.ranks or 0, mean, group.deviation(_seconds), color=group.variant.colour, marker="o")
-    counts = sorted({group.ranks or 0 for group, _ in timed})
+    axes.yaxis.set_major_formatter(_formatter(readable_seconds))
+    return _over_ranks(axes, [group for group, _ in timed])
+
+
+def speed_up(comparison: Comparison) -> bytes | None:
+    scaled = [(group, scaling[0]) for group in comparison.groups if (scaling := comparison.scaling(group))]
+    if not scaled:
+        return None
+    axes = _new_axes("ranks", "speed-up")
+    for variant in comparison.variants:
+        best = dict(sorted((group.ranks or 0, factor) for group, factor in scaled if group.variant == variant))
+        axes.plot(list(best), list(best.values()), color=variant.colour, linewidth=1.4, marker="o")
+    return _over_ranks(axes, [group for group, _ in scaled])
+
+
+def _over_ranks(axes: Axes, groups: Iterable[Group]) -> bytes:
+    counts = sorted({group.ranks or 0 for group in groups})
     axes.set_xscale("log", base=2)
     axes.set_xticks(counts, list(map(str, counts)))
     axes.set_xticks([], minor=True)
     axes.set_ylim(0, 1.08 * axes.dataLim.y1)
-    axes.yaxis.set_major_formatter(_formatter(readable_seconds))
     return _svg(axes)
 
 

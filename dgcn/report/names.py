@@ -13,6 +13,8 @@ from dgcn._util.units import printable
 
 Thing = TypeVar("Thing", bound=Hashable)
 
+_SPECS = ("reducer", "model")
+
 
 def distinct(named: Iterable[tuple[Thing, str]]) -> dict[Thing, str]:
     """Each thing's first name, with a number after it if another thing has that name."""
@@ -45,10 +47,10 @@ def file_names(paths: Any) -> str:
 def shown_setting(name: str, value: Any) -> str:
     if not isinstance(value, str):
         return "default" if value is None else json.dumps(value)
-    return printable(file_names(value) if name == "init_from" else short_reducer(value) if name == "reducer" else value)
+    return printable(file_names(value) if name == "init_from" else _short_spec(value) if name in _SPECS else value)
 
 
-def short_reducer(spec: str) -> str:
+def _short_spec(spec: str) -> str:
     """Without the folders of a user's file, or of any file among its options."""
     head, colon, options = spec.partition(":")
     head = file_names(head) if head.strip().endswith(".py") else head

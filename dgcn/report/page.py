@@ -51,7 +51,7 @@ def render_page(comparison: Comparison, title: str) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{heading}</title>\n<style>{_STYLE}</style>\n</head>\n<body>",
         f"<h1>{heading}</h1>\n<p>{count} {'run' if count == 1 else 'runs'} on {graphs}{repeats}</p>",
-        _section("Over seeds", "Mean ± standard deviation.", _group_table(comparison)) if comparison.averages else runs,
+        _means(comparison) if comparison.averages else runs,
         _curves(comparison),
         _phases(comparison),
         _bytes(comparison),
@@ -74,17 +74,20 @@ def _run_table(comparison: Comparison) -> str:
     return _table([_heading(column) for column in columns], map(row, comparison.runs))
 
 
-def _group_table(comparison: Comparison) -> str:
+def _means(comparison: Comparison) -> str:
     columns = [column for column in run_columns(comparison) if column.name.startswith(("val_", "test_", "epoch_s"))]
     columns = [column for column in columns if column.show]
     columns.append(Column("bytes", "sent per epoch", bytes_reader(*BYTE_KINDS), readable_bytes))
 
+    counted = ["seed", *["split"] * ("split" in comparison.varying)]
+
     def row(group: Group) -> list[str]:
         cells = (_cell(column, group.mean(column.read), group.deviation(column.read)) for column in columns)
-        return [*_group_cells(group), _text(str(len(group.runs))), *cells]
+        return [*_group_cells(group), *(_text(str(group.count(name))) for name in counted), *cells]
 
-    headings = ["<th>settings</th><th>grid</th><th>seeds</th>", *map(_heading, columns)]
-    return _table(headings, (row(group) for group in comparison.groups if group.runs[0].summary))
+    headings = ["<th>settings</th><th>grid</th>", *(f"<th>{name}s</th>" for name in counted), *map(_heading, columns)]
+    table = _table(headings, (row(group) for group in comparison.groups if group.runs[0].summary))
+    return _section(f"Over {comparison.averaged_over}", "Mean ± standard deviation.", table)
 
 
 def _curves(comparison: Comparison) -> str:
@@ -92,7 +95,7 @@ def _curves(comparison: Comparison) -> str:
     images = {f"{title} by epoch": charts.curves(comparison, name, title) for name, title in wanted.items()}
     shown = _charts(comparison, images)
     note = (
-        "Lines are means over seeds, and bands span them. Thin lines are seeds that outlast the others."
+        f"Lines are means over {comparison.averaged_over}, and bands span them. Thin lines outlast the others."
         if comparison.averages
         else ""
     )
@@ -100,7 +103,7 @@ def _curves(comparison: Comparison) -> str:
 
 
 def _phases(comparison: Comparison) -> str:
-    timed = [(group, phases) for group in comparison.groups if (phases := _mean_phases(group))]
+    timed = [(group, phases) for group in comparison.groups if (phases := group.phases)]
     if not timed:
         return _section("Time by phase", "Train with --timing to record it.", "")
     totals = sum((phases for _, phases in timed), Counter[str]())
@@ -116,11 +119,6 @@ def _phases(comparison: Comparison) -> str:
     note += " Runs without --timing are left out." if len(timed) < len(comparison.groups) else ""
     headings = ["<th>settings</th><th>grid</th><th>time per epoch</th>"]
     return _section("Time by phase", note, _legend(colours | rest) + _table(headings, rows))
-
-
-def _mean_phases(group: Group) -> Counter[str]:
-    timed = [run.phases for run in group.runs if run.phases]
-    return sum((Counter({name: spent / len(timed) for name, spent in phases.items()}) for phases in timed), Counter())
 
 
 def _bytes(comparison: Comparison) -> str:
@@ -145,8 +143,18 @@ def _bytes(comparison: Comparison) -> str:
 
 
 def _scaling(comparison: Comparison) -> str:
-    shown = _charts(comparison, {"time per epoch against rank count": charts.time_against_ranks(comparison)})
+    images = {"time per epoch against rank count": charts.time_against_ranks(comparison)}
+    shown = _charts(comparison, images | {"speed-up against rank count": charts.speed_up(comparison)})
     note = "Lines join the fastest grid at each rank count." if shown else "No run has finished an epoch."
+    rows = [
+        [*_group_cells(group), *map(_number, (str(group.ranks), f"{scaling[0]:.2f}", f"{scaling[1]:.0%}"))]
+        for group in sorted(comparison.groups, key=lambda group: comparison.variants.index(group.variant))
+        if (scaling := comparison.scaling(group))
+    ]
+    if rows:
+        note += " Speed-up and efficiency are against the same settings on the fewest ranks."
+        numbers = (f"<th class=number>{name}</th>" for name in ("ranks", "speed-up", "efficiency"))
+        shown += _table(["<th>settings</th><th>grid</th>", *numbers], rows)
     return _section("Time against rank count", note, shown)
 
 
@@ -204,6 +212,10 @@ def _cell(column: Column, value: float | str | None, deviation: float | None = N
     if column.show is None or isinstance(value, str):
         return _text(str(value))
     shown = "–" if value is None else column.show(value) + ("" if deviation is None else f" ± {column.show(deviation)}")
+    return _number(shown)
+
+
+def _number(shown: str) -> str:
     return f'<td class="number">{escape(shown)}</td>'
 
 

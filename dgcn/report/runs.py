@@ -22,6 +22,9 @@ from dgcn.report.names import file_names, folder_names
 from dgcn.runs.metrics_file import read_metrics
 from dgcn.runs.record import CONFIG, METRICS, RECORD, SUMMARY, read_versioned
 
+REPEATED_OVER = ("seed", "split")
+"""Runs that differ only in these repeat one experiment."""
+
 
 @dataclass(frozen=True, eq=False)
 class Run:
@@ -66,9 +69,12 @@ class Run:
 
     @property
     def recipe(self) -> str:
-        """What the settings came to, but for the seed. Equal flags can mean other things in another release."""
-        identity = {name: value for name, value in _table(self.record.get("identity")).items() if name != "seed"}
-        return json.dumps([self.record.get("format_version"), identity], sort_keys=True)
+        """What the settings came to, but for the seed and the split. Equal flags can mean other things in another
+        release, or with other code of the user's."""
+        identity = _table(self.record.get("identity"))
+        identity = {name: value for name, value in identity.items() if name not in REPEATED_OVER}
+        identity["scaling"] = bool(identity.get("scaling"))  # It is fitted to the split.
+        return json.dumps([self.record.get("format_version"), identity, self.record.get("code")], sort_keys=True)
 
     @property
     def hardware(self) -> str:

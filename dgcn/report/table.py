@@ -1,8 +1,8 @@
-"""The table of runs, which the page and the CSV file share."""
+"""The columns of runs, which the page and the CSV files share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import pyarrow as pa
 from dgcn._util.spreadsheet import csv_header, csv_rows
 from dgcn._util.units import BYTE_KINDS, printable, readable_bytes, readable_memory, readable_seconds
 from dgcn.report.comparison import Comparison
-from dgcn.report.runs import Run
+from dgcn.report.runs import REPEATED_OVER, Run
 
 
 @dataclass(frozen=True)
@@ -72,15 +72,45 @@ def bytes_reader(*kinds: str) -> Callable[[Run], float | None]:
 
 
 def render_csv(comparison: Comparison) -> bytes:
-    columns = run_columns(comparison)
-    names = [column.name for column in columns]
-    cells = [
-        pa.array([column.read(run) for run in comparison.runs], pa.string())
-        if column.show is None
-        else pa.array([_plain(column.read(run)) for run in comparison.runs], pa.float64())
-        for column in columns
-    ]
-    return csv_header(names) + csv_rows(pa.table(cells, names))
+    runs, columns = comparison.runs, run_columns(comparison)
+    table = {column.name: _cells([column.read(run) for run in runs], column.show is None) for column in columns}
+    return _csv(table | _phase_columns([run.phases for run in runs]))
+
+
+def render_means_csv(comparison: Comparison) -> bytes:
+    """A row for each group of finished runs."""
+    groups = [group for group in comparison.groups if group.runs[0].summary]
+    columns = {column.name: column for column in run_columns(comparison)}
+    table = {"variant": _cells([group.variant.label for group in groups], True)}
+    for name, column in columns.items():
+        if name not in ("run", "status", "grid", *REPEATED_OVER) and (column.show is None or name == "ranks"):
+            table[name] = _cells([column.read(group.runs[0]) for group in groups], column.show is None)
+    table["grid"] = _cells([group.place for group in groups], True)
+    table["run_count"] = _cells([len(group.runs) for group in groups])
+    table |= {f"{name}_count": _cells([group.count(name) for group in groups]) for name in REPEATED_OVER}
+    for name, column in columns.items():
+        if column.show and name != "ranks":
+            table[f"{name}_mean"] = _cells([group.mean(column.read) for group in groups])
+            table[f"{name}_deviation"] = _cells([group.deviation(column.read) for group in groups])
+    scalings = [comparison.scaling(group) or (None, None) for group in groups]
+    table |= {name: _cells([pair[at] for pair in scalings]) for at, name in enumerate(("speed_up", "efficiency"))}
+    return _csv(table | _phase_columns([group.phases for group in groups]))
+
+
+def _phase_columns(rows: Sequence[Mapping[str, float]]) -> dict[str, pa.Array]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {
+        f"phase_{name.replace(' ', '_')}_seconds": _cells([row.get(name, 0) if row else None for row in rows])
+        for name in names
+    }
+
+
+def _cells(values: Sequence[Any], are_text: bool = False) -> pa.Array:
+    return pa.array(values, pa.string()) if are_text else pa.array(list(map(_plain, values)), pa.float64())
+
+
+def _csv(columns: dict[str, pa.Array]) -> bytes:
+    return csv_header(list(columns)) + csv_rows(pa.table(columns))
 
 
 def _reader(name: str) -> Callable[[Run], float | None]:

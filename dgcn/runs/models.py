@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from dgcn.config.model import ATTENTION, ModelOptions
-from dgcn.graph import LocalGraph
 from dgcn.nn import (
     GAT,
     GCN,
@@ -21,8 +20,8 @@ from dgcn.nn import (
     GraphTransformer,
     LightGCN,
     PerceptronDecoder,
-    VertexEmbedding,
 )
+from dgcn.nn.baseline import Perceptron
 from dgcn.nn.models import Model
 
 _CLASSES: dict[str, Callable[..., Model]] = {
@@ -34,6 +33,7 @@ _CLASSES: dict[str, Callable[..., Model]] = {
     "transformer": GraphTransformer,
     "appnp": APPNPNet,
     "gcn2": GCNII,
+    "mlp": Perceptron,
 }
 _KEYWORDS = {"activation": "act", "hops": "K", "normalize_adjacency": "normalize"}
 """Each flag of the architecture is passed to the class. These go by PyG's names there, and the others by their own."""
@@ -65,15 +65,6 @@ def make_model(options: ModelOptions, features: int, classes: int, seed: int) ->
             for parameter in model.parameters():
                 if parameter.dim() > 1:
                     nn.init.uniform_(parameter)
-    return model
-
-
-def model_on(graph: LocalGraph, options: ModelOptions, classes: int, seed: int) -> Model:
-    """The whole model, on the graph's device. Collective."""
-    model = make_model(options, graph.facts.num_features, classes, seed).to(graph.grid.device)
-    if width := options.embedding_dim:
-        glorot = (2 / (graph.facts.num_vertices + width)) ** 0.5
-        model.embedding = VertexEmbedding(graph, width, std=glorot, seed=seed)
     return model
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from dgcn.comm import Communicator, gather_json, together
 from dgcn.partition.source import TEST, VALIDATION, EdgeRows, GraphFacts, VertexRows
 from dgcn.partition.store import Store
+from dgcn.runs.drift import Statistics, sample_of, statistics_of
 from dgcn.runs.scaling import Scaling, scale_features
 from dgcn.runs.seen import SharedSeen, marks_of
 
@@ -39,7 +40,10 @@ class PreparedGraph:
     def read_features(self, start: int, stop: int) -> np.ndarray:
         if not self.has_features:
             return np.empty((stop - start, 0), np.float32)
-        return scale_features(self.store.read_features(start, stop), self.scaling)
+        return scale_features(self._stored_features(start, stop), self.scaling)
+
+    def _stored_features(self, start: int, stop: int) -> np.ndarray:
+        return self.store.read_features(start, stop)
 
     def read_vertices(self, start: int, stop: int) -> VertexRows:
         return self.store.read_vertices(start, stop)
@@ -53,6 +57,7 @@ class PreparedSlice(PreparedGraph):
         self.positions = range(*store.slice_bounds(world.size)[world.rank : world.rank + 2])
         self._world, self._keeping = world, False
         self._edges: EdgeRows | None = None
+        self._sample: np.ndarray | None = None
         with together(world):
             self.vertices = store.read_vertices(self.positions.start, self.positions.stop)
 
@@ -76,6 +81,17 @@ class PreparedSlice(PreparedGraph):
             return self.store.read_vertices(start, stop)
         span = slice(start - self.positions.start, stop - self.positions.start)
         return VertexRows(*(values[span] for values in vars(self.vertices).values()))
+
+    def _stored_features(self, start: int, stop: int) -> np.ndarray:
+        features = super()._stored_features(start, stop)
+        if range(start, stop) == self.positions and self.store.schema["features"]["random_seed"] is None:
+            self._sample = sample_of(features, self.vertices.origins, self.facts.num_vertices)
+        return features
+
+    def feature_statistics(self) -> Statistics | None:
+        """Once, after the slice's features have been read. Random ones have none. Collective."""
+        sample, self._sample = self._sample, None
+        return None if sample is None else statistics_of(self._world, sample)
 
     def withhold(self, seen: SharedSeen, split: int, *, trains: bool) -> dict[str, int]:
         """Takes the vertices in `seen` out of the held-out sets, and counts them in one split. Collective.

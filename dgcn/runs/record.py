@@ -39,6 +39,9 @@ class RunRecord:
     store: str
     world_size: int
     scaling: dict[str, list[float]] = field(default_factory=dict)
+    code: dict[str, str] | None = None
+    """The digests of a model of the user's."""
+    feature_statistics: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, run: Path) -> RunRecord:
@@ -60,7 +63,17 @@ class RunRecord:
             record["scaling"]
         ):
             raise DataError(f"{path} is damaged: its scaling is not the one that was recorded")
+        if not isinstance(record.get("code") or {}, dict) or not _are_statistics(record):
+            raise DataError(f"{path} is damaged: its code or feature_statistics are not as they were recorded")
         return options_from(cls, record)
+
+
+def _are_statistics(record: Mapping[str, Any]) -> bool:
+    match record.get("feature_statistics"):
+        case {"count": int(count), "mean": list(mean), "deviation": list(deviation), "spread": list(spread)}:
+            widths = {len(mean), len(deviation), len(spread), record["facts"]["num_features"]}
+            return count > 0 and len(widths) == 1 and set(map(type, mean + deviation + spread)) <= {int, float}
+    return record.get("feature_statistics") is None
 
 
 def scaling_digest(scaling: Mapping[str, list[float]]) -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dgcn.config.file import read_settings
-from dgcn.runs.record import CONFIG, RunRecord
+from dgcn.runs.record import CONFIG, MODEL, SUMMARY, RunRecord, read_versioned
 
 SINCE_FORMAT_2 = ("legacy", "rescale", "positive_class")
 """The settings that a run of format 1 is given, so that it behaves as it did."""
@@ -34,3 +34,8 @@ class StoredRun:
     @classmethod
     def from_json(cls, parts: list[Any]) -> StoredRun:
         return cls(Path(parts[0]), RunRecord(**parts[1]), parts[2])
+
+
+def read_summary(run: Path) -> dict[str, Any]:
+    """Empty unless the run has finished."""
+    return read_versioned(run / SUMMARY) if (run / SUMMARY).exists() and (run / MODEL).exists() else {}

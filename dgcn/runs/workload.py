@@ -26,7 +26,8 @@ def workload_of(flags: Mapping[str, Any], features: int, classes: int, *, traini
     full size.
     """
     options = options_from(ModelOptions, flags)
-
+    if options.is_users:
+        raise UsageError("the costs of a model of your own cannot be predicted")
     inputs = features * (options.model != "lightgcn") + options.embedding_dim
 
     def trace(inputs: int, hidden: int, outputs: int, real_width: Callable[[int], int]) -> Trace:

@@ -25,6 +25,7 @@ class ClassicLearner:
     """The stationary schedule's model holds the weights, but its `forward` is never called."""
 
     batches = 1
+    on_sharded_rows = False
 
     def __init__(self, grid: Grid, source: GraphSource, config: TrainConfig, record: RunRecord | None) -> None:
         options, facts = config.model, source.facts

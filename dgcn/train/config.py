@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dgcn._util.arguments import Options, options_from
-from dgcn._util.flags import Tag, declared, rivals
+from dgcn._util.flags import Tag, declared, rivals, spelled
+from dgcn._util.named_code import refuse_unnamed
 from dgcn.config import cagnet
 from dgcn.config.classic import check_classic
 from dgcn.config.file import read_settings
@@ -26,6 +27,12 @@ from dgcn.layout import GridShape
 from dgcn.partition.request import GraphRequest
 from dgcn.runs.record import CONFIG, RECORD
 from dgcn.runs.stored import SINCE_FORMAT_2, StoredRun
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Callback = Callable[[dict[str, Any]], object]
+"""Takes an evaluated epoch's line of metrics, and returns whether to stop."""
 
 
 def _part(kind: type[Options]) -> cached_property[Options]:
@@ -45,6 +52,9 @@ class TrainConfig:
     """The run that `--resume` or `--config` took settings from."""
     repeats: bool = False
     """The graph and any starting weights are meant to be those of `source`."""
+    module: nn.Module | None = None
+    """The model, if it came as an object."""
+    callback: Callback | None = None
 
     launch = _part(LaunchOptions)
     model = _part(ModelOptions)
@@ -68,7 +78,8 @@ class TrainConfig:
         """What `--config` needs to repeat this run from any folder."""
         flags = _without(self.flags(), training_flags(Tag.ONE_OFF))
         origin = self.output.init_from and os.path.abspath(os.path.expanduser(self.output.init_from))
-        return flags | asdict(self.data.absolute()) | {"init_from": origin}
+        model = str(self.model.users_class or self.model.model)
+        return flags | asdict(self.data.absolute()) | {"init_from": origin, "model": model}
 
     def resuming(self, run: StoredRun | None, ranks: int) -> TrainConfig:
         """With the run's own value for each setting that was left out."""
@@ -79,7 +90,7 @@ class TrainConfig:
             del own["grid"]
             if own.get("order") == "metis":  # It was cut for that grid.
                 del own["order"]
-        settings = _over_run(own, self.settings) | {"legacy": own.get("legacy", False)}
+        settings = _over_run(run, own, self.settings) | {"legacy": own.get("legacy", False)}
         return replace(self, settings=settings, source=run, repeats=False).checked()
 
     def checked(self) -> TrainConfig:
@@ -87,19 +98,31 @@ class TrainConfig:
         self.output.check_resume(self.loop.runs)
         if self.product.schedule == "classic":
             check_classic(flags)
-        if self.data.weight_column and not self.model.weighs_edges and not self.data.legacy:
-            raise UsageError(f"--model {self.model.model} has no use for edge weights; leave out --weight-column")
+        model = self.model
+        # The baseline may stand beside models that read the weights.
+        if self.data.weight_column and not (model.weighs_edges or model.model == "mlp" or self.data.legacy):
+            raise UsageError(f"--model {model.model} has no use for edge weights; leave out --weight-column")
+        if model.is_users and self.product.dtype != "float32":
+            raise UsageError("--dtype bf16 is for dgcn's own models")
+        if model.is_users and model.users_class is None and self.module is None:
+            raise UsageError(f"{model.model} stands for an object, which only dgcn.fit(model=...) can be given")
+        if self.callback is not None and not self.loop.eval_every:
+            raise UsageError("a callback is called at each evaluation, which --eval-every 0 turns off")
         return self
 
 
 def parse_config(argv: Sequence[str]) -> TrainConfig:
-    line, parser = cagnet.translate(argv), make_parser()
-    given = _given(parser, line.arguments)
+    line = cagnet.translate(argv)
+    return make_config(TrainConfig(given_flags(make_parser(), line.arguments), line.notes, line.download))
+
+
+def make_config(config: TrainConfig) -> TrainConfig:
+    """From the settings that were given, with any `preset` and `config` among them."""
+    given = config.settings
     if "init" in given and "init_from" in given:
         raise UsageError("--init draws the first weights and --init-from reads them; choose one")
     if given.get("preset"):
-        given = _over(_given(parser, cagnet.PRESET.split()), given)
-    config = TrainConfig(given, line.notes, line.download)
+        config = replace(config, settings=_over(given_flags(make_parser(), cagnet.PRESET.split()), given))
     if "config" in given:
         config = _with_file(config, Path(given["config"]).expanduser())
     if not config.output.resume:
@@ -109,7 +132,7 @@ def parse_config(argv: Sequence[str]) -> TrainConfig:
     return config
 
 
-def _given(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> dict[str, Any]:
+def given_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> dict[str, Any]:
     """argparse leaves the attributes that a namespace already has, so the absent flags stay None."""
     absent = argparse.Namespace(**dict.fromkeys(vars(parser.parse_args([]))))
     return {name: value for name, value in vars(parser.parse_args(arguments, absent)).items() if value is not None}
@@ -122,11 +145,15 @@ def _with_file(config: TrainConfig, path: Path) -> TrainConfig:
     run = StoredRun.read(path.parent)
     repeats = not given.keys() & {*_without(declared(GraphRequest), training_flags(Tag.SAME_GRAPH)), "init_from"}
     outgrown = SINCE_FORMAT_2 if run.flags.get("legacy") and not repeats else ()
-    return replace(config, settings=_over_run(_without(run.flags, outgrown), given), source=run, repeats=repeats)
+    settings = _over_run(run, _without(run.flags, outgrown), given)
+    return replace(config, settings=settings, source=run, repeats=repeats)
 
 
-def _over_run(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def _over_run(run: StoredRun, own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """A graph that is named in the other way than the run's is not read with the run's flags."""
+    for name in ("model", "reducer"):
+        if name in own and name not in given:
+            refuse_unnamed(run.path, spelled(name), own[name])
     if (own.get("edges") and given.get("graph")) or (own.get("graph") and given.get("edges")):
         own = _without(own, declared(GraphRequest))
     if given.get("preset") and own.get("legacy") and own.get("normalize_features"):

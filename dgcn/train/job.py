@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import asdict, dataclass, replace
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from signal import Signals
@@ -19,6 +19,7 @@ from dgcn.comm import Communicator, gather_json, together
 from dgcn.errors import DataError, UsageError
 from dgcn.grid import Grid
 from dgcn.launch import StopSignals
+from dgcn.layout import GridShape
 from dgcn.partition.ready import settled_flags
 from dgcn.runs.assembly import assembled
 from dgcn.runs.checkpoints import all_finite
@@ -29,9 +30,11 @@ from dgcn.runs.record import CONFIG, FORMAT_VERSION, MODEL, RECORD, SEEN, SUMMAR
 from dgcn.runs.tensor_file import Tensors
 from dgcn.runs.weights import Weights, load_weights, model_sha256, weights_file
 from dgcn.train import schedules
+from dgcn.train.callbacks import Callbacks
 from dgcn.train.config import TrainConfig
 from dgcn.train.cuda_graph import StepGraph
 from dgcn.train.grid_choice import choose_grid
+from dgcn.train.kept import Kept
 from dgcn.train.loop import Observer, diverged, has_diverged, rehearse, run_epochs, validate
 from dgcn.train.phases import PhaseTotals
 from dgcn.train.preparation import Preparation
@@ -47,37 +50,41 @@ from dgcn.train.updates import Updater
 class Outcome:
     summary: dict[str, Any]
     """As in summary.json; empty if a signal ended the run."""
+    folder: str
+    """On rank 0's host."""
     signal: int = 0
 
 
-def train(world: Communicator, config: TrainConfig, graph: StepGraph | None = None) -> Outcome:
-    """Collective. `graph` records the step in place of a CUDA graph."""
+def train(
+    world: Communicator, config: TrainConfig, graph: StepGraph | None = None, kept: Kept | None = None
+) -> Outcome:
+    """Collective. `graph` records the step in place of a CUDA graph, and `kept` passes work on to the next job."""
+    kept = kept or Kept()
     started, sent_before = time.perf_counter(), world.traffic.sent.copy()
     console = Console(speaks=world.rank == 0, quiet=config.output.quiet)
     with ExitStack() as stack:
-        start = Preparation(world, config, console, stack)
-        if summary := gather_json(world, start.earlier.summary)[0]:
+        start = Preparation(world, config, console, stack, kept)
+        summary, folder = gather_json(world, [start.earlier.summary, start.folder and str(start.folder.path)])[0]
+        if summary:
             console.say("finished", f"already, after {summary['epochs']} epochs; nothing is left to do")
-            return Outcome(summary)
-        job = _Job(world, start, console, graph)
+            return Outcome(summary, folder)
+        job = _Job(world, start, console, graph, kept)
         with StopSignals() as signals, job.explaining_shortage():
-            return job.run(signals, started, sent_before)
+            summary, signal = job.run(signals, started, sent_before)
+        return Outcome(summary, folder, signal)
 
 
 class _Job:
-    def __init__(self, world: Communicator, start: Preparation, console: Console, step_graph: StepGraph | None) -> None:
+    def __init__(
+        self, world: Communicator, start: Preparation, console: Console, step_graph: StepGraph | None, kept: Kept
+    ) -> None:
         """Lays the graph out on the grid."""
         self.world, self.start, self.console = world, start, console
-        self.config, self.folder = start.config, start.folder
+        self.config, self.folder, self.kept = start.config, start.folder, kept
         graph, self.record = start.prepare_graph()
         self.graph = graph
         seen, self.withheld = start.account(graph)
         self.seen_checksum = seen.checksum if start.lists_seen else None
-        self.files: Files = {
-            RECORD: partial(json_file, {"format_version": FORMAT_VERSION, **asdict(self.record)}),
-            CONFIG: partial(json_file, self.config.reproducible_flags()),
-            **({SEEN: seen.file} if start.lists_seen else {}),
-        }
         if any(self.withheld.values()):
             counts = f"{self.withheld['val']:,} validation and {self.withheld['test']:,} test vertices"
             console.say("note", f"{counts} are not scored, since the starting weights have seen them")
@@ -87,26 +94,40 @@ class _Job:
             if f"{part}_mean" in graph.scaling:
                 console.say("note", f"the model learns on rescaled {part}s; scores and predictions keep their units")
 
-        if start.fixed_grid is None:
-            with graph.keeping_edges():
-                shape, reason = choose_grid(world, graph, self.config)
-            self.grid = Grid(world, shape)
-        else:
-            self.grid, reason = start.fixed_grid, "as asked"
+        self._known: dict[Any, Any] = kept.get("of the store", None, dict)
+        shape, reason = (start.fixed_grid, "as asked") if start.fixed_grid else self._chosen_grid()
+        self.grid = kept.get("grid", shape, lambda: Grid(world, shape))
         if world.size > 1:
             self.console.say("grid", f"{self.grid.shape} over {world.transport}: {reason}")
         with self.explaining_shortage():
-            self.learner = schedules.make_learner(self.grid, graph, self.config, self.record)
+            self.learner = schedules.make_learner(self.grid, graph, self.config, self.record, start.users, kept)
+        if graph.has_features:  # A graph that was kept has not read them again.
+            self._known["statistics"] = graph.feature_statistics() or self._known.get("statistics")
+            self.record = replace(self.record, feature_statistics=self._known["statistics"])
+        self.files: Files = {
+            RECORD: partial(json_file, {"format_version": FORMAT_VERSION, **vars(self.record)}),
+            CONFIG: partial(json_file, self.config.reproducible_flags()),
+            **({SEEN: seen.file} if start.lists_seen else {}),
+        }
         if (positive := self.learner.scoring.positive_class) is not None:
             why = "" if self.config.model.positive_class else ", as the rarer one; --positive-class names the other"
             console.say("note", f"the positive class is {positive!r}{why}")
         self.console.say("kernel", self.learner.kernel.description)
         self.replay = Replay(self.learner, self.grid, self.config, console.warn, step_graph)
+        self.callbacks = Callbacks(world, self.config.callback)
+
+    def _chosen_grid(self) -> tuple[GridShape, str]:
+        config, choices = self.config, self._known
+        if (key := (config.model, config.product, config.loop.eval_every)) not in choices:
+            with self.graph.keeping_edges() if self.world.size > 1 else nullcontext():
+                choices[key] = choose_grid(self.world, self.graph, config)
+        return choices[key]
 
     def explaining_shortage(self) -> AbstractContextManager[None]:
         return explaining_shortage(self.grid, self.graph, self.config.flags(), self.graph.facts.num_classes)
 
-    def run(self, signals: StopSignals, started: float, sent_before: Counter[str]) -> Outcome:
+    def run(self, signals: StopSignals, started: float, sent_before: Counter[str]) -> tuple[dict[str, Any], int]:
+        """Returns the summary, or else the signal that ended the run."""
         config, grid, learner = self.config, self.grid, self.learner
         state = self._first_state()
         phases = PhaseTotals(grid)
@@ -120,7 +141,7 @@ class _Job:
                 initial = copy_weights(learner.model)
                 if signal := self._run_epochs(state, tally, signals):
                     self.console.warn(f"{Signals(signal).name} stopped run {number}; only the last run is ever saved")
-                    return Outcome({}, signal)
+                    return {}, signal
                 state.updater.close()
                 learner.model.load_state_dict(initial)
                 state = self._new_state()
@@ -132,9 +153,10 @@ class _Job:
         if signal:
             hint = f"; to continue, run it again with --resume --out {self.folder.path}" if self.folder else ""
             self.console.warn(f"{Signals(signal).name} stopped the run, which is saved at epoch {state.epoch}{hint}")
-            return Outcome({}, signal)
+            return {}, signal
 
         scores, facts = self._final_scores(state, recorder.saved_epoch), self.start.store.facts
+        threshold = scores.pop("threshold", None)
         runs = [seconds for tally in (*repeats, recorder) if (seconds := tally.median_seconds) is not None]
         summary = {
             "format_version": FORMAT_VERSION,
@@ -143,6 +165,7 @@ class _Job:
             **scores,
             "metric": chosen_metric(config.model.metric, facts.task, facts.num_classes),
             "positive_class": learner.scoring.positive_class,
+            "threshold": threshold,
             "withheld": self.withheld,
             "epochs": state.epoch,
             "best_epoch": state.best_epoch,
@@ -160,10 +183,10 @@ class _Job:
             **describe_job(grid, learner.kernel, setup_sent),
         }
         self._finish(summary, scores)
-        return Outcome(summary)
+        return summary, 0
 
     def _run_epochs(self, state: TrainingState, observer: Observer, signals: StopSignals) -> int:
-        signal = run_epochs(self.learner, state, self.grid, self.config, observer, signals, self.replay)
+        signal = run_epochs(self.learner, state, self.grid, self.config, observer, signals, self.replay, self.callbacks)
         self.replay.release()  # The final scores need its memory, and a further run has another optimiser.
         return signal
 
@@ -174,7 +197,10 @@ class _Job:
         resuming = gather_json(world, checkpoint is not None)[0]
         if config.output.init_from is not None and not resuming:
             load_weights(world, self.learner.model, origin.weights if origin else None)
-        first_loss = rehearse(self.learner, self.grid) if config.loop.epochs else math.inf
+        first_loss = math.inf
+        if config.loop.epochs:  # A new run needs only the plans, which an earlier job may have made.
+            plans = object() if resuming else (config.product.schedule, config.model.architecture() | {"hidden": 0})
+            first_loss = self.kept.get("rehearsal", plans, partial(rehearse, self.learner, self.grid))
         if config.loop.patience and not self.learner.scoring.validates:
             held_out = "edges" if self.graph.facts.task == "link" else "vertices"
             raise UsageError(f"--patience needs validation {held_out}, and this graph has none")
@@ -211,8 +237,9 @@ class _Job:
         return replace(self._new_state(), epoch=state.epoch, best=best)
 
     def _new_state(self) -> TrainingState:
-        model, updates = self.learner.model, self.start.updates
-        return TrainingState(model, Updater(model, self.world, updates, self.config.loop.seed, self.grid.timer))
+        model, updates, sharded = self.learner.model, self.start.updates, self.learner.on_sharded_rows
+        updater = Updater(model, self.world, updates, self.config.loop.seed, self.grid.timer, on_sharded_rows=sharded)
+        return TrainingState(model, updater)
 
     def _final_scores(self, state: TrainingState, saved_epoch: int) -> dict[str, float]:
         if state.best is not None:
@@ -231,6 +258,7 @@ class _Job:
                 self.folder.write(MODEL, weights_file(weights, self.record.scaling, self.seen_checksum))
                 summary["model_sha256"] = model_sha256(self.folder.path)
                 self.folder.write(SUMMARY, json_file(summary))
+        summary["model_sha256"] = gather_json(self.world, summary.get("model_sha256"))[0]
         self.console.show_summary(summary, scores)
         for warning in self.learner.scoring.warnings(scores):
             self.console.warn(warning)

@@ -18,6 +18,10 @@ class Learner(Protocol):
     def model(self) -> nn.Module: ...
 
     @property
+    def on_sharded_rows(self) -> bool:
+        """Whether the model computes on sharded tensors, as one of the user's does."""
+
+    @property
     def kernel(self) -> Kernel: ...
 
     @property

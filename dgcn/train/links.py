@@ -9,24 +9,35 @@ from torch import Tensor
 
 from dgcn.grid import Grid
 from dgcn.nn.links import SliceLinks, decoder_of
-from dgcn.nn.models import inputs_of
-from dgcn.runs.models import model_on
+from dgcn.runs.network import network_on
 from dgcn.runs.prepared import PreparedGraph
+from dgcn.runs.record import RunRecord
+from dgcn.runs.users_model import UsersModel
 from dgcn.summa import Decoder
 from dgcn.train.config import TrainConfig
+from dgcn.train.kept import Kept
 from dgcn.train.link_scoring import LinkScoring
 from dgcn.train.scoring import Validation
 from dgcn.train.stationary import lay_out
 
 
 class LinkLearner:
-    def __init__(self, grid: Grid, source: PreparedGraph, config: TrainConfig) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        source: PreparedGraph,
+        config: TrainConfig,
+        record: RunRecord | None,
+        users: UsersModel | None,
+        kept: Kept,
+    ) -> None:
         options = config.model
-        self._graph = graph = lay_out(grid, source, config)
+        self._graph = graph = lay_out(grid, source, config, record, kept)
         self.kernel = graph.kernel
         self._links = links = SliceLinks(graph, options.loss, options.negatives)
         self.scoring = LinkScoring(links, source.store, options)
-        self.model = model_on(graph, options, 0, config.loop.seed)
+        self._network = network = network_on(graph, source, options, 0, config.loop.seed, users)
+        self.model, self.on_sharded_rows = network.model, network.on_sharded_rows
         self.batches = -(-links.num_edges // (options.batch_size or links.num_edges))
         self._remaining: Iterator[Tensor] = iter(())
 
@@ -46,5 +57,5 @@ class LinkLearner:
         return self.scoring.final_scores(*self._encode(training=False))
 
     def _encode(self, *, training: bool) -> tuple[Tensor, Decoder]:
-        model, graph = self.model.train(training), self._graph
-        return model(inputs_of(model, graph), graph), decoder_of(getattr(model, "decoder", None), graph.dropout_keys)
+        self.model.train(training)
+        return self._network.outputs(), decoder_of(self._network.decoder, self._graph.dropout_keys)

@@ -14,10 +14,11 @@ from torch import Tensor
 from dgcn._util.units import BYTE_KINDS
 from dgcn.comm.timing import PhaseTimer, Stopwatch
 from dgcn.config.run import LoopOptions
-from dgcn.errors import DgcnError
+from dgcn.errors import DivergenceError
 from dgcn.grid import Grid
 from dgcn.launch import StopSignals
 from dgcn.nn.objective import with_total
+from dgcn.train.callbacks import Callbacks
 from dgcn.train.config import TrainConfig
 from dgcn.train.learner import Learner
 from dgcn.train.replay import Replay
@@ -74,10 +75,12 @@ def run_epochs(
     observer: Observer,
     signals: StopSignals,
     replay: Replay,
+    callbacks: Callbacks,
 ) -> int:
-    """Train until the last epoch, until patience runs out or until a signal, whose number is then returned."""
+    """Train until the last epoch, until patience or a callback ends it, or until a signal, which is then returned."""
     options, first = config.loop, state.epoch + 1
-    while not finished(state.epoch, state.best_epoch, options):
+    last = finished(state.epoch, state.best_epoch, options)
+    while not last:
         state.epoch = epoch = state.epoch + 1
         rate = config.updates.lr * rate_factor(options, epoch)
         if epoch == first + 1:
@@ -92,13 +95,16 @@ def run_epochs(
             raise diverged(f"the loss is {step.loss} at epoch {epoch}", observer.saved_epoch)
 
         line: dict[str, Any] = {"epoch": epoch, "loss": step.loss, "seconds": step.seconds, "bytes": step.sent}
+        is_stopped = False
         if options.eval_every and (epoch % options.eval_every == 0 or epoch == options.epochs):
             line |= validate(learner, state, grid)
+            is_stopped = callbacks.stop_at(line)
 
         # The last checkpoint lets a finished run be extended, and a requeued job see that nothing is left to do.
-        last = finished(epoch, state.best_epoch, options)
+        last = is_stopped or finished(epoch, state.best_epoch, options)
         closing = last and config.output.checkpoint_every != 0
         observer.epoch_done(line, state, checkpoint=step.checkpoint or closing or bool(step.signal))
+        callbacks.raise_any_error()
         if step.signal and not last:
             return step.signal
     return 0
@@ -128,9 +134,9 @@ def validate(learner: Learner, state: TrainingState, grid: Grid) -> dict[str, fl
     return validation.scores
 
 
-def diverged(symptom: str, saved_epoch: int) -> DgcnError:
+def diverged(symptom: str, saved_epoch: int) -> DivergenceError:
     kept = f"the checkpoint of epoch {saved_epoch} is kept" if saved_epoch else "there is no checkpoint yet"
-    return DgcnError(f"{symptom}, so training stops; {kept}. Resume with a lower --lr")
+    return DivergenceError(f"{symptom}, so training stops; {kept}. Resume with a lower --lr")
 
 
 def finished(epoch: int, best_epoch: int | None, options: LoopOptions) -> bool:

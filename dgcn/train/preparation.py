@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dgcn.comm import Communicator, gather_json, together
+from dgcn._util.named_code import NamedClass
+from dgcn.comm import Communicator, gather_json, require_same, together
 from dgcn.config.classic import beyond_classic
-from dgcn.errors import DataError
+from dgcn.errors import DataError, UsageError
 from dgcn.graph.vertices import check_split
 from dgcn.launch import outside_timeout
 from dgcn.partition import ensure_store
@@ -27,8 +29,10 @@ from dgcn.runs.seen import Seen, SharedSeen
 from dgcn.runs.start_up import open_everywhere, require_same_flags
 from dgcn.runs.stored import StoredRun
 from dgcn.runs.tensorboard_log import require_tensorboard
+from dgcn.runs.users_model import UsersClass, UsersModel
 from dgcn.train import schedules
 from dgcn.train.config import TrainConfig
+from dgcn.train.kept import Kept
 from dgcn.train.starting_point import (
     Earlier,
     find_earlier,
@@ -43,14 +47,20 @@ from dgcn.train.updates import checked_reducer
 class Preparation:
     """Building one is collective. `folder`, `origin` and what is in `earlier` are on rank 0 alone."""
 
-    def __init__(self, world: Communicator, config: TrainConfig, console: Console, stack: ExitStack) -> None:
-        self._world, self._console, self._stack = world, console, stack
+    def __init__(
+        self, world: Communicator, config: TrainConfig, console: Console, stack: ExitStack, kept: Kept
+    ) -> None:
+        self._world, self._console, self._stack, self._kept = world, console, stack, kept
         self.folder: RunFolder | None = None
         self.origin: Origin | None = None
         self.earlier = Earlier()
         self._resumed = self._take_folder(config, stack)
         with together(world):
-            self.config = config = config.resuming(self._resumed, world.size) if config.output.resume else config
+            config = config.resuming(self._resumed, world.size) if config.output.resume else config
+            users_class = UsersClass(named) if (named := config.model.users_class) else None
+            if users_class is not None:
+                config = replace(config, settings={**users_class.defaults, **config.settings})
+        self.config = config
         require_same_flags(world, config.flags())
         self.fixed_grid = schedules.fixed_grid(world, config)
         with together(world):
@@ -62,6 +72,7 @@ class Preparation:
                 require_tensorboard()
         self.store = self._open_store()
         self._identity = make_identity(self.store, config)
+        self.users = self._users_model(users_class) if config.model.is_users else None
         with together(world):
             check_split(config.model.split, self.store.facts.num_splits)
             if self.folder is not None and config.output.resume:
@@ -80,7 +91,7 @@ class Preparation:
             "reducer_options": self._reducer,
             "init_sha256": init_sha256,
         }
-        if config.model.embedding_dim:
+        if config.model.embedding_dim or (self.users and self.users.has_a_row_for_each(store.facts.num_vertices)):
             identity["vertices"] = vertex_digest(store, world)
         with together(world):
             if self.folder is not None and self.earlier.checkpoint is not None:
@@ -88,7 +99,8 @@ class Preparation:
             if self.folder is not None and config.source is not None and config.repeats:
                 require_repeat(config.source, store, init_sha256, config)
         facts, path = asdict(store.facts), str(store.path.resolve())
-        return graph, RunRecord(identity, facts, store.schema, path, world.size, scaling)
+        code = self.users.digests if self.users else None
+        return graph, RunRecord(identity, facts, store.schema, path, world.size, scaling, code)
 
     def account(self, graph: PreparedSlice) -> tuple[Seen, dict[str, int]]:
         """What the weights will have seen, on rank 0, and how many vertices of `graph` are withheld. Collective."""
@@ -115,6 +127,25 @@ class Preparation:
         found = gather_json(self._world, found)[0]
         return None if found is None else StoredRun.from_json(found)
 
+    def _users_model(self, users_class: UsersClass | None) -> UsersModel:
+        config, facts = self.config, self.store.facts
+        with together(self._world):
+            if users_class is not None:
+                users_class.refuse_idle_flags(config.model, facts.task)
+            code = users_class or config.module
+            assert code is not None
+            users = UsersModel.of(code, config.model, asdict(facts), config.loop.seed)
+            if config.data.weight_column and not {"data", "edge_weight"} & set(users.inputs):
+                raise UsageError("the model's forward takes no edge_weight; leave out --weight-column")
+        require_same(self._world, "models", users.digests)
+        if (
+            config.source
+            and (self._resumed or config.repeats)
+            and (change := users.change_since(config.source.record.code))
+        ):
+            self._console.warn(change)
+        return users
+
     def _reducer_spec(self) -> str:
         """A run that is resumed or repeated keeps the options that its reducer had, whatever the defaults are now."""
         config, spec = self.config, self.config.updates.reducer
@@ -122,7 +153,11 @@ class Preparation:
             return spec
         if config.source.record.identity.get("reducer") != spec:
             return spec
-        return config.source.record.identity.get("reducer_options") or format_1_spec(spec)
+        resolved = config.source.record.identity.get("reducer_options") or format_1_spec(spec)
+        # Only the options, or the record could name other code than the user has.
+        if named := NamedClass.parse(spec):
+            return str(replace(named, options=(NamedClass.parse(resolved) or named).options))
+        return f"{spec.partition(':')[0]}:{resolved.partition(':')[2]}"
 
     def _open_store(self) -> Store:
         world, config, console = self._world, self.config, self._console
@@ -133,10 +168,10 @@ class Preparation:
         schema = gather_json(world, schema)[0]
         for note in config.notes:
             console.say("note", note)
-        shape = None if self.fixed_grid is None else self.fixed_grid.shape
-        store = open_everywhere(
-            world, lambda: ensure_store(config.data, grid=shape, schema=schema, show_progress=console.talks), console
-        )
+        shape = self.fixed_grid
+        open_here = partial(ensure_store, config.data, grid=shape, schema=schema, show_progress=console.talks)
+        key = config.data, shape, schema
+        store = self._kept.get("store", key, lambda: open_everywhere(world, open_here, console))
         if store.facts.task == "unlabelled":
             raise DataError(f"{store.path} has no labels to train on; give them with --labels, or say --task link")
         config.model.check_task(store.facts.task, store.facts.num_classes)

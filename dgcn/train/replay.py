@@ -88,6 +88,8 @@ class Replay:
             return "a replayed exchange between ranks would have no deadline"
         if self._config.product.schedule == "classic":
             return "the classic schedule lays out its blocks anew in each step"
+        if self._config.model.is_users:
+            return "a model of your own may take another path in each step"
         if self._config.model.edge_dropout:
             return "--edge-dropout changes the blocks in each step"
         if isinstance(self._learner.scoring, LinkScoring):

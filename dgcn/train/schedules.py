@@ -10,20 +10,31 @@ from dgcn.partition.source import GraphSource
 from dgcn.reducers import make_reducer
 from dgcn.runs.prepared import PreparedGraph
 from dgcn.runs.record import RunRecord
+from dgcn.runs.users_model import UsersModel
 from dgcn.train.config import TrainConfig
+from dgcn.train.kept import Kept
 from dgcn.train.learner import Learner
 
 
-def fixed_grid(world: Communicator, config: TrainConfig) -> Grid | None:
+def fixed_grid(world: Communicator, config: TrainConfig) -> GridShape | None:
     """The grid that the flags leave no choice about. Collective, and the last refusals come here, before any data."""
     shape = None if config.product.grid == "auto" else GridShape.parse(config.product.grid)
     if config.product.schedule == "classic":
         _refuse_reducer(world, config.updates.reducer)
         shape = shape or square_grid(world.size)
-    return None if shape is None else Grid(world, shape)
+    if shape is not None:
+        shape.require_size(world.size)
+    return shape
 
 
-def make_learner(grid: Grid, source: GraphSource, config: TrainConfig, record: RunRecord | None = None) -> Learner:
+def make_learner(
+    grid: Grid,
+    source: GraphSource,
+    config: TrainConfig,
+    record: RunRecord | None = None,
+    users: UsersModel | None = None,
+    kept: Kept | None = None,
+) -> Learner:
     """`record` has the names of the classes and the scaling of the targets."""
     if config.product.schedule == "classic":
         from dgcn.train.classic import ClassicLearner
@@ -32,10 +43,10 @@ def make_learner(grid: Grid, source: GraphSource, config: TrainConfig, record: R
     if isinstance(source, PreparedGraph) and source.facts.task == "link":
         from dgcn.train.links import LinkLearner
 
-        return LinkLearner(grid, source, config)
+        return LinkLearner(grid, source, config, record, users, kept or Kept())
     from dgcn.train.stationary import StationaryLearner
 
-    return StationaryLearner(grid, source, config, record)
+    return StationaryLearner(grid, source, config, record, users, kept or Kept())
 
 
 def _refuse_reducer(world: Communicator, spec: str) -> None:

@@ -12,7 +12,8 @@ from dgcn._util.metric_names import LOWER_IS_BETTER, chosen_metric, usual_metric
 from dgcn.config.model import ModelOptions
 from dgcn.errors import DataError, UsageError
 from dgcn.graph import Vertices
-from dgcn.nn.objective import SliceObjective, rarer_class
+from dgcn.nn.objective import SliceObjective, probabilities, rarer_class
+from dgcn.nn.ranking import best_threshold
 from dgcn.runs.record import RunRecord
 from dgcn.runs.scaling import target_units
 
@@ -37,6 +38,7 @@ class Scoring:
     """Outputs have a row for each vertex of the slice, or only for those of the split in question. Collective."""
 
     def __init__(self, vertices: Vertices, options: ModelOptions, record: RunRecord | None) -> None:
+        self._vertices = vertices
         self._facts = facts = vertices.facts
         names = record.schema["class_names"] if record else list(map(str, range(facts.num_classes)))
         self.positive_class = _choose_positive_class(vertices, names, options.positive_class)
@@ -71,8 +73,17 @@ class Scoring:
         return Validation.by(self._metric, self._scores("val", outputs, [self._metric, *extra, "loss"]))
 
     def final_scores(self, outputs: Tensor) -> dict[str, float]:
+        """Of a row for each vertex. Two classes also get the `threshold` that is best on the validation vertices."""
         metrics = [self._metric, *usual_metrics(self._facts.task, self._facts.num_classes), "loss"]
-        return {key: value for split in self._splits for key, value in self._scores(split, outputs, metrics).items()}
+        scores = {key: value for split in self._splits for key, value in self._scores(split, outputs, metrics).items()}
+        if self.positive_class is not None and self.validates:
+            vertices, positive = self._vertices, self._vertices.positive_class
+            chances = probabilities(outputs[vertices.val_mask], "multiclass")[:, positive]
+            labels = vertices.y[vertices.val_mask]
+            positives, negatives = (chances[labels == each] for each in (positive, 1 - positive))
+            if (threshold := best_threshold(positives, negatives, vertices.grid.world)) is not None:
+                scores["threshold"] = threshold
+        return scores
 
     def warnings(self, scores: dict[str, float]) -> list[str]:
         if not scores:

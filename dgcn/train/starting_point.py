@@ -15,8 +15,8 @@ from dgcn.errors import DataError, UsageError
 from dgcn.partition.store import Store
 from dgcn.runs.checkpoints import Checkpoint, read_newest
 from dgcn.runs.graph import is_own
-from dgcn.runs.record import CHECKPOINTS, CONFIG, MODEL, RECORD, SUMMARY, RunRecord, read_versioned
-from dgcn.runs.stored import StoredRun
+from dgcn.runs.record import CHECKPOINTS, CONFIG, RECORD, RunRecord
+from dgcn.runs.stored import StoredRun, read_summary
 from dgcn.runs.weights import is_described
 from dgcn.train.config import TrainConfig
 from dgcn.train.loop import finished
@@ -60,7 +60,7 @@ def find_earlier(run: Path, identity: dict[str, Any], config: TrainConfig, warn:
     if checkpoint is not None:
         require_own_checkpoint(run, checkpoint, identity)
 
-    summary = read_versioned(run / SUMMARY) if (run / SUMMARY).exists() and (run / MODEL).exists() else {}
+    summary = read_summary(run)
     saved = checkpoint.epoch if checkpoint else 0
     done = max(saved, summary.get("epochs", 0))
     if done > config.loop.epochs:

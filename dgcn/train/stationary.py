@@ -2,59 +2,83 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
-from dgcn.nn.models import inputs_of
 from dgcn.partition.source import GraphSource
-from dgcn.runs.models import keeps_features, model_on
+from dgcn.runs.models import keeps_features
+from dgcn.runs.network import network_on
 from dgcn.runs.record import RunRecord
+from dgcn.runs.users_model import UsersModel
 from dgcn.train.config import TrainConfig
+from dgcn.train.kept import Kept
 from dgcn.train.scoring import Scoring, Validation
 
 
-def lay_out(grid: Grid, source: GraphSource, config: TrainConfig) -> LocalGraph:
-    product, options = config.product, config.model
-    return LocalGraph(
-        grid,
-        source,
-        split=options.split,
-        seed=config.loop.seed,
-        kernel=product.kernel,
-        dtype=torch.bfloat16 if product.dtype == "bf16" else torch.float32,
-        activation_bits=product.activation_bits,
-        overlap=product.overlap,
-        keep_features=keeps_features(options),
-    )
+def lay_out(grid: Grid, source: GraphSource, config: TrainConfig, record: RunRecord | None, kept: Kept) -> LocalGraph:
+    product, options, seed = config.product, config.model, config.loop.seed
+    settings: dict[str, Any] = {
+        "kernel": product.kernel,
+        "dtype": torch.bfloat16 if product.dtype == "bf16" else torch.float32,
+        "activation_bits": product.activation_bits,
+        "overlap": product.overlap,
+        "keep_features": keeps_features(options),
+    }
+    # Evaluation uses a constant product only if training has made it, and rounds otherwise without. So a graph goes
+    # on only to a job that makes the same ones.
+    changes = options.input_dropout, options.edge_dropout, options.embedding_dim, not config.loop.epochs
+    constants = options.model, options.aggr, options.normalize_adjacency, options.residual, any(changes)
+    features = record and record.scaling, source.facts.num_features
+    key = settings, object() if options.is_users else constants, features
+    graph = kept.get("graph", key, lambda: LocalGraph(grid, source, split=options.split, **settings))
+    graph.take_split(source.read_vertices(graph.positions.start, graph.positions.stop), options.split)
+    graph.dropout_keys.reseed(seed)
+    graph.rounding_keys.reseed(seed)
+    return graph
 
 
 class StationaryLearner:
     batches = 1
 
-    def __init__(self, grid: Grid, source: GraphSource, config: TrainConfig, record: RunRecord | None) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        source: GraphSource,
+        config: TrainConfig,
+        record: RunRecord | None,
+        users: UsersModel | None,
+        kept: Kept,
+    ) -> None:
         options = config.model
-        self._graph = graph = lay_out(grid, source, config)
+        self._graph = graph = lay_out(grid, source, config, record, kept)
         self.kernel = graph.kernel
         self.scoring = Scoring(graph, options, record)
-        self.model = model_on(graph, options, source.facts.num_classes, config.loop.seed)
-        self._training, self._validation = graph.prune(graph.train_mask), graph.prune(graph.val_mask)
+        self._network = network = network_on(graph, source, options, source.facts.num_classes, config.loop.seed, users)
+        self.model, self.on_sharded_rows = network.model, network.on_sharded_rows
+        masks = options.split, config.output.init_from  # Starting weights withhold what they have seen.
+        self._training, self._validation = kept.get(
+            "pruning", masks, lambda: (graph.prune(graph.train_mask), graph.prune(graph.val_mask))
+        )
 
     def begin_epoch(self, epoch: int) -> None:
         self._graph.begin_epoch(epoch)
 
     def loss(self) -> Tensor:
-        outputs = self.model.train()(inputs_of(self.model, self._graph), self._training)
+        self.model.train()
+        outputs = self._network.outputs(self._training)
         with self._graph.grid.timer.phase("loss"):
             return self.scoring.loss_share(outputs)
 
     @torch.no_grad()
     def validate(self) -> Validation | None:
-        if not self.scoring.validates:
-            return None
-        return self.scoring.validate(self.model.eval()(inputs_of(self.model, self._graph), self._validation))
+        self.model.eval()
+        return self.scoring.validate(self._network.outputs(self._validation)) if self.scoring.validates else None
 
     @torch.no_grad()
     def final_scores(self) -> dict[str, float]:
-        return self.scoring.final_scores(self.model.eval()(inputs_of(self.model, self._graph), self._graph))
+        self.model.eval()
+        return self.scoring.final_scores(self._network.outputs())

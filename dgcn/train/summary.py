@@ -6,6 +6,7 @@ import platform
 import resource
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,14 @@ def describe_job(grid: Grid, kernel: Kernel, setup_sent: Counter[str]) -> dict[s
             "numpy": np.__version__,
         },
     }
+
+
+def forget_peak_memory(device: torch.device) -> None:
+    """For the next job of this process, where the system allows it."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def peak_memory() -> int:

@@ -16,6 +16,7 @@ from dgcn.comm.timing import PhaseTimer
 from dgcn.config.updates import UpdateOptions
 from dgcn.errors import DataError, UsageError
 from dgcn.reducers import Aggregate, Aggregator, Header, Reducer, make_reducer
+from dgcn.reducers.of_shares import ShareAggregator
 
 _ROUNDING = 1e-4
 """How far replicas may be apart, as a share of a parameter's norm: processors of two kinds may round differently."""
@@ -101,7 +102,14 @@ class Updater:
     """Building one is collective, and gives every rank the replicated weights and the buffers of rank 0."""
 
     def __init__(
-        self, model: nn.Module, world: Communicator, options: UpdateOptions, seed: int, timer: PhaseTimer | None = None
+        self,
+        model: nn.Module,
+        world: Communicator,
+        options: UpdateOptions,
+        seed: int,
+        timer: PhaseTimer | None = None,
+        *,
+        on_sharded_rows: bool = False,
     ) -> None:
         self._options = options
         self._world = world
@@ -111,7 +119,7 @@ class Updater:
         """The --lr of the job whose state was loaded, if it says."""
         self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
         self._reducer = checked_reducer(options, world, seed)
-        self._aggregator = Aggregator(
+        self._aggregator = (ShareAggregator if on_sharded_rows else Aggregator)(
             model,
             self._reducer,
             overlap=options.backward_overlap,

@@ -20,10 +20,10 @@ from torch_geometric.typing import WITH_TORCH_SPARSE
 
 from dgcn._util.metric_names import chosen_metric
 from dgcn.config.model import ATTENTION
+from dgcn.export.scorer.networks import make_pyg_model
 from dgcn.partition import ensure_store
 from dgcn.partition.source import TEST, TRAIN, VALIDATION
 from dgcn.train.config import TrainConfig, parse_config
-from examples.pyg_models import make_pyg_model
 from scripts.bench.batch import run_batch
 from scripts.bench.common import print_table
 

@@ -14,7 +14,6 @@ import dgcn
 from dgcn.__main__ import main
 from dgcn.config.model import MODELS
 from dgcn.partition import open_store
-from examples.pyg_models import load_run
 from tests.links.test_store import lists_of, table
 from tests.partition.helpers import Dense, Folder
 from tests.support.commands import read_losses, read_metrics, train_on
@@ -110,7 +109,9 @@ def test_the_scores_are_those_of_pygs_model_on_the_training_edges(ranks, friends
     model.load_state_dict(weights)
     z = model(x, torch.from_numpy(np.stack(graph.adjacency.nonzero()))).detach().numpy()
     edges = torch.from_numpy(np.stack(graph.adjacency.nonzero()))
-    np.testing.assert_allclose(load_run(tmp_path)(torch.from_numpy(graph.features), edges).detach(), z, atol=1e-6)
+    np.testing.assert_allclose(
+        dgcn.load(tmp_path).model(torch.from_numpy(graph.features), edges).detach(), z, atol=1e-6
+    )
     good, bad = (z[graph.store.read_pairs(name)].prod(0).sum(1) for name in ("test_edges", "test_negatives"))
     assert summary["test_roc_auc"] == pytest.approx(
         roc_auc_score([1] * len(good) + [0] * len(bad), [*good, *bad]), abs=1e-3
@@ -191,7 +192,7 @@ def test_embeddings_of_two_sides_say_which(ranks, shop, tmp_path):
     assert [row["side"] for row in read_rows(tmp_path / "out.csv") if row["id"] == "7"] == ["source", "target"]
     edges = torch.from_numpy(np.stack(Dense.of(store_of(shop[0])).adjacency.nonzero()))
     found = [list(map(float, list(row.values())[2:])) for row in read_rows(tmp_path / "out.csv")]
-    np.testing.assert_allclose(found, load_run(shop[0])(None, edges).detach(), atol=1e-5)
+    np.testing.assert_allclose(found, dgcn.load(shop[0]).model(None, edges).detach(), atol=1e-5)
     assert "say --top-k K" in predict_on(ranks, 2, shop[0], tmp_path / "no.csv").error
 
 

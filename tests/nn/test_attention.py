@@ -11,13 +11,13 @@ from torch_geometric.data import Data
 
 import dgcn
 from dgcn.config.model import ATTENTION, LABEL_MODELS, ModelOptions
+from dgcn.export.scorer.networks import make_pyg_model
 from dgcn.graph import LocalGraph
 from dgcn.kernels import EdgeDropout, KeyStream
 from dgcn.layout import GridShape
 from dgcn.partition import from_arrays
 from dgcn.runs.models import make_model
 from dgcn.sharded import assembled
-from examples.pyg_models import make_pyg_model
 from tests.nn.support import agreed, alone, assert_same, joined, observe, probe, randomised
 from tests.support.graphs import Case, assert_matches, cut_finely
 

@@ -6,11 +6,11 @@ import torch
 from sklearn import metrics
 from torch.nn import functional
 
+import dgcn
 from dgcn.comm import LocalCommunicator
 from dgcn.errors import UsageError
 from dgcn.train.config import parse_config
 from dgcn.train.job import train
-from examples.pyg_models import load_run
 from tests.support.commands import read_metrics, train_on
 from tests.support.graphs import Case
 
@@ -52,7 +52,7 @@ def test_the_metric_chooses_weights_that_score_the_same_in_pyg(ranks, tmp_path, 
     summary = train_on(ranks, 2, run, *graph_flags(tmp_path, task), *flags.split(), "--epochs", 12, "--lr", 0.1)
     curve = [line[f"val_{metric}"] for line in read_metrics(run)]
     assert summary["best_epoch"] == 1 + curve.index((min if metric in ("loss", "mae") else max)(curve)) > 1
-    outputs = load_run(run)(DATA.x, EDGES).detach()
+    outputs = dgcn.load(run).model(DATA.x, EDGES).detach()
     for split, mask in MASKS.items():
         assert summary[f"{split}_{metric}"] == pytest.approx(float(oracle(LABELS[task][mask], outputs[mask])), rel=1e-4)
 
@@ -64,7 +64,7 @@ def run_here(folder, task, *flags):
 
 def test_class_weights_weigh_the_training_loss(tmp_path):
     run_here(tmp_path, "binary", "--class-weights", "1,5", "--lr", 0, "--epochs", 1, "--dropout", 0)
-    outputs, mask = load_run(tmp_path / "run")(DATA.x, EDGES), MASKS["train"]
+    outputs, mask = dgcn.load(tmp_path / "run").model(DATA.x, EDGES), MASKS["train"]
     expected = functional.cross_entropy(outputs[mask], LABELS["binary"][mask], torch.tensor([1.0, 5]))
     assert read_metrics(tmp_path / "run")[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
 

@@ -7,9 +7,9 @@ import torch
 
 import dgcn
 from dgcn.config.model import ATTENTION, LABEL_MODELS, ModelOptions
+from dgcn.export.scorer.networks import make_pyg_model
 from dgcn.graph import LocalGraph
 from dgcn.runs.models import make_model
-from examples.pyg_models import make_pyg_model
 from tests.nn.support import agreed, alone, assert_same, observe, randomised
 from tests.support.graphs import Case, assert_matches
 

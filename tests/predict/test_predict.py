@@ -12,11 +12,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch_geometric.nn.models import GCN as PygGCN
 
+import dgcn
 from dgcn.layout import GridShape
 from dgcn.predict import stream, writers
 from dgcn.predict.job import predict
 from dgcn.predict.options import parse_config
-from examples.pyg_models import load_run
 from tests.support.commands import run_module, train_on
 from tests.support.graphs import Case, assert_matches
 from tests.support.runs import attempt, crash, ending_of, predict_on, read_rows, save_arrays, save_store, snapshot
@@ -107,9 +107,10 @@ def test_attention_is_pyg_s_for_each_edge_under_the_users_ids(ranks, run, tmp_pa
     train_on(ranks, 1, tmp_path / "run", *files, *MODEL, "--model", "gat", "--heads", 2, "--attention-dropout", 0.5)
     ending = predict_on(ranks, 4, tmp_path / "run", tmp_path / "out.csv", "--output", "attention", piece_bytes=20_000)
 
-    model, expected = load_run(tmp_path / "run"), []
-    x = (data.x - model.feature_mean) / model.feature_scale
-    for conv in model.model.convs:
+    model, expected = dgcn.load(tmp_path / "run").model, []
+    mean, scale = (torch.tensor(model.about["scaling"][name]) for name in ("feature_mean", "feature_scale"))
+    x = (data.x - mean) / scale
+    for conv in model.network.convs:
         x, ((sources, targets), weights) = conv(x, edges, return_attention_weights=True)
         x, order = x.relu(), (targets * CASE.vertices + sources).argsort()
         expected.append(weights[order])

@@ -14,7 +14,6 @@ from dgcn.report import charts
 from dgcn.report.cli import main
 from dgcn.report.comparison import Comparison
 from dgcn.report.runs import read_runs
-from scripts.bench import sweep
 from tests.support.commands import read_losses, read_metrics, train_on
 from tests.support.files import require_attributes
 from tests.support.graphs import Case
@@ -253,11 +252,6 @@ def test_only_an_unchanged_report_is_replaced_unasked(runs, tmp_path, capsys, na
     assert snapshot(tmp_path) == before
 
 
-def test_a_sweep_s_folders_do_not_say_where_a_reducer_s_file_lies():
-    names = {sweep.folder_name(2, f"/home/{owner}/mine.py:Mine", 0) for owner in ("alice", "bob")}
-    assert len(names) == 2 and all(name.startswith("ranks2-mine.py-Mine-") for name in names)
-
-
 def test_damaged_lines_are_left_out_with_a_warning(runs, tmp_path, capsys):
     metrics = shutil.copytree(runs / "1-dense-0", tmp_path / "run") / "metrics.jsonl"
     metrics.write_text(metrics.read_text().replace('"epoch": 2', '"epoch": "2"') + '{"epoch": 5, "lo')
@@ -291,14 +285,3 @@ def test_bad_input_is_named_and_nothing_is_written(tmp_path, monkeypatch, capsys
     assert main(arguments) != 0
     assert cause in capsys.readouterr().err
     assert snapshot(tmp_path) == before
-
-
-@pytest.mark.cluster
-def test_a_sweep_reports_what_finished_and_names_what_failed(usual, tmp_path, capfd):
-    flags = ["--out", str(tmp_path), "--ranks", "2", "--seeds", "1", "--reducers", "topk:k=3", "nonsense", *usual]
-    assert sweep.main(flags) == 1
-    assert "1 of 2 runs failed: ranks2-nonsense-seed0" in capfd.readouterr().err
-    assert [(row["run"], row["ranks"]) for row in read_rows(tmp_path / "report.csv")] == [
-        ("ranks2-topk-k-3-seed0", "2")
-    ]
-    assert read_summary(tmp_path / "ranks2-topk-k-3-seed0")["config"]["reducer"] == "topk:k=3"

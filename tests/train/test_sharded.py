@@ -19,6 +19,7 @@ from dgcn.graph import LocalGraph
 from dgcn.nn import VertexEmbedding
 from dgcn.reducers import Aggregator, Header, make_reducer, register_ddp_hook, synchronise
 from dgcn.runs import assembly, tensor_file
+from dgcn.runs.network import Network
 from dgcn.runs.tensor_file import LazyTensor
 from dgcn.train import stationary
 from dgcn.train.updates import Updater
@@ -211,8 +212,9 @@ def _train_embedded(world, argv, after):
     """The trainer, with a table in its model. No rank may get more than a chunk of it at once."""
     exchange = assembly.exchange
 
-    def model_on(graph, *_):
-        return Embedded(VertexEmbedding(graph, USUAL.features, seed=3), dgcn.convert(pyg_body(), graph.grid))
+    def network_on(graph, *_):
+        model = Embedded(VertexEmbedding(graph, USUAL.features, seed=3), dgcn.convert(pyg_body(), graph.grid))
+        return Network(model, graph)
 
     def bounded(*args, **options):
         arrived, counts = exchange(*args, **options)
@@ -220,9 +222,7 @@ def _train_embedded(world, argv, after):
         return arrived, counts
 
     with (
-        mock.patch.multiple(
-            stationary, model_on=model_on, inputs_of=lambda model, graph: graph.x, keeps_features=lambda _: True
-        ),
+        mock.patch.multiple(stationary, network_on=network_on, keeps_features=lambda _: True),
         mock.patch.object(tensor_file, "CHUNK_BYTES", CHUNK_BYTES),
         mock.patch.object(assembly, "exchange", bounded),
     ):

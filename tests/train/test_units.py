@@ -1,6 +1,5 @@
 """Everyday units, signed features and class names do not decide what is learned or reported."""
 
-import importlib.util
 import shutil
 
 import numpy as np
@@ -14,7 +13,6 @@ import dgcn
 from dgcn.partition import open_store
 from tests.partition.helpers import Dense
 from tests.support.commands import read_losses, train_on
-from tests.support.docs import CHECKOUT
 from tests.support.runs import attempt, crash, learned, predict_on, read_rows
 from tests.support.tables import Tables, read_record
 
@@ -95,14 +93,12 @@ def test_the_unit_of_a_target_scales_the_scores_and_nothing_else(ranks, tmp_path
 
 def test_pyg_takes_the_weights_with_their_scaling_or_not_at_all(ranks, prices, tmp_path):
     flags, run, _ = prices
-    spec = importlib.util.spec_from_file_location("pyg_models", CHECKOUT / "examples/pyg_models.py")
-    spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
-    graph, model = Dense.of(open_store(flags[1])), example.load_run(run)
+    graph, model = Dense.of(open_store(flags[1])), dgcn.load(run).model
     outputs = model(torch.from_numpy(graph.features), torch.from_numpy(np.argwhere(graph.adjacency.T).T))
     predict_on(ranks, 2, run, tmp_path / "out.npy")
     assert np.load(tmp_path / "out.npy") == pytest.approx(outputs.detach().numpy(), rel=1e-5)
     with pytest.raises(RuntimeError, match=r"scaling\.feature_mean"):
-        model.model.load_state_dict(load_file(run / "model.safetensors"))
+        model.network.load_state_dict(load_file(run / "model.safetensors"))
 
 
 def test_other_graphs_and_later_jobs_use_the_runs_scaling(ranks, prices, tmp_path):

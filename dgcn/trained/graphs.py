@@ -1,44 +1,25 @@
-"""A trained run on every rank, and the graph that a prediction is for."""
+"""The graph that a trained run is applied to."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from dgcn._util.flags import Tag, declared, rivals
-from dgcn.comm import Communicator, gather_json, together
 from dgcn.errors import DataError, UsageError
 from dgcn.partition import ensure_store
+from dgcn.partition.ready import settled_flags
 from dgcn.partition.request import GraphRequest
 from dgcn.partition.store import Store, is_store, open_store
-from dgcn.runs.graph import own_request, own_store
-from dgcn.runs.record import CONFIG
+from dgcn.runs.graph import is_own, own_request, own_store
 from dgcn.runs.stored import StoredRun
-
-
-def read_run(world: Communicator, path: Path) -> StoredRun:
-    """Collective. Only rank 0 needs to see the folder."""
-    found = None
-    with together(world):
-        if world.rank == 0:
-            found = StoredRun.read(path).as_json()
-            if not (path / CONFIG).exists():
-                raise DataError(f"{path} is damaged: it has no {CONFIG}")
-    return StoredRun.from_json(gather_json(world, found)[0])
-
-
-def class_names(run: StoredRun) -> list[str] | list[int]:
-    """Numbers, if that loses nothing."""
-    names = run.record.schema["class_names"]
-    return list(map(int, names)) if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names) else names
 
 
 def open_graph(run: StoredRun, request: GraphRequest, with_labels: bool, show_progress: bool) -> Store:
     """The graph that `request` names. If it names none, the run's own, but for what it changes."""
     own = own_request(run)
     if request.split_fractions not in (None, own.split_fractions):
-        raise UsageError("predict draws no splits; leave out --split-fractions")
+        raise UsageError("a trained run draws no splits; leave out --split-fractions")
     if request.graph is None and request.edges is None:
         usual = asdict(GraphRequest())
         changes = {name: value for name, value in asdict(request).items() if value != usual[name]}
@@ -54,6 +35,11 @@ def open_graph(run: StoredRun, request: GraphRequest, with_labels: bool, show_pr
     elif with_labels:
         request = _drawing_as(own, request)
     return ensure_store(request, schema=run.record.schema, show_progress=show_progress)
+
+
+def has_real_splits(run: StoredRun, store: Store) -> bool:
+    """Splits that were drawn for another graph say nothing about the run."""
+    return is_own(run, store) or not settled_flags(store)["split_fractions"]
 
 
 def _with_all_edges(request: GraphRequest) -> GraphRequest:

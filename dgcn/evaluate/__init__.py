@@ -1,0 +1,1 @@
+"""`python -m dgcn.evaluate`: a trained run's scores on the labelled vertices that it has not seen."""

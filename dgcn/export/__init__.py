@@ -1,0 +1,1 @@
+"""`python -m dgcn.export`: a folder that scores a graph with PyG alone."""

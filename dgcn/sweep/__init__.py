@@ -1,0 +1,1 @@
+"""`python -m dgcn.sweep`: a run for each combination of some settings, and the best by validation."""

@@ -1,0 +1,1 @@
+"""`dgcn.fit` and `dgcn.load`: the commands from Python. Importing this does not import torch."""
