@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from dgcn.evaluate.options import EvaluateConfig, ScoreOptions
 from dgcn.grid import Grid
 from dgcn.launch import outside_timeout
 from dgcn.nn.objective import SliceObjective, probabilities
+from dgcn.partition.request import GraphRequest
 from dgcn.partition.source import TEST
 from dgcn.runs.console import Console
 from dgcn.runs.origin import seen_by
@@ -51,7 +53,8 @@ def score(world: Communicator, config: EvaluateConfig) -> dict[str, Any]:
         raise UsageError(f"{run.path} predicts links, whose scores are in its summary.json; evaluate is for labels")
     run.require_finished()
     threshold = _threshold(run, options, console)
-    store = open_everywhere(world, lambda: open_graph(run.stored, config.data, True, console.talks), console)
+    request = _with_label_column(config.data, run)
+    store = open_everywhere(world, lambda: open_graph(run.stored, request, True, console.talks), console)
     if not store.facts.has_labels:
         raise UsageError(f"{store.path} has no labels to score; give them with --labels or --label-column")
     if options.test_only and not has_real_splits(run.stored, store):
@@ -75,6 +78,14 @@ def score(world: Communicator, config: EvaluateConfig) -> dict[str, Any]:
         "threshold": threshold and threshold | _at_threshold(inference, outputs[mask], mask, threshold["value"]),
         "moved_features": inference.moved,
     }
+
+
+def _with_label_column(request: GraphRequest, run: TrainedRun) -> GraphRequest:
+    """New tables hold their labels under the name that training was given, whatever else is called `label` there."""
+    column = run.stored.flags.get("label_column")
+    is_name = column and not re.fullmatch("[-0-9,]+", column)
+    names_tables = request.edges and (request.labels or request.features)
+    return replace(request, label_column=request.label_column or column) if is_name and names_tables else request
 
 
 def _threshold(run: TrainedRun, options: ScoreOptions, console: Console) -> dict[str, Any] | None:

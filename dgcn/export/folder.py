@@ -53,7 +53,7 @@ def write_export(run: TrainedRun, out: Path, overwrite: bool) -> None:
         write_sample(run, plain, folder / SAMPLE)
         (folder / DESCRIPTION).write_bytes(json_file(about | {"files": _files(folder)}))
         try:
-            check(scorer.load(folder), folder)
+            check(folder)
         except ValueError as error:
             raise DgcnError(f"{run.path} cannot be exported, since it fails its own check in PyG: {error}") from None
         for bits in (0o070, 0o007):  # It is no more readable than the weights were.

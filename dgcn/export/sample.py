@@ -46,6 +46,8 @@ def write_sample(run: TrainedRun, plain: Plain, folder: Path) -> None:
     flags: dict[str, Any] = reading | {"header": "edges", "edges": str(folder / "edges.csv"), "comment": "none"}
     if about["features"]["random_seed"] is None:
         flags |= _write_features(folder / "features.csv", sources, run, rng)
+    if about["task"] == "link":
+        flags["split_fractions"] = "1,0,0"
     with tempfile.TemporaryDirectory() as scratch:
         request = GraphRequest(**flags, text_ids=True, edge_layout="list")
         vertices, outputs = _outputs(run, plain, write_store(request, Path(scratch, "store"), schema=run.record.schema))

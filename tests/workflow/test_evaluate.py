@@ -100,8 +100,8 @@ def test_on_its_own_graph_a_run_has_its_test_scores(ranks, tmp_path, task):
 
 
 def test_what_cannot_be_scored_is_refused(ranks, run, tmp_path):
-    def stored(name, **options):
-        return stored_as_trained(run.path, tmp_path / name / "store", **TABLES.write(tmp_path / name, **options))
+    def stored(folder, **options):
+        return stored_as_trained(run.path, tmp_path / folder / "store", **TABLES.write(tmp_path / folder, **options))
 
     own = run.predict(with_labels=True).to_pandas()
     seen = [int(name[1:]) for name in own.id[own.split != "test"]]
@@ -116,6 +116,14 @@ def test_what_cannot_be_scored_is_refused(ranks, run, tmp_path):
         unscored.predict(threshold="validation")
     (unscored.path / "summary.json").unlink()
     assert "has not finished" in evaluate_on(ranks, 2, unscored).error
+
+
+def test_new_tables_are_scored_by_the_column_that_was_trained_on(tmp_path):
+    topic = np.array(["x", "y"])[TABLES.group]
+    columns = {"topic": topic, "label": topic[::-1]}
+    files = TABLES.write(tmp_path / "then", rows=range(400), **columns)
+    run = fit(None, tmp_path / "run", **files, label_column="topic", feature_columns="a,b", epochs=30)
+    assert run.evaluate(**TABLES.write(tmp_path / "now", **columns))["scores"]["roc_auc"] > 0.7
 
 
 def test_both_commands_name_the_features_that_have_moved(ranks, tmp_path):

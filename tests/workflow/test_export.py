@@ -112,7 +112,7 @@ def test_every_model_and_transform_scores_as_predict_does(tmp_path):
     for name, (flags, _) in CASES.items():
         run, folder = exported(tmp_path / name, name), tmp_path / name
         files = write_files(folder / "now", name, 1)
-        own = {flag: flags[flag] for flag in ("no_header", "label_column") if "headerless" in name}
+        own = {flag: flags.get(flag) for flag in ("no_header", "label_column")}
         own |= {"split_fractions": "1,0,0"} if flags.get("task") == "link" else {}
         store = stored_as_trained(run.path, folder / "new", **files, **own)
         arguments = [f"--{flag}={path}" for flag, path in files.items() if flag != "labels"]

@@ -133,6 +133,12 @@ def test_a_model_that_cannot_work_is_refused_on_every_rank(ranks, graph, tmp_pat
     assert cause in error
 
 
+def test_a_layer_that_caches_its_graph_still_takes_another(graph, tmp_path):
+    run, (x, edges, _) = fit(graph, tmp_path, model=f"{MODELS}:Lazy"), tensors(graph)
+    run.model(x, edges[:, :9])
+    assert run.model(x, edges).equal(dgcn.load(tmp_path, f"{MODELS}:Lazy").model(x, edges))
+
+
 def test_a_table_of_vertices_fits_only_its_own_graph(graph, tmp_path):
     run = fit(graph, tmp_path / "run", model=f"{MODELS}:Table")
     other = Tables.draw(noise=2).store(tmp_path / "other", name="w{}".format)[1]

@@ -33,23 +33,22 @@ def main(folder: Path, argv: Sequence[str] | None = None) -> int:
     if not (given.check or (given.edges and given.out)):
         parser.error("give --edges and --out, or --check")
     try:
-        scorer = load(folder)
-        check(scorer, folder)
+        check(folder)
         if given.check:
             print("the sample gives the outputs that dgcn gave")
         if given.out:
-            _score(scorer, given)
+            _score(load(folder), given)  # A model may have kept something of the sample.
     except (ValueError, LookupError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     return 0
 
 
-def check(scorer: Scorer, folder: Path) -> None:
+def check(folder: Path) -> None:
     """Raises ValueError unless the sample's files give what dgcn made of them."""
     sample = json.loads((folder / SAMPLE / EXPECTED).read_bytes())
     edges, features = (name and folder / SAMPLE / name for name in sample["files"])
-    vertices, outputs = outputs_for(scorer, edges, features, Reading(**sample["reading"]), partial=True)
+    vertices, outputs = outputs_for(load(folder), edges, features, Reading(**sample["reading"]), partial=True)
     rows = [vertices.rows_by_id(side) for side in (0, 1)]
     found, expected = outputs[[rows[side][name] for side, name in sample["vertices"]]], torch.tensor(sample["outputs"])
     if not (gap := float((found - expected).abs().max())) <= _TOLERANCE * max(1, float(expected.abs().max())):

@@ -57,6 +57,8 @@ class Scorer(nn.Module):
             raise ValueError("the model was trained on weighted edges, and these have no weights")
         given = edge_weight.float() if rules["weighted"] and edge_weight is not None else None
         edges, weights = settled(edge_index, given, len(x), rules)
+        for part in self.network.modules():  # With cached=True, PyG's layers would stay with their first graph.
+            vars(part).update({name: None for name in vars(part) if name.startswith("_cached_")})
         if inputs == ["data"]:
             outputs = self.network(Data(x, edges, edge_weight=weights))
         else:
