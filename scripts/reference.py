@@ -18,7 +18,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 MODULES = ("dgcn", "dgcn.nn", "dgcn.reducers", "dgcn.classic", "dgcn.partition", "dgcn.kernels")
 ONLY = {"dgcn.kernels": ["Block"]}
 """The public names of modules whose `__all__` also serves the rest of the package."""
-RETURNED = {"dgcn.Graph", "dgcn.Grid"}
+RETURNED = {"dgcn.Graph", "dgcn.Grid", "dgcn.Run"}
 """Classes that a program only receives, so that their constructors are private."""
 FLAGS = "dgcn.partition.GraphRequest"
 """Its fields are the flags, which `--help` describes, and its methods are private."""

@@ -10,6 +10,7 @@ import torch
 
 from dgcn.__main__ import main
 from dgcn.errors import UsageError
+from dgcn.export.scorer.command import main as score
 from dgcn.train.config import parse_config
 from scripts import reference
 from tests.reducers.support import LOOPBACK
@@ -19,6 +20,7 @@ COMMAND = re.compile(
     r"(?:^(?:\$ )?dgcn |-m dgcn\.)(train|partition|predict|plan|doctor|report|sweep|evaluate|export)\b(.*)",
     re.MULTILINE,
 )
+SCORER = re.compile(r"^python (\S+)/score\.py (.*)", re.MULTILINE)
 DOWNLOADED = re.compile(r"^(--graphname=)?(?:data/)?(?:Reddit\d*|Cora)$")
 TESTED_ELSEWHERE = ("library.md", "models.md", "reducers.md")
 FIRST_MANUAL = CHECKOUT / "tests/fixtures/manual-0.1.0"
@@ -28,6 +30,10 @@ FIRST_MANUAL = CHECKOUT / "tests/fixtures/manual-0.1.0"
 def commands(page):
     text = "".join(blocks(page, "sh", "console")).replace("\\\n", " ")
     return [(name, shlex.split(flags, comments=True)) for name, flags in COMMAND.findall(text)]
+
+
+def has_examples(page):
+    return page != reference.PAGE and bool(commands(page) or page.name == "fit.md")
 
 
 def shrink(name, flags):
@@ -47,6 +53,9 @@ def write_users_files(folder):
     purchases = "".join(f"{i % 20},{i * i % 31}\n" for i in range(200))
     (folder / "purchases.csv").write_text("user_id,item_id\n" + purchases)
     (folder / "wishes.csv").write_text("user_id,item_id\n3,4\n")
+    (folder / "april").mkdir()
+    (folder / "april/edges.csv").write_text((folder / "edges.csv").read_text() + "v1,w1\nv2,w2\n")
+    (folder / "april/nodes.csv").write_text((folder / "nodes.csv").read_text() + "w1,1.1,3,b\nw2,0.1,4,a\n")
     (folder / "march").mkdir()
     shutil.copy(folder / "edges.csv", folder / "march")
     as_wide_as_the_embedded_graph = "".join(f"v{i}{f',{i / 10}' * 64}\n" for i in range(40))
@@ -55,6 +64,9 @@ def write_users_files(folder):
 
 def follow(world, page, folder, with_python=True):
     write_users_files(folder)
+    for block in blocks(page, "python"):
+        if name := re.match(r"# (\w+\.py)\n", block):
+            (folder / name[1]).write_text(block)
     with torch.random.fork_rng(), pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
@@ -64,11 +76,13 @@ def follow(world, page, folder, with_python=True):
             except SystemExit as stopped:
                 status = stopped.code
             assert not status, f"dgcn {name} {shlex.join(flags)}"
+        for export, flags in SCORER.findall("".join(blocks(page, "sh"))):
+            assert score(folder / export, shlex.split(flags)) == 0
         if with_python:
             exec("\n".join(blocks(page, "python")), {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if commands(page) and page != reference.PAGE])
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if has_examples(page)])
 def test_a_pages_examples_run(ranks, tmp_path, name):
     ranks.run(1, follow, PAGES[name], tmp_path, with_python=name not in TESTED_ELSEWHERE)
 

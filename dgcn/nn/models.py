@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dgcn.errors import UsageError
-from dgcn.graph import CannotFuse, Edges, GraphView
+from dgcn.graph import CannotFuse, Edges, GraphView, LocalGraph
 from dgcn.layout import DEEP_PRUNING
 from dgcn.nn.conv import APPNP, GCN2Conv, GCNConv, GINConv, LGConv, SAGEConv
 from dgcn.nn.layer import Fused, apply_linear, check_type, is_plain, or_generic, reset_children, view_of
@@ -128,6 +128,39 @@ class Model(Fused):
 
     def _activate(self, x: Tensor, norm: nn.Module, view: GraphView, origins: Tensor) -> Tensor:
         return view.activate(norm(x, view.graph.grid), origins, self._rate, relu=self.relu)
+
+
+class Network:
+    """A `Model` on one rank's part of a graph, as the commands run it. Every call is collective."""
+
+    on_sharded_rows = False
+
+    def __init__(
+        self,
+        model: Any,
+        graph: LocalGraph,
+        embedding: nn.Module | None = None,
+        decoder: Any = None,
+    ) -> None:
+        self.model, self.graph = model, graph
+        self.decoder = decoder
+        """For links: scores a pair of outputs. None stands for their dot product."""
+        self._embedding = embedding
+
+    def outputs(self, pruned: GraphView | None = None) -> Tensor:
+        """A row for each vertex of the slice, or perhaps only for those that the edges are `pruned` to."""
+        return self.model(self.inputs(), pruned or self.graph)
+
+    def embeddings(self) -> Tensor:
+        return self.model.embed(self.inputs(), self.graph)
+
+    def inputs(self) -> Tensor:
+        """The rank's features, and beside them any embedding."""
+        x = self.graph.x
+        if self._embedding is None:
+            return x
+        learned = self._embedding().to(x.dtype)
+        return torch.cat([x, learned], 1) if x.shape[1] else learned
 
 
 class Stack(Model):

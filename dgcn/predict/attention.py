@@ -8,8 +8,8 @@ import torch
 
 from dgcn.comm import gather_json, together
 from dgcn.errors import DataError
+from dgcn.nn.models import Network
 from dgcn.predict.stream import Delivery, Names, Rows, Stream
-from dgcn.runs.network import Network
 
 _EDGE_NUMBERS = 32
 """The room that an edge's two ids are given in a piece."""

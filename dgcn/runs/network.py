@@ -1,8 +1,6 @@
-"""A model on one rank's part of a graph, as the commands run it: outputs are plain tensors with the rank's own rows."""
+"""The network that the flags describe, of dgcn's models or the user's, on one rank's part of a graph."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +11,9 @@ from dgcn.errors import UsageError
 from dgcn.graph import GraphView, LocalGraph
 from dgcn.graph.graph import vertex_rows
 from dgcn.graph.stored import stored_graph
-from dgcn.nn import PerceptronDecoder, VertexEmbedding
+from dgcn.nn import VertexEmbedding
 from dgcn.nn.convert import convert
-from dgcn.nn.models import Model
+from dgcn.nn.models import Model, Network
 from dgcn.partition.source import GraphSource
 from dgcn.runs.models import make_model
 from dgcn.runs.users_model import UsersModel, call, seeded
@@ -24,41 +22,8 @@ from dgcn.sharded import begin, to_local
 _ASSEMBLE_LIMIT = 2**30
 
 
-class Network:
-    """One of dgcn's own models, which works on local rows and can prune. Every call is collective."""
-
-    on_sharded_rows = False
-
-    def __init__(
-        self,
-        model: Any,
-        graph: LocalGraph,
-        embedding: nn.Module | None = None,
-        decoder: PerceptronDecoder | None = None,
-    ) -> None:
-        self.model, self.graph = model, graph
-        self.decoder = decoder
-        """For links: scores a pair of outputs. None stands for their dot product."""
-        self._embedding = embedding
-
-    def outputs(self, pruned: GraphView | None = None) -> Tensor:
-        """A row for each vertex of the slice, or perhaps only for those that the edges are `pruned` to."""
-        return self.model(self.inputs(), pruned or self.graph)
-
-    def embeddings(self) -> Tensor:
-        return self.model.embed(self.inputs(), self.graph)
-
-    def inputs(self) -> Tensor:
-        """The rank's features, and beside them any embedding."""
-        x = self.graph.x
-        if self._embedding is None:
-            return x
-        learned = self._embedding().to(x.dtype)
-        return torch.cat([x, learned], 1) if x.shape[1] else learned
-
-
 class ShardedNetwork(Network):
-    """Any other model, on the sharded tensors that a script would give it."""
+    """A model of the user's, on the sharded tensors that a script would give it."""
 
     on_sharded_rows = True
 

@@ -60,6 +60,7 @@ VARIANTS = {
     "transformer": "--edge-dropout 0.2",
     "appnp": "--hops 2 --kernel torch --decoder mlp",
     "gcn2": "--input-dropout 0.2 --metric hits@5",
+    "mlp": "--residual --norm layer",
     "lightgcn": "--embedding-dim 8 --loss bpr --edge-dropout 0.1",
 }
 

@@ -80,6 +80,7 @@ def test_the_page_has_every_view_and_needs_nothing_else(runs, report):
         "training loss by epoch",
         "validation accuracy by epoch",
         "time per epoch against rank count",
+        "speed-up against rank count",
         "test accuracy against all bytes per epoch",
         "test accuracy against gradient bytes per epoch",
     }

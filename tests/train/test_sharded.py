@@ -17,9 +17,9 @@ from dgcn.config.updates import UpdateOptions
 from dgcn.errors import DataError, DgcnError, UsageError
 from dgcn.graph import LocalGraph
 from dgcn.nn import VertexEmbedding
+from dgcn.nn.models import Network
 from dgcn.reducers import Aggregator, Header, make_reducer, register_ddp_hook, synchronise
 from dgcn.runs import assembly, tensor_file
-from dgcn.runs.network import Network
 from dgcn.runs.tensor_file import LazyTensor
 from dgcn.train import stationary
 from dgcn.train.updates import Updater

@@ -32,6 +32,8 @@ from pathlib import Path
 
 import pytest
 
+import dgcn
+from dgcn.export.__main__ import main as export
 from dgcn.partition import open_store
 from dgcn.report.cli import main as report
 from tests.support.commands import read_losses, read_metrics, train_on
@@ -80,6 +82,15 @@ def test_a_new_run_starts_from_it(ranks, stored):
     flags = ["--graph", stored / "store", "--hidden", 4, "--epochs", 0, "--init-from", stored / "run"]
     loss = train_on(ranks, 1, stored / "new", *flags)["test_loss"]
     assert loss == pytest.approx(read_summary(stored / "run")["test_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["run", "table-run", "featureless-run"])
+def test_it_is_evaluated_and_exported(stored, name):
+    run = dgcn.load(stored / name)
+    result = run.evaluate(test_only=True, threads=1, **({"graph": stored / "store"} if name == "run" else {}))
+    assert result["scores"][result["metric"]] == pytest.approx(run.scores[f"test_{result['metric']}"])
+    assert result["moved_features"] is None
+    assert export(["--run", str(run.path), "--out", str(stored / "export")]) == 0  # which checks it against dgcn
 
 
 def test_the_report_reads_it(stored):
