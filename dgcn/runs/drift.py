@@ -74,7 +74,7 @@ def moved_features(trained: Statistics, now: Statistics, names: Sequence[str] | 
 def drift_warning(moved: Sequence[dict[str, Any]]) -> str:
     def line(each: dict[str, Any]) -> str:
         then, now = ("{mean:.3g} ± {deviation:.3g}".format(**each[when]) for when in ("trained", "now"))
-        return f"{each['feature']!r} from {then} to {now}"
+        return f"column {each['feature']!r} from {then} to {now}"
 
     more = f"; and {len(moved) - _MOST_NAMED:,} more" if len(moved) > _MOST_NAMED else ""
     return f"features have moved far from the training graph's: {'; '.join(map(line, moved[:_MOST_NAMED]))}{more}"

@@ -32,7 +32,7 @@ def run_trials(world: Communicator, sweep: Sweep, job: Mapping[str, Any]) -> int
         open_here = partial(ensure_store, request, show_progress=console.talks)
         return gather_json(world, outside_timeout(world, open_here).facts.num_splits)[0]
 
-    trials, kept, ledger = trials_of(sweep, job, count_splits), Kept(), None
+    trials, kept, ledger = trials_of(sweep, job, count_splits), Kept(console), None
     with together(world):
         if world.rank == 0:
             ledger = Ledger(sweep)
@@ -47,7 +47,7 @@ def run_trials(world: Communicator, sweep: Sweep, job: Mapping[str, Any]) -> int
             try:
                 outcome = train(world, trial.config, kept=kept)
             except (UsageError, DivergenceError) as failure:
-                error, kept = str(failure), Kept()  # It may have stopped half way through a change of the graph.
+                error, kept = str(failure), Kept(console)  # It may have stopped half way through a change of the graph.
                 console.warn(f"{place} failed: {error}")
             else:
                 if outcome.signal:

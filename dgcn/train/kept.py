@@ -6,13 +6,17 @@ import gc
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from dgcn.runs.console import Console
+
 Value = TypeVar("Value")
 
 
 class Kept:
     """One value under each name. Keys must be alike on all ranks, since making a value may be collective."""
 
-    def __init__(self) -> None:
+    def __init__(self, console: Console | None = None) -> None:
+        self.console = console
+        """Says how a graph was read, where the jobs themselves are quiet."""
         self._values: dict[str, tuple[Any, Any]] = {}
 
     def get(self, name: str, key: Any, make: Callable[[], Value]) -> Value:

@@ -168,10 +168,10 @@ class Preparation:
         schema = gather_json(world, schema)[0]
         for note in config.notes:
             console.say("note", note)
-        shape = self.fixed_grid
-        open_here = partial(ensure_store, config.data, grid=shape, schema=schema, show_progress=console.talks)
+        shape, reader = self.fixed_grid, self._kept.console or console
+        open_here = partial(ensure_store, config.data, grid=shape, schema=schema, show_progress=reader.talks)
         key = config.data, shape, schema
-        store = self._kept.get("store", key, lambda: open_everywhere(world, open_here, console))
+        store = self._kept.get("store", key, lambda: open_everywhere(world, open_here, reader))
         if store.facts.task == "unlabelled":
             raise DataError(f"{store.path} has no labels to train on; give them with --labels, or say --task link")
         config.model.check_task(store.facts.task, store.facts.num_classes)

@@ -98,6 +98,7 @@ def test_one_command_gives_means_over_splits_and_seeds(graph, tmp_path, capsys):
     flags = "--vary model gat mlp --vary split all --vary seed 0..1 --hidden 8 --heads 2 --threads 1 --timing"
     assert main(["--out", str(tmp_path), *graph, *flags.split()]) == 0
     printed, rows = capsys.readouterr().out, read_rows(tmp_path / "report.means.csv")
+    assert printed.count("taken as undirected") == 1
     assert "Over seeds and splits" in (tmp_path / "report.html").read_text()
     for model, row in zip(("gat", "mlp"), rows, strict=True):
         scores = [read_summary(run)["test_accuracy"] for run in tmp_path.glob(f"model-{model}_*")]

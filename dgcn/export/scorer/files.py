@@ -74,8 +74,8 @@ def read_features(path: Path, about: Mapping[str, Any], reading: Reading) -> tup
         raise ValueError(f"{path} has no rows")
     blocks = [encoded([row[column] for row in rows], spec, about["words"]["missing"]) for column, spec in specs]
     ids = None if id_column is None else [row[id_column] for row in rows]
-    if ids is not None and len(set(ids)) < len(ids):
-        raise ValueError(f"{path} has several rows for one vertex")
+    if ids is not None and len(set(ids) - {""}) < len(ids):
+        raise ValueError(f"{path} has several rows for one vertex, or a row without an id")
     return ids, torch.from_numpy(np.concatenate(blocks, 1))
 
 

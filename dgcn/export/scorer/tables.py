@@ -6,6 +6,7 @@ import csv
 import gzip
 import itertools
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -84,4 +85,6 @@ def encoded(cells: Sequence[str], spec: Mapping[str, Any], missing: Sequence[str
                 row[items.astype(np.int64)] = 1
             else:
                 raise ValueError(f"{cell[:40]!r} in {title} does not fit its {width:,} {spec['kind']}")
+    if places and (unseen := len(block) - int(block.sum())):
+        print(f"note: {unseen:,} cells in {title} are empty or were not seen in training", file=sys.stderr)
     return block
