@@ -16,11 +16,13 @@ from torch import nn
 from dgcn._util.arguments import Value, one_of
 from dgcn._util.flags import Flag, Tag
 from dgcn._util.named_code import NamedClass
+from dgcn.comm import together
 from dgcn.config.settings import checked_settings, training_flags
 from dgcn.errors import DgcnError, UsageError, error_named
 from dgcn.launch.child import run_child
 from dgcn.launch.discovery import discover_in_script
-from dgcn.runs.weights import Weights, load_weights
+from dgcn.runs.assembly import distributed
+from dgcn.runs.weights import Weights
 from dgcn.train.config import Callback, TrainConfig, make_config
 from dgcn.train.job import Outcome, train
 from dgcn.train.kept import Kept
@@ -73,7 +75,9 @@ def fit(graph: str | os.PathLike[str] | None = None, *, callback: Callback | Non
                 kept.get("grid", grid.shape, lambda: grid)
             outcome = train(world, config, kept=kept)
             if module is not None and not outcome.signal:  # A copy was trained, so that no hook stays on the module.
-                load_weights(world, module, None if world.rank else Weights.read(Path(outcome.folder), warnings.warn))
+                with together(world):
+                    best = {} if world.rank else Weights.read(Path(outcome.folder), warnings.warn).tensors
+                module.load_state_dict(distributed(world, module, best))
     if outcome.signal:
         raise KeyboardInterrupt if outcome.signal == signal.SIGINT else SystemExit(128 + outcome.signal)
     named = NamedClass.parse(config.settings.get("model", ""))

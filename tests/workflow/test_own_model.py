@@ -134,7 +134,8 @@ def test_a_model_that_cannot_work_is_refused_on_every_rank(ranks, graph, tmp_pat
 
 
 def test_a_layer_that_caches_its_graph_still_takes_another(graph, tmp_path):
-    run, (x, edges, _) = fit(graph, tmp_path, model=f"{MODELS}:Lazy"), tensors(graph)
+    run, (x, edges, _) = fit(graph, tmp_path, model=(lazy := models.Lazy(3))), tensors(graph)
+    torch.testing.assert_close(lazy.state_dict(), run.model.network.state_dict())
     run.model(x, edges[:, :9])
     assert run.model(x, edges).equal(dgcn.load(tmp_path, f"{MODELS}:Lazy").model(x, edges))
 
