@@ -10,7 +10,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,8 +32,9 @@ _COMPRESSED: dict[bytes, Any] = {
     b"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
 }
 _ENCODING_SAMPLE = 1 << 16
-_MOST_MESS = {"utf_32": 9.0, "utf_16": 9.0, "utf_8": 3.5, "cp1252": 0.2, "utf_16_le": 0.2, "utf_16_be": 0.2}
-"""Encodings by preference, and how unlike prose each may make a table. The first three seldom decode by chance."""
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_MOST_MESS = 0.25
+"""A table is less like prose than charset_normalizer's default of 0.2 allows for."""
 _FOREIGN = {
     ".xlsx": "a spreadsheet",
     ".xls": "a spreadsheet",
@@ -178,17 +179,20 @@ def utf8_pieces(path: Path, size: int, encoding: str | None, infer: Callable[[Pa
 
 
 def encoding_of(path: Path, otherwise: str | None = None) -> str:
-    """Judged by the first bytes that are not ASCII."""
+    """Judged by the first bytes that are not ASCII.
+
+    UTF-8 is the default, and not put to charset_normalizer, which takes some lists of names in it for cp1252.
+    """
     with _decompressed(path) as (file, _):
         while (sample := file.read(_ENCODING_SAMPLE)) and sample.isascii() and b"\0" not in sample:
             pass
         while sample[-1:] >= b"\x80" and (more := file.read(4)):  # Up to the end of a character.
             sample += more
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=list(_MOST_MESS), threshold=max(_MOST_MESS.values()))
-    mess = {name: match.chaos for match in matches for name in match.could_be_from_charset}
-    for name, most in _MOST_MESS.items():
-        if name in mess and mess[name] <= most:
-            return codecs.lookup(name).name
+    with suppress(UnicodeDecodeError):
+        if "\0" not in sample.decode():
+            return "utf-8"
+    if match := charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=_MOST_MESS).best():
+        return codecs.lookup(match.encoding).name
     if otherwise:
         return otherwise
     raise DataError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or cp1252; say its --encoding, such as gbk")
@@ -196,7 +200,7 @@ def encoding_of(path: Path, otherwise: str | None = None) -> str:
 
 def _tidied(block: bytes, path: Path) -> bytes:
     if b"\0" in block:
-        raise DataError(f"{path} is not text, or is damaged: it holds zero bytes")
+        raise DataError(f"{path} holds zero bytes, so it is not text, is damaged, or needs another --encoding")
     if b"\r" in block:
         block = block.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if not block.isascii():

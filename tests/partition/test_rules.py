@@ -195,9 +195,16 @@ def test_the_first_accent_may_come_late(folder, encoding):
     assert "Köln" in folder.graph(edges=edges.encode(encoding)).ids
 
 
-def test_utf_8_that_is_unlike_prose_is_not_taken_for_cp1252(folder):
-    graph = folder.graph(edges="source,target\nβ→δ,İzmir\n北,İzmir\nİzmir,ä\n".encode())
-    assert set(graph.ids) == {"β→δ", "İzmir", "北", "ä"} and not graph.store.warnings
+@pytest.mark.parametrize("rows", ["β→δ,İzmir\n北,İzmir\nİzmir,ä\n", "Ñandú,€uro\n", "cedar,birch\nИван,n1\n"])
+def test_utf_8_that_is_unlike_prose_is_not_taken_for_cp1252(folder, rows):
+    graph = folder.graph(edges=f"source,target\n{rows}".encode())
+    assert set(graph.ids) == set(rows.replace(",", " ").split()) and not graph.store.warnings
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-16", "utf-32", "utf-8-sig", "cp1252"])
+def test_encodings_that_need_no_flag(folder, encoding):
+    graph = folder.graph(edges="source,target\nKöln,Bonn\nBonn,Málaga\n".encode(encoding))
+    assert set(graph.ids) == {"Köln", "Bonn", "Málaga"}
 
 
 def test_a_file_has_one_encoding(folder):
