@@ -115,17 +115,17 @@ def table_edge_list(table: Table, columns: list[int], context: Context, time: in
         if dropped:
             context.note(f"{dropped:,} edges of {table.name} lack an end, and were dropped")
 
-    repeated = bool(table.doubts) and _lists_first_edge_again(table, read, context.request)
-    doubts = (doubt,) if (doubt := table.doubt(columns[:2], settles_numbers=repeated)) else ()
+    is_moot = bool(table.doubts) and _lists_first_edge_back(table, read, context.request)
+    doubts = () if is_moot or not (doubt := table.doubt(columns[:2], settles_numbers=False)) else (doubt,)
     titles = (table.names[columns[0]], table.names[columns[1]]) if table.has_header else None
     return EdgeList(table.name, chunks, table.estimated_rows, len(columns) == 3, doubts=doubts, titles=titles)
 
 
-def _lists_first_edge_again(table: Table, columns: list[int], request: GraphRequest) -> bool:
-    """Then the graph is the same with the first row and without."""
+def _lists_first_edge_back(table: Table, columns: list[int], request: GraphRequest) -> bool:
+    """Then the graph is the same with the first row and without. A mere copy of that row may head another part."""
     first, *others = zip(*(table.sample[column].to_pylist() for column in columns), strict=False)
-    back = first if request.directed or request.bipartite else (first[1], first[0], *first[2:])
-    return request.duplicates in (None, "merge") and (first in others or back in others)
+    is_merged = request.duplicates in (None, "merge") and not request.directed and not request.bipartite
+    return is_merged and (first[1], first[0], *first[2:]) in others
 
 
 def _some_rows(cells: Cells, rows: np.ndarray) -> Cells:

@@ -115,7 +115,8 @@ def _rival_ends(table: Table, source: int, target: int, free: list[int]) -> tupl
     if third != free[0]:
         return first, second
     cells = {column: list(map(str, table.sample[column].to_pylist())) for column in (first, second, *free[:8])}
-    counts = len(cells[first]) > 3 and cells[first] == list(map(str, range(len(cells[first]))))
+    start = int(cells[first][:1] == ["1"])  # R and SQL count from 1.
+    counts = len(cells[first]) > 3 and cells[first] == [str(start + row) for row in range(len(cells[first]))]
     is_chain = cells[second][:-1] == cells[first][1:]
     if first in table.named(_EDGE_NUMBERS) or (counts and not is_chain and _may_be_ids(table, third, second)):
         return second, third

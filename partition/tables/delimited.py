@@ -16,7 +16,6 @@ import pyarrow.csv
 from dgcn.errors import DataError
 from dgcn.partition.files import estimate_lines
 from dgcn.partition.raw import MAX_WIDTH, Context
-from dgcn.partition.tables import words
 from dgcn.partition.tables.cells import infer_decimal
 from dgcn.partition.tables.dialect import COMMENT, DELIMITER_NAMES, Dialect, sniff
 from dgcn.partition.tables.flags import FileFlags
@@ -26,6 +25,7 @@ from dgcn.partition.tables.table import SAMPLE_ROWS, Cells, Table, refuse_width
 _SAMPLE_BYTES = 1 << 18
 _PADDING = " \t\xa0\u202f"
 _LEAST_SNIFFED_ROWS, _MOST_SNIFFED_ROWS = 24, 200
+_SOUGHT_NAMES = 16
 
 
 class TextTable(Table):
@@ -81,7 +81,7 @@ class TextTable(Table):
         return self._read(columns, max(self.flags.context.workspace.block_bytes // 4, 1 << 12))
 
     def _read(self, columns: Sequence[int], size: int) -> Iterator[list[Cells]]:
-        first_header, dropped = self._parts[0][1].header, Counter[str]()
+        first_header, dropped, kept = self._parts[0][1].header, Counter[str](), Counter[str]()
         for path, dialect in self._parts:
             places = list(columns)
             if dialect.header and first_header and dialect.header != first_header:
@@ -95,7 +95,10 @@ class TextTable(Table):
                     skipped = min(dialect.skipped_lines, line) - first_line
                     text = "\n" * skipped + text.split("\n", skipped)[-1]
                 text = self._without_comments(text, dialect, path, first_line, dropped)
-                text = _without_filler(regularised(text, dialect.delimiter), dialect, dropped, self.flags.legacy)
+                text = _without_empty_rows(regularised(text, dialect.delimiter), dialect, dropped)
+                is_no_row = dialect.proved or self.flags.legacy
+                text, repeats = _header_repeats(text, dialect, drop=is_no_row)
+                (dropped if is_no_row else kept)["repeats of the header"] += repeats
                 if not text.strip("\n"):
                     continue
                 where = functools.partial(_where, path, text, dialect.delimiter, first_line)
@@ -103,6 +106,12 @@ class TextTable(Table):
                 yield [Cells(array, self.title(column), where, self._decimal, path) for column, array in arrays]
         if counts := [f"{count:,} {kind}" for kind, count in dropped.items() if count]:
             self.flags.context.note(f"among the rows of {self.name}, these were skipped: {', '.join(counts)}")
+        if kept.total():  # One column often holds its header's value, and a row too many is noticed there.
+            say = self.flags.context.warn if len(self.names) > 1 else self.flags.context.note
+            say(
+                f"{kept.total():,} rows of {self.name} equal its header, and were read as data; if they head"
+                " parts that were joined, delete them or name the parts' folder"
+            )
 
     def _without_comments(self, text: str, dialect: Dialect, path: Path, first_line: int, dropped: Counter[str]) -> str:
         """Lines are emptied, so that the others keep their numbers."""
@@ -151,23 +160,27 @@ def _require_same_columns(path: Path, dialect: Dialect, first_path: Path, first:
         raise DataError(f"{path} has the columns {shown[0]}, but {first_path} has {shown[1]}; name only the parts")
 
 
-def _without_filler(text: str, dialect: Dialect, dropped: Counter[str], legacy: bool) -> str:
-    """Empties the rows of empty cells, and the header where parts that were joined by cat repeat it."""
-    delimiter, header = dialect.delimiter, dialect.header or ()
+def _without_empty_rows(text: str, dialect: Dialect, dropped: Counter[str]) -> str:
+    delimiter = dialect.delimiter
     starts = {" ", "\t", delimiter} | ({'""'} if dialect.width > 1 else set())
     if any(text.startswith(start) or f"\n{start}" in text for start in starts if start[0] in text):
         quotes = '|""' if dialect.width > 1 else ""
         text, count = re.subn(rf"^(?:[ \t{re.escape(delimiter)}]{quotes})+$", "", text, flags=re.MULTILINE)
         dropped["rows of empty cells"] += count
-    # A header of numbers, or of names that only --header vouches for, may as well be a row.
-    is_no_row = header and (legacy or (dialect.proved and any(map(words.is_word, header))))
-    if is_no_row and (probe := max(header, key=len)) in text:
-        lines = text.split("\n")
-        for index, line in enumerate(lines):
-            if probe in line and tuple(cell.strip(' "') for cell in line.split(delimiter)) == header:
-                lines[index], dropped["repeats of the header"] = "", dropped["repeats of the header"] + 1
-        text = "\n".join(lines)
     return text
+
+
+def _header_repeats(text: str, dialect: Dialect, *, drop: bool) -> tuple[str, int]:
+    """Counts the lines that equal the header, as in parts that were joined by cat, and with `drop` empties them."""
+    if not (header := dialect.header) or max(header, key=len) not in text:
+        return text, 0
+    start = f'[ "]*{re.escape(dialect.delimiter)}[ "]*'.join(map(re.escape, header[:_SOUGHT_NAMES]))
+    pattern = re.compile(f'\n[ "]*{start}.*')
+    found = pattern.findall(f"\n{text}")
+    repeats = {line for line in found if tuple(c.strip(' "\n') for c in line.split(dialect.delimiter)) == header}
+    if drop and repeats:
+        text = pattern.sub(lambda match: "\n" if match[0] in repeats else match[0], f"\n{text}")[1:]
+    return text, sum(line in repeats for line in found)
 
 
 def _parse(text: str, dialect: Dialect, columns: list[int], path: Path, first_line: int) -> list[pa.Array]:

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from dgcn.partition.tables import words
 from dgcn.partition.tables.flags import FileFlags
-from dgcn.partition.tables.header import is_header
+from dgcn.partition.tables.header import Verdict, judge
 from dgcn.partition.tables.lines import regularised, split_rows
 
 DELIMITER_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
@@ -37,7 +37,7 @@ class Dialect:
     doubt: tuple[str, ...] | None = None
     """The first row, if it was taken for data though it may be a header."""
     proved: bool = False
-    """The header cannot be a row of data."""
+    """A row that equals the header is no data."""
 
     def may_be_row(self, comment: str) -> bool:
         """Among numeric ids, #1,2 is a row that was commented out, and #a,b is prose."""
@@ -65,20 +65,28 @@ def sniff(lines: list[str], flags: FileFlags, first_part: Dialect | None = None)
     width, later = _usual_width(rows), [cells for _, cells in rows[len(rows) // 2 :]]
     text_ids = not any(words.is_number(cells[0]) for cells in later)
     text_ids |= not flags.legacy and any(re.match(COMMENT, cells[-1]) for cells in later)
-    first = 0 if flags.get("skip_lines") else _below_title(rows, width, text_ids)
+    first = 0 if flags.get("skip_lines") else _below_title(rows, width, may_be_padded=not (text_ids and flags.legacy))
     line, cells = rows[first]
     bare = Dialect(delimiter, width, 0 if text_ids and not first else line, None, comment, None if said else text_ids)
-    if header is False:
-        return bare
-    verdict, row = _find_header(rows[first:], width, flags, first_part)
-    if not verdict and not (header and any(map(words.is_word, cells))):
-        above = next((text for text in reversed(lines[:line]) if text.strip()), "")
-        if names := _names_above(above, bare, flags):
-            return replace(bare, skipped_lines=line, header=names)
-    if verdict or header:
-        names, end = ("",) * (width - len(row[1])) + tuple(row[1]), row[0] + 1 + "".join(row[1]).count("\n")
-        return replace(bare, width=len(names), skipped_lines=end, header=names, proved=bool(verdict))
-    return replace(bare, doubt=tuple(cells)) if verdict is None else bare
+    verdict, at = (Verdict.DATA, first) if header is False else _find_header(rows, first, width, flags, first_part)
+    _ask_about_title(rows[first:], at - first, flags, is_likely=verdict is Verdict.HEADER)
+    if verdict is Verdict.DISPUTED and flags.header() is None:
+        flags.ask_about_header(cells, "it is like both a header and the rows below")
+    if verdict is Verdict.HEADER or (header and any(map(words.is_word, cells))):
+        return _with_header(bare, rows, at, proved=verdict is Verdict.HEADER)
+    if header is not False and (names := _names_above(lines[:line], bare, flags)):
+        return replace(bare, skipped_lines=line, header=names)
+    if header:
+        return _with_header(bare, rows, at, proved=False)
+    _ask_about_title(rows, first, flags, is_likely=not text_ids)
+    return replace(bare, doubt=tuple(cells)) if verdict is Verdict.UNKNOWN else bare
+
+
+def _with_header(bare: Dialect, rows: Rows, at: int, *, proved: bool) -> Dialect:
+    line, cells = rows[at]
+    names, end = ("",) * (bare.width - len(cells)) + tuple(cells), line + 1 + "".join(cells).count("\n")
+    proved = proved or (bare.width > 1 and not _words([rows[at]]) <= _words([row for row in rows if row[1] != cells]))
+    return replace(bare, width=len(names), skipped_lines=end, header=names, proved=proved)
 
 
 def _rows(text: str, delimiter: str) -> Rows:
@@ -101,33 +109,56 @@ def _choose_delimiter(text: str) -> str:
     return best[0] if best else ","
 
 
-def _below_title(rows: Rows, width: int, text_ids: bool) -> int:
-    """A title starts with a word, and has another width or, above numeric ids, no other cell."""
+def _words(rows: Rows) -> set[str]:
+    return set(filter(words.is_word, {cell for _, cells in rows for cell in cells[:_COMPARED_COLUMNS]}))
+
+
+def _below_title(rows: Rows, width: int, *, may_be_padded: bool) -> int:
+    """A title starts with a word, and has another width or no other cell."""
     for index, (_, cells) in enumerate(rows):
-        if not words.is_word(cells[0]) or (len(cells) == width and (width == 1 or text_ids or any(cells[1:]))):
+        is_row = len(cells) == width and (width == 1 or not may_be_padded or any(cells[1:]))
+        if is_row or not words.is_word(cells[0]):
             return index
     return 0
 
 
-def _find_header(rows: Rows, width: int, flags: FileFlags, first_part: Dialect | None) -> tuple[bool | None, Row]:
+def _ask_about_title(rows: Rows, count: int, flags: FileFlags, *, is_likely: bool) -> None:
+    """The first `count` rows are about to be skipped. Even a likely title is in doubt if a later row has its words."""
+    if count and (not is_likely or _words(rows[:count]) & _words(rows[count:])):
+        (line, cells), name = rows[count], flags.name
+        choices = flags.either("skip_lines", str(line), "0")
+        flags.ask(
+            f"{name}: what stands above line {line + 1} ({', '.join(cells)[:60]}) may be a title or data; say {choices}"
+        )
+
+
+def _find_header(
+    rows: Rows, first: int, width: int, flags: FileFlags, first_part: Dialect | None
+) -> tuple[Verdict, int]:
     """A title may be as wide as the table, so the first row's verdict yields to a header among the words below."""
-    of_first: bool | None = False
-    for index, (line, cells) in enumerate(rows[: 1 if flags.get("skip_lines") else _MOST_TITLE_ROWS]):
+    of_first = Verdict.DATA
+    for index, (_, cells) in enumerate(rows[first:][: 1 if flags.get("skip_lines") else _MOST_TITLE_ROWS], first):
         if len(cells) == width and (width == 1 or any(cells[1:])):
+            if first_part and sorted(cells) == sorted(first_part.header or ()):
+                return Verdict.HEADER, index
             below = [row[:_COMPARED_COLUMNS] for _, row in rows[index + 1 :] if len(row) == width and row != cells]
-            repeats = first_part is not None and sorted(cells) == sorted(first_part.header or ())
-            if verdict := repeats or is_header(cells, below, flags, alone=not index):
-                return True, (line, cells)
-            of_first = of_first if index else verdict
+            if (verdict := judge(cells, below, flags, alone=index == first)) in (Verdict.HEADER, Verdict.DISPUTED):
+                return verdict, index
+            of_first = verdict if index == first else of_first
         if not any(map(words.is_word, cells)):
             break
-    return of_first, rows[0]
+    return of_first, first
 
 
-def _names_above(line: str, bare: Dialect, flags: FileFlags) -> tuple[str, ...] | None:
+def _names_above(lines: list[str], bare: Dialect, flags: FileFlags) -> tuple[str, ...] | None:
     """SNAP and NumPy write the header as a comment, and R writes no cell above its row names."""
+    line = next((text for text in reversed(lines) if text.strip()), "")
     names = next((tuple(cells) for _, cells in _rows(line.lstrip("#%/ \t") + "\n", bare.delimiter)), ())
     is_known, is_quoted = any(map(flags.is_column_name, names)), line.count('"') == 2 * len(names) > 0
+    if is_known and flags.role == "edges" and not flags.legacy:  # One such word may be prose, or a vertex.
+        is_known = (
+            words.name_both_ends(names) or all(map(words.may_name_ids, names[:2])) or any(map(flags.gives, names))
+        )
     if re.match(bare.comment, line):
         return names if is_known and len(names) == bare.width else None
     return ("", *names) if (is_known or is_quoted) and len(names) == bare.width - 1 else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -106,6 +106,12 @@ class FileFlags:
         """Refuses, unless `legacy`. The caller then goes on as that release did."""
         if not self.legacy:
             raise DataError(question)
+
+    def ask_about_header(self, row: Sequence[str], evidence: str) -> None:
+        self.ask(
+            f"{self.name}: the first row ({', '.join(row)[:60]}) may be column names or data: {evidence}; say --header"
+            f" {self.scope} or --no-header {self.scope}, and --skip-lines if it is a title"
+        )
 
     def _scoped(self, item: str) -> tuple[str, str]:
         scope, value = split_scope(item)

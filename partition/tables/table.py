@@ -92,11 +92,7 @@ class Table(ABC):
         return Doubt(self, [cell for column, cell in enumerate(self.doubts[0]) if column in id_columns])
 
     def ask_about_header(self, evidence: str) -> None:
-        row, scope = ", ".join(self.doubts[0]), self.flags.scope
-        self.flags.ask(
-            f"{self.name}: the first row ({row[:60]}) may be column names or data: {evidence}; say --header {scope} or"
-            f" --no-header {scope}"
-        )
+        self.flags.ask_about_header(self.doubts[0], evidence)
 
     def title(self, column: int) -> str:
         return repr(self.names[column]) if self.has_header or column >= len(self.names) - self.added else str(column)

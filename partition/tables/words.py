@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from dgcn.partition.source import TEST, TRAIN, VALIDATION
 
@@ -26,6 +27,7 @@ SPLIT = frozenset({"split", "splits", "role", "set", "subset"})
 HEADER = SOURCE | TARGET | WEIGHT | ID | WEAK_ID | LABEL | SPLIT | {"features", "feature", "embedding"}
 EVERYDAY = WEAK_ID | LABEL | SPLIT | {"from", "to", "start", "end", "head", "tail", "sender", "receiver", "weight"}
 """These may as well be vertices of a graph of words."""
+_NAMES_OF_IDS = SOURCE | TARGET | ID | set("name left right parent child word term neighbor neighbour".split())  # noqa: SIM905
 
 NUMBER = (
     r"^[-+−]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?$|^[-+]?[iI]nf(inity)?$"
@@ -66,6 +68,16 @@ def plain(name: str) -> str:
 
 def is_column_name(cell: str) -> bool:
     return plain(cell) in HEADER or cell.lower().endswith("_id")
+
+
+def may_name_ids(cell: str) -> bool:
+    """Enough to doubt that a first row is data, but not to prove it a header."""
+    return plain(cell) in _NAMES_OF_IDS or cell.lower().endswith("_id") or kind_named(cell) is not None
+
+
+def name_both_ends(cells: Sequence[str]) -> bool:
+    names = set(map(plain, cells))
+    return bool(names & SOURCE and names & TARGET)
 
 
 def kind_named(name: str) -> str | None:

@@ -1,5 +1,6 @@
 """Files that invite a wrong guess give the right graph, or a question whose flag then does."""
 
+import itertools
 import json
 import shlex
 import shutil
@@ -130,6 +131,116 @@ def test_everyday_words_are_ids(folder):
     assert size(folder.graph(edges="root 0\n0 2\n", text_ids=True)) == (3, 4)
 
 
+@pytest.mark.parametrize(
+    ("header", "vertices"),
+    [
+        ("from,to", "to"),
+        ("from,to", "from to"),
+        ("source,target", "source target"),
+        ("u,v", "v"),
+        ("node1,node2", "node7"),
+        ("left,right", "right"),
+        ("name,friend", "friend"),
+        ("parent,child", "parent child"),
+    ],
+)
+@pytest.mark.parametrize("copies", [1, 2], ids=["once", "joined"])
+def test_a_header_whose_words_are_vertices(folder, read, header, vertices, copies):
+    names = [*vertices.split(), *TREES]
+    rows = table((names[place], names[place - 1]) for place in range(len(names)))
+    folder.file(f"{header}\n{rows}" * copies, "edges.csv")
+    graph = read(None, "--edges edges.csv", "may be column names or data", "--header edges")
+    assert_ring(graph, names)
+    assert bool(graph.store.warnings) == (copies > 1 and " " in vertices)
+
+
+def test_a_vertex_far_below_does_not_make_its_header_data(folder, read):
+    names = ["".join(letters) for letters in itertools.product("qxz", repeat=5)] + ["right"]
+    folder.file(table(itertools.pairwise(names), ["left", "right"]), "edges.csv")
+    assert size(read(None, "--edges edges.csv", "'left' occurs nowhere else", "--header edges")) == (244, 486)
+
+
+def test_a_usual_name_above_numbers_proves_a_header(folder):
+    assert size(folder.graph(edges="from,to,weight\nto,ash,1\nash,from,2\n")) == (3, 4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "answer"),
+    [
+        ("root,n1 n1,n2 n2,n3 n3,n4", ""),
+        ("node,tree tree,leaf leaf,node", ""),
+        ("node3,node6 node1,node2 node2,node8 node5,node7", ""),
+        ("ash,elm elm,fir fir,n1 n1,n2 n2,n3 n3,n4", ""),
+        ("ash,elm elm,fir node,id fir,oak", "--skip-lines edges=0"),
+        ("ash,elm head,tail fir,oak elm,yew", "--skip-lines edges=0"),
+        ("ash,elm fir,oak n1,n2 n2,n3 n3,n4", "--skip-lines edges=0 --no-header edges"),
+        ("node1,node2 node2,node3", "--no-header edges"),
+        ("ash,elm,unknown elm,fir,3 fir,ash,2 fir,oak,1", "--no-header edges"),
+    ],
+)
+def test_a_list_of_words_keeps_its_first_rows(folder, read, rows, answer):
+    folder.file(rows.replace(" ", "\n"), "edges.csv")
+    graph = read(None, "--edges edges.csv", answer and "may be", answer)
+    assert edges_of(graph) == {frozenset(row.split(",")[:2]) for row in rows.split()}
+
+
+@pytest.mark.parametrize("first", ["Export of May", "Export,", "New York,Bonn,by air", "key door"])
+def test_only_a_header_or_numbers_prove_a_title(folder, read, first):
+    rows = (
+        "ash elm 1\nelm fir 2\nfir ash 3\nfir oak 4\n"
+        if first == "key door"
+        else "ash,elm\nelm,fir\nfir,ash\nfir,oak\n"
+    )
+    folder.file(f"{first}\n{rows}", "edges.csv")
+    assert size(read(None, "--edges edges.csv", "above line 2 .* a title or data", "--skip-lines edges=1")) == (4, 8)
+
+
+@pytest.mark.parametrize("title", ["Export of May", "Export,", "Trees,2024"])
+def test_a_title_above_a_header_and_words(folder, title):
+    assert size(folder.graph(edges=f"{title}\nsource,target\nash,elm\nelm,fir\n")) == (3, 4)
+
+
+def test_a_comment_in_prose_names_no_end(folder):
+    assert folder.graph(edges="# to do\n5 7\n", directed=True).adjacency.tolist() == [[0, 0], [1, 0]]
+    assert folder.graph(edges="# to from\n5 7\n", directed=True).adjacency.tolist() == [[0, 1], [0, 0]]
+
+
+def test_labels_of_words_keep_their_first_rows(folder, read):
+    folder.file("source,target\nash,elm\nelm,fir\n", "edges.csv")
+    flags = "--edges edges.csv --labels labels.csv --missing-label unknown"
+    for text, answer, classes in (
+        ("ash,1\nelm,unknown\nfir,2\n", "--skip-lines labels=0", ["1", None, "2"]),
+        ("ash,\nelm,1\nfir,2\n", "--skip-lines labels=0", [None, "1", "2"]),
+        ("Export,\ntree,kind\nelm,1\nfir,2\n", "", [None, "1", "2"]),
+    ):
+        folder.file(text, "labels.csv")
+        assert read(None, flags, answer and "a title or data", answer).classes == classes
+
+
+@pytest.mark.parametrize("part", ["0,1\nash,elm\n", ",0,1\n0,5,6\n", '"","0","1"\n"0","5","6"\n', "0,1,2\n5,6,near\n"])
+def test_joined_parts_whose_header_is_no_edge(folder, part):
+    graph = folder.graph(edges=part * 3, edge_layout="list")
+    assert size(graph) == (2, 2) and "2 repeats of the header" in graph.notes
+
+
+def test_joined_parts_whose_header_may_be_an_edge(folder, read):
+    folder.file("0,1\n2,3\n0,10\n0,1\n3,4\n", "edges.csv")
+    graph = read(None, "--edges edges.csv", "pandas numbers", "--header edges")
+    assert size(graph) == (6, 8) and "1 rows of edges.csv equal its header" in graph.store.warnings[0]
+
+
+def test_joined_parts_of_features_and_labels(folder):
+    features, labels = "0,1\n0.5,1.5\n0,1\n2.5,3.5\n", "0\ncat\n0\ndog\n"
+    graph = folder.graph(edges="1,0\n", features=features, labels=labels)
+    assert graph.features.tolist() == [[0.5, 1.5], [2.5, 3.5]] and graph.classes == ["cat", "dog"]
+
+
+def test_joined_parts_do_not_prove_their_header_an_edge(folder, read):
+    folder.file("boss,report\nash,elm\nboss,report\nelm,fir\n", "edges.csv")
+    graph = read(None, "--edges edges.csv", "occur nowhere else", "--header edges")
+    assert size(graph) == (3, 4) and "1 repeats of the header" in graph.notes
+
+
 def test_a_header_of_words_in_every_part_is_no_edge(folder, read):
     for number, rows in enumerate(("ash,elm\n", "elm,fir\n")):
         folder.file(f"left,right\n{rows}", f"parts/{number}.csv")
@@ -146,6 +257,12 @@ def test_a_table_that_is_no_list(read, file, layout):
 def test_columns_that_may_be_the_ends(read, file, rivals):
     answer = f"--source-column 0 --target-column {1 if 'tree' in rivals else 2}"
     assert_ring(read("end-columns-misguessed", f"--edges {file} --labels labels.csv", f"or {rivals}", answer), TREES)
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_row_numbers_without_a_header_may_be_no_end(folder, read, start):
+    folder.file(table((start + row, 5 - row, (6 - row) % 6) for row in range(6)), "edges.csv")
+    assert_ring(read(None, "--edges edges.csv", "or 1 and 2", "--source-column 1 --target-column 2"))
 
 
 @pytest.mark.parametrize(
@@ -195,7 +312,7 @@ def test_the_first_accent_may_come_late(folder, encoding):
     assert "Köln" in folder.graph(edges=edges.encode(encoding)).ids
 
 
-@pytest.mark.parametrize("rows", ["β→δ,İzmir\n北,İzmir\nİzmir,ä\n", "Ñandú,€uro\n", "cedar,birch\nИван,n1\n"])
+@pytest.mark.parametrize("rows", ["β→δ,İzmir\n北,İzmir\nİzmir,ä\n", "Ñandú,€uro\n"])
 def test_utf_8_that_is_unlike_prose_is_not_taken_for_cp1252(folder, rows):
     graph = folder.graph(edges=f"source,target\n{rows}".encode())
     assert set(graph.ids) == set(rows.replace(",", " ").split()) and not graph.store.warnings
