@@ -74,7 +74,7 @@ def sniff(lines: list[str], flags: FileFlags, first_part: Dialect | None = None)
         flags.ask_about_header(cells, "it is like both a header and the rows below")
     if verdict is Verdict.HEADER or (header and any(map(words.is_word, cells))):
         return _with_header(bare, rows, at, proved=verdict is Verdict.HEADER)
-    if header is not False and (names := _names_above(lines[:line], bare, flags)):
+    if header is not False and (names := _names_above(lines, line, bare, flags)):
         return replace(bare, skipped_lines=line, header=names)
     if header:
         return _with_header(bare, rows, at, proved=False)
@@ -150,15 +150,15 @@ def _find_header(
     return of_first, first
 
 
-def _names_above(lines: list[str], bare: Dialect, flags: FileFlags) -> tuple[str, ...] | None:
-    """SNAP and NumPy write the header as a comment, and R writes no cell above its row names."""
-    line = next((text for text in reversed(lines) if text.strip()), "")
+def _names_above(lines: list[str], first: int, bare: Dialect, flags: FileFlags) -> tuple[str, ...] | None:
+    """SNAP and NumPy put the header in a comment. Above row names R writes nothing, and pandas only a delimiter."""
+    line = next((text for text in reversed(lines[:first]) if text.strip()), "")
     names = next((tuple(cells) for _, cells in _rows(line.lstrip("#%/ \t") + "\n", bare.delimiter)), ())
     is_known, is_quoted = any(map(flags.is_column_name, names)), line.count('"') == 2 * len(names) > 0
     if is_known and flags.role == "edges" and not flags.legacy:  # One such word may be prose, or a vertex.
-        is_known = (
-            words.name_both_ends(names) or all(map(words.may_name_ids, names[:2])) or any(map(flags.gives, names))
-        )
+        are_ends = words.name_both_ends(names) or all(map(words.may_name_ids, names[:2]))
+        is_known = are_ends or any(map(flags.gives, names))
     if re.match(bare.comment, line):
         return names if is_known and len(names) == bare.width else None
-    return ("", *names) if (is_known or is_quoted) and len(names) == bare.width - 1 else None
+    has_gap = bare.delimiter == " " and re.match(r" \S", line) and lines[first][0] != " " and not flags.legacy
+    return ("", *names) if (is_known or is_quoted or has_gap) and len(names) == bare.width - 1 else None

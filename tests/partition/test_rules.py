@@ -200,6 +200,11 @@ def test_a_title_above_a_header_and_words(folder, title):
     assert size(folder.graph(edges=f"{title}\nsource,target\nash,elm\nelm,fir\n")) == (3, 4)
 
 
+def test_pandas_header_with_spaces_is_no_title(folder):
+    graph = folder.graph(edges="source,target\nash,elm\n", labels=" kind\nash 1\nelm 2\n")
+    assert graph.classes == ["1", "2"] and "column 'kind'" in graph.notes
+
+
 def test_a_comment_in_prose_names_no_end(folder):
     assert folder.graph(edges="# to do\n5 7\n", directed=True).adjacency.tolist() == [[0, 0], [1, 0]]
     assert folder.graph(edges="# to from\n5 7\n", directed=True).adjacency.tolist() == [[0, 1], [0, 0]]
