@@ -24,7 +24,7 @@ def judge(cells: list[str], below: list[list[str]], flags: FileFlags, alone: boo
     columns = [[c for c in column if c.lower() not in words.MISSING] for _, *column in zip(cells, *below, strict=False)]
     shape = str if flags.legacy else _shape
     shapes = set(map(shape, set().union(*columns)))
-    above_numbers = list(itertools.compress(cells, map(_is_word_above_numbers, cells, columns)))
+    above_numbers = set(itertools.compress(cells, map(_is_word_above_numbers, cells, columns)))
     familiar = {cell for cell in cells if shape(cell) in shapes and cell not in above_numbers}
     has_index = len(cells) > 1 and not cells[0] and not flags.legacy  # pandas leaves it unnamed.
     if has_index and (words.is_word(cells[1]) or cells[1 : len(columns[0]) + 1] == columns[0]):
@@ -34,7 +34,9 @@ def judge(cells: list[str], below: list[list[str]], flags: FileFlags, alone: boo
     if any(map(words.is_number, cells)):
         return _numbers_the_columns(cells, columns, flags)
     differs = above_numbers or ((flags.legacy or not familiar) and any(map(_is_word_above_codes, cells, columns)))
-    if flags.legacy or cells[0] in above_numbers or any(map(flags.is_column_name, above_numbers)):
+    # One word above numbers, such as unknown, may stand for a missing value.
+    is_proved = len(above_numbers) > 1 or cells[0] in above_numbers or any(map(flags.is_column_name, above_numbers))
+    if is_proved or flags.legacy:
         return Verdict.HEADER if differs else Verdict.DATA
     may_be_edge = flags.role == "edges" and not familiar.isdisjoint(cells[:2])
     if not alone:

@@ -205,6 +205,11 @@ def test_pandas_header_with_spaces_is_no_title(folder):
     assert graph.classes == ["1", "2"] and "column 'kind'" in graph.notes
 
 
+def test_names_of_groups_above_the_header(folder):
+    graph = folder.graph(edges="source,target\nash,elm\n", features="Details,Values,\nid,x,y\nash,1,2\nelm,3,4\n")
+    assert graph.features.tolist() == [[1, 2], [3, 4]]
+
+
 def test_a_comment_in_prose_names_no_end(folder):
     assert folder.graph(edges="# to do\n5 7\n", directed=True).adjacency.tolist() == [[0, 0], [1, 0]]
     assert folder.graph(edges="# to from\n5 7\n", directed=True).adjacency.tolist() == [[0, 1], [0, 0]]
