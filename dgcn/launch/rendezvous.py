@@ -8,6 +8,7 @@ import json
 import os
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -116,7 +117,12 @@ def _hosts_in_turn() -> Iterator[list[str]]:
     first = addresses.slurm_node_addresses(nodes[:1])
     while time.monotonic() - start < _FIRST_NODE_SECONDS:
         yield first
-    others = addresses.slurm_node_addresses(nodes[1:])
+    # A name server that all ranks ask at once may take minutes, and rank 0 may merely have been late.
+    others: list[str] = []
+    lookup = threading.Thread(target=lambda: others.extend(addresses.slurm_node_addresses(nodes[1:])), daemon=True)
+    lookup.start()
+    while lookup.is_alive():
+        yield first
     for turn in itertools.cycle(range(max(1, min(_TURNS, len(others))))):
         yield first + others[turn::_TURNS]
 

@@ -208,7 +208,7 @@ def _structure(module: nn.Module) -> str:
         if isinstance(value, int | float | str) and name != "training" and not name.startswith("_")
     )
     shapes = ((name, list(tensor.shape)) for name, tensor in module.state_dict().items())
-    return repr([[type(part).__name__ for part in module.modules()], list(shapes), list(simple)])
+    return repr([[type(part).__name__ for part in module.modules()], list(shapes), sorted(simple)])
 
 
 def _digest(content: bytes) -> str:

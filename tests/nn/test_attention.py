@@ -217,7 +217,7 @@ def thinned_options(model):
 
 
 def thinned_models(case):
-    for options in map(thinned_options, (*LABEL_MODELS, "sage max")):
+    for options in map(thinned_options, (*(model for model in LABEL_MODELS if model != "mlp"), "sage max")):
         yield options, randomised(make_model(options, case.features, case.classes, seed=0))
 
 

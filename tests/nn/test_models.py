@@ -42,7 +42,7 @@ def observe_models(world, shape, changes, bits=32):
     graph = dgcn.distribute(CASE.build().as_pyg(), dgcn.Grid(world, shape), seed=1, activation_bits=bits)
     pruned, results = graph.prune(graph.train_mask), []
     for options in OPTIONS:
-        model = build(replace(options, **changes))
+        model = build(replace(options, **changes | ({"edge_dropout": 0.0} if options.model == "mlp" else {})))
         for training in (True, False):
             graph.begin_epoch(1)
             model.train(training)

@@ -133,6 +133,7 @@ def test_a_model_that_cannot_work_is_refused_on_every_rank(ranks, graph, tmp_pat
     assert cause in error
 
 
+@pytest.mark.filterwarnings("error:.*has changed")
 def test_a_layer_that_caches_its_graph_still_takes_another(graph, tmp_path):
     run, (x, edges, _) = fit(graph, tmp_path, model=(lazy := models.Lazy(3))), tensors(graph)
     torch.testing.assert_close(lazy.state_dict(), run.model.network.state_dict())
