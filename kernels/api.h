@@ -8,7 +8,7 @@ namespace dgcn {
 using Index = std::int64_t;
 
 // Goes up with every change to this file, so that Python refuses a stale build.
-constexpr Index kInterfaceVersion = 3;
+constexpr Index kInterfaceVersion = 4;
 
 enum Status : int { kDone, kOutOfMemory, kBadIndex, kBadBlock, kBadLabel, kBadRequest };
 
@@ -21,6 +21,15 @@ struct Rows {
 };
 using Matrix = Rows<float>;
 
+// A matrix of float32, or of bfloat16 if it is narrow.
+struct Activations {
+  char* data;
+  Index rows, width, stride, element_bytes;
+
+  bool is_narrow() const { return element_bytes == 2; }
+  char* at(Index row, Index column) const { return data + (row * stride + column) * element_bytes; }
+};
+
 struct Block {
   const Index* offsets;
   const std::int32_t* columns;
@@ -28,17 +37,17 @@ struct Block {
   Index rows, num_columns, entries;
 };
 
-// Bias, ReLU, dropout and ReLU mask, in that order. A null pointer leaves its step out.
+// ReLU mask, bias, addend, ReLU and dropout, in that order. A null pointer leaves its step out.
 struct Epilogue {
+  Activations relu_mask;
+  double relu_mask_scale;
   const float* bias;
+  Activations addend;
   Index relu;
   const Index* vertices;
   std::uint64_t key;
   Index threshold, first_feature;
   double survivor_scale;
-  const float* relu_mask;
-  Index relu_mask_stride;
-  double relu_mask_scale;
 };
 
 struct Layout;
@@ -77,7 +86,7 @@ struct UsedColumns {
 
 // The operands of a sparse product.
 struct Multiply {
-  Matrix x, out;
+  Activations x, out;
   const float *column_scale, *row_scale;
   Index accumulate;
   const float* diagonal;
@@ -166,32 +175,57 @@ struct KeepBest {
 };
 
 struct Linear {
-  Matrix x, out;
+  Activations x, out;
   const float* weight;
   Index output_stride, input_stride;
   Epilogue epilogue;
 };
 
 struct Gradients {
-  Matrix gradient, x;
+  Activations gradient, x;
   float* weight;  // [gradient.width, x.width]
   float* bias;    // may be null
 };
 
 struct ColumnSum {
-  Matrix x;
+  Activations x;
   float* sums;
 };
 
 struct MoveRows {
-  Matrix from, to;
+  Activations from, to;
   const Index* index;
   const float* scale;
 };
 
 struct Activate {
-  Matrix x, out;
+  Activations x, out;
   Epilogue epilogue;
+};
+
+struct ColumnMoments {
+  Activations x;
+  double* sums;  // [2, width]: of the values, and of their squares
+};
+
+struct Norm {
+  const float *weight, *bias;
+  const float* moments;  // [2, width]: each column's mean and variance; null if each row goes by its own
+  double eps;
+};
+
+struct Normalise {
+  Activations x, out;
+  Norm norm;
+  Epilogue activation;
+};
+
+struct NormGradients {
+  Activations gradient, x, out;  // out may be null
+  Norm norm;
+  const float* means;  // [2, width]; may be null
+  float* sums;         // [2, width]: the gradients of the weight and of the bias
+  Epilogue activation, finish;
 };
 
 struct CrossEntropy {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "epilogue.h"
-#include "vector.h"
 
 namespace dgcn {
 namespace {
@@ -20,16 +19,10 @@ struct Planes {
   }
 };
 
-inline Matrix from_column(Matrix matrix, Index column) {
-  matrix.data += column;
-  matrix.width -= column;
-  return matrix;
-}
-
 // Entries, and the rows that their columns name.
 struct Terms {
   Block block;
-  Matrix sources;       // from the first column that is summed
+  Activations sources;  // from the first column that is summed
   const float* scales;  // of the sources, if any
 };
 
@@ -41,7 +34,7 @@ struct CsrRows : Terms {
 };
 
 // An operand this small stays in the cache, and needs no prefetching.
-inline bool is_near(const Matrix& x) { return x.rows * x.stride <= Index{1} << 20; }
+inline bool is_near(const Activations& x) { return x.rows * x.stride * x.element_bytes <= Index{4} << 20; }
 
 // The operand's row for a result row's diagonal term, or a negative number.
 DGCN_INLINE Index own_row(const Multiply& operands, Index row) {
@@ -59,18 +52,19 @@ DGCN_INLINE void finish_sums(
     DGCN_UNROLL
     for (int v = 0; v < kVectors; ++v) sums[v] *= operands.row_scale[row];
   }
+  Floats terms[kVectors];
   if (operands.accumulate) {
+    read(operands.out, row, column, last_lanes, terms);
     DGCN_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[v] += load_part<kVectors>(operands.out.row(row) + column, v, last_lanes);
+    for (int v = 0; v < kVectors; ++v) sums[v] += terms[v];
   }
   if (const Index own = own_row(operands, row); own >= 0) {
     const Floats factor = splat(operands.diagonal[row]);
+    read(operands.x, own, column, last_lanes, terms);
     DGCN_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      sums[v] = multiply_add(factor, load_part<kVectors>(operands.x.row(own) + column, v, last_lanes), sums[v]);
-    }
+    for (int v = 0; v < kVectors; ++v) sums[v] = multiply_add(factor, terms[v], sums[v]);
   }
-  finisher.write(sums, row, column);
+  finisher.finish(sums, row, column);
 }
 
 // Fetches what finishing the rows after `position` will need: first their numbers, then the lines that those name.
@@ -85,17 +79,19 @@ DGCN_INLINE void anticipate_rows(
   }
   if (position + kAhead < rows.last) {
     const Index row = rows.result_rows[position + kAhead], own = own_row(operands, row);
-    if (own >= 0) prefetch_floats(operands.x.row(own) + rows.column, floats);
+    if (own >= 0) prefetch_row(operands.x, own, rows.column, floats);
     finisher.anticipate(row, rows.column, floats);
   }
 }
 
 // kLean is the commonest small case, with nothing to test in the loop: a near operand, a column scale and no values.
-template <int kVectors, bool kLean>
+template <int kVectors, bool kLean, bool kNarrow = false>
 void multiply_csr_strip(const Multiply operands, const Finisher finisher, const CsrRows rows) {
   constexpr Index kAhead = 48;
   const Block& block = rows.block;
-  const Matrix& x = rows.sources;
+  const Activations& x = rows.sources;
+  constexpr Index kElementBytes = kNarrow ? 2 : 4;
+  const Index stride = x.stride * kElementBytes;
   const float* scales = rows.scales;
   const int last_lanes = lanes_within(operands.x.width - rows.column - (kVectors - 1) * kLanes);
   const Index floats = (kVectors - 1) * kLanes + last_lanes;
@@ -115,12 +111,14 @@ void multiply_csr_strip(const Multiply operands, const Finisher finisher, const 
         if (v % kLineVectors == 0) prefetch(rows.sums.at(position + 8, v * kLanes));
       }
     }
-    const auto add = [&](Floats(&totals)[kVectors], Index entry) __attribute__((always_inline)) {
+    const auto add = [&](Floats(&totals)[kVectors], Index entry) DGCN_INLINED {
       if (!kLean && entry < last_prefetched) {
         const Index later = block.columns[entry + kAhead];
         DGCN_UNROLL
-        for (int v = 0; v < kVectors; v += kLineVectors) prefetch_far(x.row(later) + v * kLanes);
-        if (!whole_lines) prefetch_far(x.row(later) + floats - 1);
+        for (Index offset = 0; offset < kVectors * kLanes * kElementBytes; offset += kLineBytes) {
+          prefetch_far(x.data + later * stride + offset);
+        }
+        if (!whole_lines) prefetch_far(x.data + later * stride + floats * kElementBytes - 1);
         if (scales) prefetch_far(scales + later);
       }
       const Index source = block.columns[entry];
@@ -129,7 +127,8 @@ void multiply_csr_strip(const Multiply operands, const Finisher finisher, const 
       const Floats factor = splat(!kLean && block.values ? block.values[entry] * scale : scale);
       DGCN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        totals[v] = multiply_add(factor, load_part<kVectors>(x.row(source), v, last_lanes), totals[v]);
+        const int lanes = v + 1 < kVectors ? kLanes : last_lanes;
+        totals[v] = multiply_add(factor, load_as<kNarrow>(x.data + source * stride, v * kLanes, lanes), totals[v]);
       }
     };
     Index entry = start;
@@ -155,6 +154,7 @@ inline void multiply_csr(const Multiply& operands, const Finisher& finisher, Csr
   for (Index vectors = ceil_div(width, kLanes); vectors > 0; vectors -= kCsrVectors) {
     with_constant<kCsrVectors>(vectors, [&](auto count) {
       constexpr int kVectors = decltype(count)::value;
+      if (rows.sources.is_narrow()) return multiply_csr_strip<kVectors, false, true>(operands, finisher, rows);
       (lean ? multiply_csr_strip<kVectors, true> : multiply_csr_strip<kVectors, false>)(operands, finisher, rows);
     });
     rows.column += kCsrVectors * kLanes;
@@ -165,7 +165,7 @@ inline void multiply_csr(const Multiply& operands, const Finisher& finisher, Csr
 }
 
 void multiply_block(const MultiplyBlock& request, Pool&, int threads) {
-  const Matrix& out = request.operands.out;
+  const Activations& out = request.operands.out;
   const Finisher finisher(request.operands.epilogue, out, !request.operands.accumulate);
   const Terms terms{request.block, request.operands.x, request.operands.column_scale};
   const Index row_length = request.block.entries / std::max<Index>(out.rows, 1);

@@ -1,7 +1,7 @@
 // What the two tall products share: the shape of a register tile, and finding the non-zeros of a sparse operand.
 #pragma once
 
-#include "vector.h"
+#include "activations.h"
 
 namespace dgcn {
 namespace {
@@ -25,9 +25,9 @@ struct Strips {
 constexpr Index kTurnsPerAdvance = 32;
 
 // Covers up to `rows` rows from `first`, unless they are mostly gaps.
-inline Lookahead rows_ahead(const Matrix& matrix, Index first, Index rows, Index steps) {
-  if (first >= matrix.rows || matrix.stride > 2 * matrix.width) return {};
-  return {matrix.row(first), (std::min(rows, matrix.rows - first) - 1) * matrix.stride + matrix.width, steps};
+inline Lookahead rows_ahead(const Activations& x, Index first, Index rows, Index steps) {
+  if (first >= x.rows || x.stride > 2 * x.width) return {};
+  return {x.at(first, 0), ((std::min(rows, x.rows - first) - 1) * x.stride + x.width) * x.element_bytes, steps};
 }
 
 // One turn of a register tile: sums[r] += scalar(r)·vectors.
@@ -45,11 +45,11 @@ DGCN_INLINE void add_outer_product(Floats (&sums)[kRows][kVectors], const Scalar
 }
 
 // The share of non-zeros in a sample of the rows.
-inline double sampled_density(const Matrix& x) {
+inline double sampled_density(const Activations& x) {
   Index nonzeros = 0, seen = 0;
   for (Index row = 0; row < x.rows; row += x.rows / 32 + 1, seen += x.width) {
     for (Index column = 0; column < x.width; column += kLanes) {
-      nonzeros += __builtin_popcount(nonzero_lanes(load_first(x.row(row) + column, lanes_within(x.width - column))));
+      nonzeros += __builtin_popcount(nonzero_lanes(read(x, row, column, lanes_within(x.width - column))));
     }
   }
   return seen ? static_cast<double>(nonzeros) / seen : 1.0;
@@ -87,7 +87,7 @@ DGCN_INLINE Index list_nonzeros(const float* row, Index width, std::int32_t* pos
 constexpr Index nonzero_list_size(Index width) { return round_up(width + 4, kLineFloats); }
 
 // Whether skipping the zeros of x beats the dense product, when each element meets `outputs` others.
-inline bool zeros_pay(const Matrix& x, Index outputs) {
+inline bool zeros_pay(const Activations& x, Index outputs) {
   if (x.width < 64) return false;
   const double vectors = static_cast<double>(ceil_div(outputs, kLanes));
   const double dense_cycles = 0.5 * vectors, cycles_per_nonzero = 5 + 2.5 * vectors, scan_cycles = 0.5;

@@ -61,7 +61,7 @@ __attribute__((noinline)) void add_signed_strip(const SignedEntries& entries, co
   const Floats threshold = splat(entries.threshold);
   const Index count = entries.count;
   Floats totals[kTurns][2][kParts] = {};
-  const auto add = [&](Floats(&total)[2][kParts], Index entry) __attribute__((always_inline)) {
+  const auto add = [&](Floats(&total)[2][kParts], Index entry) DGCN_INLINED {
     DGCN_UNROLL
     for (int v = 0; v < kVectors; v += kLineVectors) prefetch_far(rows.row(later[entry]) + v * kLanes);
     prefetch_far(factors + later[entry]);

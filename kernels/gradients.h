@@ -7,16 +7,16 @@ namespace dgcn {
 namespace {
 
 // Adds the column sums of some rows to `sums`, which is padded to whole vectors.
-inline void add_column_sums(const Matrix& x, Index first, Index last, float* sums) {
+inline void add_column_sums(const Activations x, Index first, Index last, float* sums) {
   for (Index column = 0; column < x.width; column += kLanes) {
     const int lanes = lanes_within(x.width - column);
     Floats even{}, odd{};
     Index row = first;
     for (; row + 1 < last; row += 2) {
-      even += load_first(x.row(row) + column, lanes);
-      odd += load_first(x.row(row + 1) + column, lanes);
+      even += read(x, row, column, lanes);
+      odd += read(x, row + 1, column, lanes);
     }
-    if (row < last) even += load_first(x.row(row) + column, lanes);
+    if (row < last) even += read(x, row, column, lanes);
     store(sums + column, load(sums + column) + (even + odd));
   }
 }
@@ -30,7 +30,7 @@ class ColumnTotals {
         recent_(parts * stride_),
         totals_(parts * stride_) {}
 
-  void add(Index part, const Matrix& x, Index first, Index last) {
+  void add(Index part, const Activations& x, Index first, Index last) {
     float* recent = recent_.data() + part * stride_;
     double* totals = totals_.data() + part * stride_;
     add_column_sums(x, first, last, recent);
@@ -54,7 +54,7 @@ class ColumnTotals {
 
 void column_sum(const ColumnSum& request, Pool&, int threads) {
   constexpr Index kChunk = 64;
-  const Matrix& x = request.x;
+  const Activations& x = request.x;
   const int parts = threads_for(x.rows * ceil_div(x.width, kLanes) * 2, threads);
   ColumnTotals totals(parts, x.width);
   for_tasks(parts, parts, [&](Index part) {
@@ -68,7 +68,7 @@ void column_sum(const ColumnSum& request, Pool&, int threads) {
 
 // sums[i, j] = Σ scalars[row, i]·vectors[row, j]. Either operand may play either part.
 struct OuterProducts {
-  Matrix scalars, vectors;
+  Activations scalars, vectors;
 
   Index stride() const { return round_up(vectors.width, kLanes); }
   Index sum_floats() const { return round_up(scalars.width * stride(), kLineFloats); }
@@ -127,23 +127,23 @@ __attribute__((noinline)) void add_outer_tiles(
   if (done < count) add_outer_tile<1, kVectors>(chunk, done, strip, sums, stride);
 }
 
-inline void pack_strip(const Matrix matrix, Index top, Index rows, Index column, Index floats, float* strip) {
+inline void pack_strip(const Activations matrix, Index top, Index rows, Index column, Index floats, float* strip) {
   with_constant<kTileVectors>(floats / kLanes, [&](auto vectors) {
     constexpr int kVectors = decltype(vectors)::value;
     const int last_lanes = lanes_within(matrix.width - column - (kVectors - 1) * kLanes);
     for (Index row = 0; row < rows; ++row) {
+      Floats values[kVectors];
+      read(matrix, top + row, column, last_lanes, values);
       DGCN_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        store(strip + row * floats + v * kLanes, load_part<kVectors>(matrix.row(top + row) + column, v, last_lanes));
-      }
+      for (int v = 0; v < kVectors; ++v) store(strip + row * floats + v * kLanes, values[v]);
     }
   });
 }
 
 // The vectors are packed into strips. Scalars that several strips use are packed too, since rows at a round stride
-// evict each other from the cache.
+// evict each other from the cache. So are narrow ones.
 inline void add_dense_rows(const OuterProducts& products, Index top, Index rows, float* packed, float* sums) {
-  const Matrix &scalars = products.scalars, &vectors = products.vectors;
+  const Activations &scalars = products.scalars, &vectors = products.vectors;
   const Strips strips(vectors.width);
   const Index stride = products.stride();
   Index steps = 0;
@@ -156,13 +156,11 @@ inline void add_dense_rows(const OuterProducts& products, Index top, Index rows,
   alignas(64) float slice[kChunkRows * kSliceColumns];
   Chunk chunk{rows, nullptr, 0, {rows_ahead(scalars, next, rows, steps), rows_ahead(vectors, next, rows, steps)}};
   for (Index first = 0; first < scalars.width; first += kSliceColumns) {
-    chunk.scalars = scalars.row(top) + first;
+    chunk.scalars = reinterpret_cast<const float*>(scalars.at(top, first));
     chunk.scalar_stride = scalars.stride;
     const Index count = std::min(kSliceColumns, scalars.width - first);
-    if (strips.count > 1 && count == kSliceColumns) {
-      for (Index row = 0; row < rows; ++row) {
-        std::memcpy(slice + row * kSliceColumns, scalars.row(top + row) + first, kSliceColumns * sizeof(float));
-      }
+    if ((strips.count > 1 && count == kSliceColumns) || scalars.is_narrow()) {
+      for (Index row = 0; row < rows; ++row) widen(scalars, top + row, first, count, slice + row * kSliceColumns);
       chunk.scalars = slice;
       chunk.scalar_stride = kSliceColumns;
     }
@@ -178,11 +176,11 @@ inline void add_dense_rows(const OuterProducts& products, Index top, Index rows,
 }
 
 inline void add_sparse_rows(
-    const OuterProducts& products, Index top, Index rows, std::int32_t* positions, float* sums) {
-  const Matrix &scalars = products.scalars, &vectors = products.vectors;
+    const OuterProducts& products, Index top, Index rows, float* room, std::int32_t* positions, float* sums) {
+  const Activations &scalars = products.scalars, &vectors = products.vectors;
   const Index stride = products.stride();
   for (Index row = top; row < top + rows; ++row) {
-    const float* elements = scalars.row(row);
+    const float* elements = as_floats(scalars, row, 1, room).data;
     const Index count = list_nonzeros(elements, scalars.width, positions);
     for (Index column = 0; column < stride; column += kTileFloats) {
       with_constant<kTileVectors>((stride - column) / kLanes, [&](auto constant) {
@@ -191,7 +189,7 @@ inline void add_sparse_rows(
         DGCN_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           const Index first = column + v * kLanes;
-          factors[v] = load_first(vectors.row(row) + first, lanes_within(vectors.width - first));
+          factors[v] = read(vectors, row, first, lanes_within(vectors.width - first));
         }
         for (Index nonzero = 0; nonzero < count; ++nonzero) {
           float* target = sums + positions[nonzero] * stride + column;
@@ -207,7 +205,7 @@ inline void add_sparse_rows(
 }
 
 void gradients(const Gradients& request, Pool& pool, int threads) {
-  const Matrix &gradient = request.gradient, &x = request.x;
+  const Activations &gradient = request.gradient, &x = request.x;
   const OuterProducts by_output{gradient, x}, by_input{x, gradient};
   const bool skips_zeros = zeros_pay(x, gradient.width);
   const bool transposed = skips_zeros || by_input.cost() <= by_output.cost();
@@ -216,22 +214,23 @@ void gradients(const Gradients& request, Pool& pool, int threads) {
   threads = threads_for(x.rows * products.cost() / 2, std::min<Index>(threads, ceil_div(x.rows + 1, kChunkRows)));
   // Several parts per thread, where they are cheap, keep a slow core from holding up the rest.
   const Index parts = threads * std::clamp<Index>(std::min(x.rows / 4096, kCachedFloats / (size + 1)) / threads, 1, 8);
-  const Index packing_size = kChunkRows * stride;
+  const Index packing_size = skips_zeros ? floats_for(x, 1) : kChunkRows * stride;
   const Scratch<float> sums(pool, parts * size), packing(pool, threads * packing_size);
   const Scratch<std::int32_t> positions(pool, threads * nonzero_list_size(x.width));
   ColumnTotals bias(parts, request.bias ? gradient.width : 0);
 
   in_team(threads, [&](Worker& worker) {
     worker.share(parts, [&](Index part) {
-      float* own_sums = sums.data + part * size;
+      float *own_sums = sums.data + part * size, *room = packing.data + worker.number * packing_size;
+      std::int32_t* own_positions = positions.data + worker.number * nonzero_list_size(x.width);
       std::fill_n(own_sums, size, 0.0f);
       const Index last = x.rows * (part + 1) / parts;
       for (Index top = x.rows * part / parts; top < last; top += kChunkRows) {
         const Index rows = std::min(kChunkRows, last - top);
         if (skips_zeros) {
-          add_sparse_rows(products, top, rows, positions.data + worker.number * nonzero_list_size(x.width), own_sums);
+          add_sparse_rows(products, top, rows, room, own_positions, own_sums);
         } else {
-          add_dense_rows(products, top, rows, packing.data + worker.number * packing_size, own_sums);
+          add_dense_rows(products, top, rows, room, own_sums);
         }
         if (request.bias) bias.add(part, gradient, top, top + rows);
       }

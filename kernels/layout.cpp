@@ -106,7 +106,7 @@ class BandBuilder {
     Index indices = 0;
     for (std::size_t tile = 1; tile < tiles_.size(); ++tile) indices += list_runs(tile, band.rows);
     band.groups.resize(runs_.size() / kGroupRuns);
-    band.indices.resize(indices);
+    band.indices.resize(indices + kIndicesAhead);
     band.values.resize(block_.values ? indices : 0);
     write_tiles(band);
   }

@@ -15,6 +15,7 @@ namespace dgcn {
 
 constexpr int kLineFloats = 16;
 constexpr int kGroupRuns = 8;
+constexpr Index kIndicesAhead = 12 * kGroupRuns;  // may be read past a band's last
 
 // At a cache line per slot, these take 32 KiB and 512 KiB. Each small tile starts with a slot of zeros, for padding.
 constexpr Index kSmallTileSlots = 512;

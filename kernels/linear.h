@@ -24,19 +24,20 @@ inline void pack_weight(const Linear& request, const Strips& strips, Index first
   }
 }
 
+// x holds the rows from `first`.
 template <int kVectors>
 __attribute__((noinline)) void dense_strip(
-    const Matrix x, const float* strip, Index first, Index last, Index column, const Finisher& finisher,
+    const Matrix x, const float* strip, Index first, Index column, const Finisher& finisher,
     Lookahead& shared_lookahead) {
   constexpr int kRows = tile_height(kVectors);
   constexpr Index kAhead = 16;  // a long strip comes from the second-level cache for every tile
   Lookahead lookahead = shared_lookahead;
-  for (Index top = first; top < last; top += kRows) {
+  for (Index top = 0; top < x.rows; top += kRows) {
     const float* rows[kRows];
     DGCN_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      rows[r] = x.row(std::min(top + r, last - 1));
-      finisher.anticipate(top + kRows + r, column, kVectors * kLanes);
+      rows[r] = x.row(std::min(top + r, x.rows - 1));
+      finisher.anticipate(first + top + kRows + r, column, kVectors * kLanes);
     }
     Floats sums[kRows][kVectors] = {};
     const float* weights = strip;
@@ -52,14 +53,15 @@ __attribute__((noinline)) void dense_strip(
     }
     DGCN_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      if (top + r < last) finisher.write(sums[r], top + r, column);
+      if (top + r < x.rows) finisher.finish(sums[r], first + top + r, column);
     }
   }
   shared_lookahead = lookahead;
 }
 
-inline void dense_rows(const Linear& request, const float* packed, const Finisher& finisher, Index first, Index last) {
-  const Matrix& x = request.x;
+inline void dense_rows(
+    const Linear& request, const float* packed, const Finisher& finisher, Index first, Index last, float* room) {
+  const Activations& x = request.x;
   const Strips strips(request.out.width);
   Index steps = 0;
   for (Index strip = 0; strip < strips.count; ++strip) {
@@ -67,23 +69,23 @@ inline void dense_rows(const Linear& request, const float* packed, const Finishe
   }
   for (Index top = first; top < last; top += kLinearRows) {
     Lookahead lookahead = rows_ahead(x, top + kLinearRows, kLinearRows, steps * ceil_div(x.width, kTurnsPerAdvance));
+    const Matrix rows = as_floats(x, top, std::min(kLinearRows, last - top), room);
     for (Index strip = 0; strip < strips.count; ++strip) {
       const Index column = strips.first_column(strip);
       with_constant<kTileVectors>(strips.floats(strip) / kLanes, [&](auto vectors) {
-        const Index bottom = std::min(last, top + kLinearRows);
-        dense_strip<decltype(vectors)::value>(x, packed + column * x.width, top, bottom, column, finisher, lookahead);
+        dense_strip<decltype(vectors)::value>(rows, packed + column * x.width, top, column, finisher, lookahead);
       });
     }
   }
 }
 
 inline void sparse_rows(
-    const Linear& request, const float* packed, const Finisher& finisher, Index first, Index last,
+    const Linear& request, const float* packed, const Finisher& finisher, Index first, Index last, float* room,
     std::int32_t* positions) {
-  const Matrix& x = request.x;
+  const Activations& x = request.x;
   const Strips strips(request.out.width);
   for (Index row = first; row < last; ++row) {
-    const float* elements = x.row(row);
+    const float* elements = as_floats(x, row, 1, room).data;
     const Index count = list_nonzeros(elements, x.width, positions);
     for (Index strip = 0, column = 0; strip < strips.count; ++strip) {
       const Index floats = strips.first_column(strip + 1) - column;
@@ -96,7 +98,7 @@ inline void sparse_rows(
           DGCN_UNROLL
           for (int v = 0; v < kVectors; ++v) sums[v] = multiply_add(element, load(weights + v * kLanes), sums[v]);
         }
-        finisher.write(sums, row, column);
+        finisher.finish(sums, row, column);
       });
       column += floats;
     }
@@ -104,25 +106,28 @@ inline void sparse_rows(
 }
 
 void linear(const Linear& request, Pool& pool, int threads) {
-  const Matrix& x = request.x;
+  const Activations& x = request.x;
   if (x.rows == 0 || request.out.width == 0) return;
   const Strips strips(request.out.width);
   threads = threads_for(x.rows * (x.width + 8) * strips.vectors / 2, threads);
   const bool skips_zeros = zeros_pay(x, request.out.width);
   const Scratch<float> packed(pool, x.width * strips.vectors * kLanes);
+  const Scratch<float> widening(pool, threads * floats_for(x, kLinearRows));
   const Scratch<std::int32_t> positions(pool, threads * nonzero_list_size(x.width));
-  const Finisher finisher(request.epilogue, request.out, true);
+  // A narrow strip may fill only a part of a cache line, and streaming that is slow.
+  const Finisher finisher(request.epilogue, request.out, !request.out.is_narrow());
   const Index task_rows = std::min<Index>(round_up(ceil_div(x.rows, 8 * threads), kLinearRows), 64 * kLinearRows);
 
   in_team(threads, [&](Worker& worker) {
     worker.share_ranges(
         x.width, 128, [&](Index first, Index last) { pack_weight(request, strips, first, last, packed.data); });
     worker.share_ranges(x.rows, task_rows, [&](Index first, Index last) {
+      float* room = widening.data + worker.number * floats_for(x, kLinearRows);
       if (skips_zeros) {
         std::int32_t* own_positions = positions.data + worker.number * nonzero_list_size(x.width);
-        sparse_rows(request, packed.data, finisher, first, last, own_positions);
+        sparse_rows(request, packed.data, finisher, first, last, room, own_positions);
       } else {
-        dense_rows(request, packed.data, finisher, first, last);
+        dense_rows(request, packed.data, finisher, first, last, room);
       }
       finisher.flush();
     });

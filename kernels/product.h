@@ -16,29 +16,41 @@ constexpr Index kMostPanelFloats = 128;
 
 struct Panel {
   Index column, width;
+  bool is_narrow = false;
+
+  // How many of its planes share the packed lines at `offset`.
+  Index planes_at(Index offset) const { return is_narrow && offset + kLineFloats < width ? 2 : 1; }
 };
 
 inline void pack_slots(
     const MultiplyLayout& request, const Panel panel, const Planes packed, Origin* origins, Index first, Index last) {
   constexpr Index kAhead = 24;
   const std::int32_t* columns = request.layout->slot_columns.data();
-  const Matrix x = request.operands.x;
+  const Activations x = request.operands.x;
   const float* scales = request.operands.column_scale;
   const Index floats = round_up(panel.width, kLineFloats);
   const bool streams = packed.items * floats > kCachedFloats;
   for (Index slot = first; slot < last; ++slot) {
     if (const Index ahead = slot + kAhead; ahead < last && columns[ahead] >= 0) {
-      prefetch_floats(x.row(columns[ahead]) + panel.column, panel.width);
+      prefetch_row(x, columns[ahead], panel.column, panel.width);
       if (scales) prefetch(scales + columns[ahead]);
     }
     const Index column = columns[slot], width = column < 0 ? 0 : panel.width;
-    const float* source = x.row(std::max<Index>(column, 0)) + panel.column;
     const float scale = scales && column >= 0 ? scales[column] : 1.0f;
     if (origins) origins[slot] = {columns[slot], scale};
-    for (Index offset = 0; offset < floats; offset += kLanes) {
-      const Floats value =
-          offset < width ? load_first(source + offset, lanes_within(width - offset)) * scale : Floats{};
-      streams ? stream(packed.at(slot, offset), value) : store(packed.at(slot, offset), value);
+    const auto scaled = [&](Index offset) DGCN_INLINED {
+      return offset < width ? read(x, column, panel.column + offset, lanes_within(width - offset)) * scale : Floats{};
+    };
+    for (Index line = 0; line < floats; line += panel.planes_at(line) * kLineFloats) {
+      DGCN_UNROLL
+      for (Index offset = line; offset < line + kLineFloats; offset += kLanes) {
+        Floats value = scaled(offset);
+        if (panel.planes_at(line) == 2) {
+          value = (Floats)(rounded(value) >> 16 | (rounded(scaled(offset + kLineFloats)) & 0xFFFF0000));
+        }
+        float* target = packed.at(slot, line) + (offset - line);
+        streams ? stream(target, value) : store(target, value);
+      }
     }
   }
   if (streams) end_streams();
@@ -83,19 +95,23 @@ inline std::vector<Index> large_tiles_of(const Stripe stripe) {
 
 // Every band takes its entries in one large tile, while the next is fetched, before any band goes on.
 inline void sum_plane(
-    const Stripe stripe, const std::vector<Index>& firsts, const float* packed, Index slots, float* sums) {
+    const Stripe stripe, const std::vector<Index>& firsts, const float* packed, Index slots, const Planes sums,
+    Index planes) {
   std::vector<Cursor> cursors(stripe.last - stripe.first);
-  std::fill_n(sums, stripe.places() * kLineFloats, 0.0f);
+  for (Index plane = 0; plane < planes; ++plane) {
+    std::fill_n(sums.at(0, plane * kLineFloats), stripe.places() * kLineFloats, 0.0f);
+  }
   const Index steps = std::max<Index>(stripe.places() / (2 * kGroupRuns), kLargeTileSlots / 16);
   for (std::size_t large = 0; large < firsts.size(); ++large) {
     const Index next = large + 1 < firsts.size() ? firsts[large + 1] : slots;
-    Lookahead lookahead(packed + next * kLineFloats, std::min(kLargeTileSlots, slots - next) * kLineFloats, steps);
+    Lookahead lookahead(packed + next * kLineFloats, std::min(kLargeTileSlots, slots - next) * kLineBytes, steps);
     for (const Band* band = stripe.first; band < stripe.last; ++band) {
       Cursor& cursor = cursors[band - stripe.first];
-      const auto add = band->values.empty() ? add_tile<false> : add_tile<true>;
+      const auto add = band->values.empty() ? (planes == 2 ? add_tile<false, true> : add_tile<false, false>)
+                                            : (planes == 2 ? add_tile<true, true> : add_tile<true, false>);
       while (cursor.tile < band->tiles.size() && band->tiles[cursor.tile].first_slot < next) {
         const float* tile = packed + band->tiles[cursor.tile].first_slot * kLineFloats;
-        add(*band, cursor, tile, sums + stripe.place(band) * kLineFloats, lookahead);
+        add(*band, cursor, tile, sums.at(stripe.place(band), 0), sums.items * kLineFloats, lookahead);
       }
     }
   }
@@ -118,22 +134,22 @@ inline void multiply_tiled(const MultiplyLayout& request, const Finisher& finish
   const Scratch<float> packing(pool, slots * panel_floats), summing(pool, threads * places * panel_floats);
   const Planes packed{packing.data, slots};
   const bool one_plane = panel_floats == kLineFloats;
-  const Matrix first_plane{packing.data, slots, kLineFloats, kLineFloats};
+  const Activations first_plane{reinterpret_cast<char*>(packing.data), slots, kLineFloats, kLineFloats, 4};
   const Scratch<Origin> listing(pool, one_plane ? 0 : slots);
 
   in_team(threads, [&](Worker& worker) {
     const Planes sums{summing.data + worker.number * places * panel_floats, places};
     Unpacker unpacker(listing.data);
     for (Index column = 0; column < width; column += panel_floats) {
-      const Panel panel{column, std::min(panel_floats, width - column)};
+      const Panel panel{column, std::min(panel_floats, width - column), request.operands.x.is_narrow()};
       Origin* origins = one_plane || column > 0 ? nullptr : listing.data;
       worker.share_ranges(
           slots, 2048, [&](Index first, Index last) { pack_slots(request, panel, packed, origins, first, last); });
       worker.share(stripes.size(), [&](Index index) {
         const Stripe stripe = stripes[index];
         const std::vector<Index> firsts = large_tiles_of(stripe);
-        for (Index offset = 0; offset < panel.width; offset += kLineFloats) {
-          sum_plane(stripe, firsts, packed.at(0, offset), slots, sums.at(0, offset));
+        for (Index offset = 0; offset < panel.width; offset += panel.planes_at(offset) * kLineFloats) {
+          sum_plane(stripe, firsts, packed.at(0, offset), slots, {sums.at(0, offset), places}, panel.planes_at(offset));
         }
         for (const Band* band = stripe.first; band < stripe.last; ++band) {
           const Block block = scattered_block(*band);
@@ -149,7 +165,7 @@ inline void multiply_tiled(const MultiplyLayout& request, const Finisher& finish
 
 void multiply(const MultiplyLayout& request, Pool& pool, int threads) {
   const Layout& layout = *request.layout;
-  const Matrix& out = request.operands.out;
+  const Activations& out = request.operands.out;
   if (out.width == 0 || out.rows == 0) return;
   threads = threads_for((2 * layout.entries + 8 * out.rows) * ceil_div(out.width, kLineFloats), threads);
   const Finisher finisher(request.operands.epilogue, out, !request.operands.accumulate);

@@ -42,6 +42,9 @@ struct Routines {
   Routine<ColumnSum> column_sum;
   Routine<MoveRows> take_rows, add_rows;
   Routine<Activate> activate;
+  Routine<ColumnMoments> column_moments;
+  Routine<Normalise> normalise;
+  Routine<NormGradients> norm_gradients;
   Routine<CrossEntropy> cross_entropy;
   Routine<Quantise> quantise, dequantise;
 };

@@ -3,7 +3,8 @@
 
 #include "routines.h"
 
-#define DGCN_INLINE inline __attribute__((always_inline))
+#define DGCN_INLINED __attribute__((always_inline))
+#define DGCN_INLINE inline DGCN_INLINED
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #define DGCN_UNROLL _Pragma("GCC unroll 32")
 
@@ -13,6 +14,7 @@ namespace {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "indices and quantised rows are read as little-endian words");
 
 constexpr int kLanes = DGCN_LANES;
+constexpr Index kLineBytes = 4 * kLineFloats;
 constexpr int kLineVectors = kLineFloats / kLanes;
 
 // How many registers may hold running sums.
@@ -25,6 +27,7 @@ constexpr int kSumRegisters = 12;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef float UnalignedFloats __attribute__((vector_size(4 * kLanes), aligned(4)));
 
 DGCN_INLINE Floats splat(float value) { return value - Floats{}; }
@@ -35,6 +38,7 @@ DGCN_INLINE void store(float* target, Floats value) { *reinterpret_cast<Unaligne
 // `stream` writes past the cache to an aligned target, and needs `end_streams` before another thread reads.
 // `nonzero_lanes` has a bit for each lane that is not zero.
 // `load_quads` joins the records of four floats that every fourth index names.
+// `extended` and `shortened` change the size of lanes whose values fit 16 bits.
 #if DGCN_LANES == 16
 
 DGCN_INLINE Ints lane_numbers() { return Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
@@ -46,6 +50,9 @@ DGCN_INLINE void store_first(float* target, Floats value, int count) {
   _mm512_mask_storeu_ps(target, _bzhi_u32(0xFFFF, count), value);
 }
 DGCN_INLINE void stream(float* target, Floats value) { _mm512_stream_ps(target, value); }
+DGCN_INLINE void stream(char* target, Halves value) { _mm256_stream_si256((__m256i*)target, (__m256i)value); }
+DGCN_INLINE Words extended(Halves value) { return (Words)_mm512_cvtepu16_epi32((__m256i)value); }
+DGCN_INLINE Halves shortened(Words value) { return (Halves)_mm512_cvtepi32_epi16((__m512i)value); }
 DGCN_INLINE void end_streams() { _mm_sfence(); }
 DGCN_INLINE unsigned nonzero_lanes(Floats value) { return _mm512_cmp_ps_mask(value, Floats{}, _CMP_NEQ_UQ); }
 DGCN_INLINE Floats load_quads(const float* records, const std::int32_t* index) {
@@ -67,6 +74,11 @@ DGCN_INLINE void store_first(float* target, Floats value, int count) {
   _mm256_maskstore_ps(target, (__m256i)(lane_numbers() < count), value);
 }
 DGCN_INLINE void stream(float* target, Floats value) { _mm256_stream_ps(target, value); }
+DGCN_INLINE void stream(char* target, Halves value) { _mm_stream_si128((__m128i*)target, (__m128i)value); }
+DGCN_INLINE Words extended(Halves value) { return (Words)_mm256_cvtepu16_epi32((__m128i)value); }
+DGCN_INLINE Halves shortened(Words value) {
+  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)value), _mm256_extracti128_si256((__m256i)value, 1));
+}
 DGCN_INLINE void end_streams() { _mm_sfence(); }
 DGCN_INLINE unsigned nonzero_lanes(Floats value) { return _mm256_movemask_ps((__m256)(value != 0)); }
 DGCN_INLINE Floats load_quads(const float* records, const std::int32_t* index) {
@@ -95,6 +107,9 @@ DGCN_INLINE void store_first(float* target, Floats value, int count) {
   if (count > 2) target[2] = value[2];
 }
 DGCN_INLINE void stream(float* target, Floats value) { store(target, value); }
+DGCN_INLINE void stream(char* target, Halves value) { std::memcpy(target, &value, sizeof(value)); }
+DGCN_INLINE Words extended(Halves value) { return __builtin_convertvector(value, Words); }
+DGCN_INLINE Halves shortened(Words value) { return __builtin_convertvector(value, Halves); }
 DGCN_INLINE void end_streams() {}
 DGCN_INLINE unsigned nonzero_lanes(Floats value) {
   const Ints bits = (value != 0) & Ints{1, 2, 4, 8};
@@ -261,29 +276,24 @@ DGCN_INLINE void prefetch_stream(const float* position, Index count) {
 class Lookahead {
  public:
   Lookahead() = default;
-  Lookahead(const float* first, Index floats, Index steps)
-      : next_(first), end_(first + floats), pace_(round_up(ceil_div(floats, std::max<Index>(steps, 1)), kLineFloats)) {}
+  Lookahead(const void* first, Index bytes, Index steps)
+      : next_(static_cast<const char*>(first)),
+        end_(next_ + bytes),
+        pace_(round_up(ceil_div(bytes, std::max<Index>(steps, 1)), kLineBytes)) {}
 
   DGCN_INLINE void advance() {
-    for (const float* stop = next_ + std::min(pace_, end_ - next_); next_ < stop; next_ += kLineFloats) {
+    for (const char* stop = next_ + std::min(pace_, end_ - next_); next_ < stop; next_ += kLineBytes) {
       prefetch_far(next_);
     }
   }
 
  private:
-  const float *next_ = nullptr, *end_ = nullptr;
+  const char *next_ = nullptr, *end_ = nullptr;
   std::ptrdiff_t pace_ = 0;
 };
 
-inline bool has_whole_lines(const Matrix& matrix) {
-  const bool aligned = reinterpret_cast<std::uintptr_t>(matrix.data) % 64 == 0 && matrix.stride % kLineFloats == 0;
-  return aligned && matrix.width % kLineFloats == 0;
-}
-
 // More floats than this will not stay in the cache, and are best streamed past it.
 constexpr Index kCachedFloats = Index{4} << 20;
-
-inline bool suits_streaming(const Matrix& out) { return has_whole_lines(out) && out.rows * out.width > kCachedFloats; }
 
 // Calls body(std::integral_constant<int, count>()), for a count from 1 to kMost.
 template <int kMost, class Body>

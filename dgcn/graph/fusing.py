@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,7 +25,19 @@ from dgcn.sharded import (
     shared,
     to_local,
 )
-from dgcn.summa import BlockEntries, DenseStep, Extreme, MessageFlow, Operator, Pruning, SparseStep, attention_weights
+from dgcn.summa import (
+    BlockEntries,
+    Extreme,
+    MessageFlow,
+    NormStep,
+    Operator,
+    Pruning,
+    SparseStep,
+    Step,
+    attention_weights,
+    parameters_of,
+    with_parameters,
+)
 
 
 class CannotFuse(UsageError):
@@ -92,19 +105,17 @@ class ShardedView(GraphView):
         return from_local(super().activate(to_local(x, rows), rows.keys, rate, relu=relu), rows)
 
     @torch._disable_dynamo
-    def run(self, x: Tensor, steps: Sequence[DenseStep | SparseStep], *, training: bool) -> Tensor:
+    def run(self, x: Tensor, steps: Sequence[Step], *, training: bool) -> Tensor:
         flows, family = [step.flow for step in steps if isinstance(step, SparseStep)], self.vertices.family
-        parameters = [tensor for step in steps for tensor in (getattr(step, "weight", None), step.epilogue.bias)]
-        self._begin("a fused layer", x, *parameters)
+        batches = [step.batch[0] for step in steps if isinstance(step, NormStep) and step.batch]
+        parameters = [tensor for step in steps for tensor in parameters_of(step)]
+        self._begin("a fused layer", x, *parameters, *(buffer for batch in batches for buffer in batch.buffers()))
         inputs, outputs = (self._ends(flows[0])[0], self._ends(flows[-1])[1]) if flows else [self._rows_of(x)] * 2
         local = self._local(x, inputs)
-        steps = [
-            replace(step, epilogue=replace(step.epilogue, bias=shared(step.epilogue.bias, family))) for step in steps
-        ]
-        steps = [replace(s, weight=shared(s.weight, family)) if isinstance(s, DenseStep) else s for s in steps]
-        if flows:
+        steps = [with_parameters(step, partial(shared, family=family)) for step in steps]
+        if meets := bool(flows) or any(batch.training for batch in batches):
             family.meet()
-        return from_local(super().run(local, steps, training=training), outputs, meets=bool(flows))
+        return from_local(super().run(local, steps, training=training), outputs, meets=meets)
 
     @torch._disable_dynamo
     def extreme(self, x: Tensor, operator: Extreme, *, training: bool) -> Tensor:

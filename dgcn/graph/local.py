@@ -27,8 +27,10 @@ from dgcn.summa import (
     MessageFlow,
     Operator,
     Pruning,
+    RootStep,
     Route,
     SparseStep,
+    Step,
     Wire,
     Witness,
     activate,
@@ -164,7 +166,7 @@ class GraphView:
 
     def activate(self, x: Tensor, origins: Tensor, rate: float, *, relu: bool) -> Tensor:
         """ReLU and dropout on this rank's vertices `origins`. The mask is the same on every grid."""
-        return activate(x, self.graph.wire, Epilogue(relu=relu, dropout=self.dropout_mask(origins, rate)))
+        return activate(x, self.graph.wire, self.activation(origins, rate, relu=relu))
 
     def entries(self, *, new_loops: bool = False) -> BlockEntries:
         """This rank's edges one by one, with the routes to their ends. Collective."""
@@ -177,12 +179,15 @@ class GraphView:
         """
         return self.graph._lookup(vertices)
 
-    def run(self, x: Tensor, steps: Sequence[DenseStep | SparseStep], *, training: bool) -> Tensor:
-        """Apply a fused chain of products. The result may be a cached constant: do not change it."""
-        first = steps[0] if steps else None
+    def run(self, x: Tensor, steps: Sequence[Step], *, training: bool) -> Tensor:
+        """Apply a fused chain. The result may be a cached constant: do not change it."""
+        start, wire, shortcut = int(isinstance(steps[0], RootStep)), self.graph.wire, None
+        first = steps[start]
         if isinstance(first, SparseStep) and not first.epilogue and self.is_constant(x, first.operator, training):
-            x, steps = self.graph._constants.of(x, first.flow, first.operator), steps[1:]
-        return run_steps(x, steps, self.graph.wire, training=training)
+            if isinstance(root := steps[0], RootStep):
+                shortcut = run_steps(root.flow.keep(x), [DenseStep(root.weight)], wire, training=training)
+            x, steps = self.graph._constants.of(x, first.flow, first.operator), steps[start + 1 :]
+        return run_steps(x, steps, wire, training=training, shortcut=shortcut)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """x·weightᵀ + bias, on the graph's kernel."""
@@ -216,9 +221,9 @@ class GraphView:
             return False
         return training or self.graph._constants.has(x, operator)
 
-    def dropout_mask(self, origins: Tensor, rate: float) -> DropoutMask | None:
-        """The epoch's next mask, for rows with these original ids. A zero rate draws no key."""
-        return DropoutMask(rate, self._draw(), origins) if rate else None
+    def activation(self, origins: Tensor, rate: float, *, relu: bool) -> Epilogue:
+        """With the epoch's next mask, for rows with these original ids. A zero rate draws no key."""
+        return Epilogue(relu=relu, dropout=DropoutMask(rate, self._draw(), origins) if rate else None)
 
     def attention_dropout(self, rate: float) -> EdgeDropout | None:
         return EdgeDropout(rate, self._draw()) if rate else None

@@ -1,7 +1,18 @@
 """The local operations of training, behind one interface with several back ends. Knows nothing of ranks."""
 
 from dgcn.kernels.attention import Attention, EdgeDropout, EdgeMask, Score, Softmax
-from dgcn.kernels.base import NO_EPILOGUE, Block, DropoutMask, Epilogue, Kernel, Neighbours, Product, Scales, row_major
+from dgcn.kernels.base import (
+    NO_EPILOGUE,
+    Block,
+    DropoutMask,
+    Epilogue,
+    Kernel,
+    Neighbours,
+    Norm,
+    Product,
+    Scales,
+    row_major,
+)
 from dgcn.kernels.factory import make_kernel
 from dgcn.kernels.noise import KeyStream
 
@@ -16,6 +27,7 @@ __all__ = [
     "Kernel",
     "KeyStream",
     "Neighbours",
+    "Norm",
     "Product",
     "Scales",
     "Score",

@@ -1,4 +1,7 @@
-"""The local operations that a back end provides. Dense operands are 2D with unit stride along a row."""
+"""The local operations that a back end provides.
+
+Dense operands are 2D with unit stride along a row. Tall ones may be float32 or bfloat16; sums are float32 either way.
+"""
 
 from __future__ import annotations
 
@@ -81,7 +84,7 @@ class DropoutMask:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Element-wise work that rides on a product's last pass: bias, ReLU, dropout and the ReLU mask, in that order."""
+    """Element-wise work that rides on a last pass: the ReLU mask, bias, addend, ReLU and dropout, in that order."""
 
     bias: Tensor | None = None
     relu: bool = False
@@ -90,6 +93,8 @@ class Epilogue:
     relu_mask: Tensor | None = None
     """The output of an earlier ReLU. Elements are zeroed where it is not positive, and scaled elsewhere."""
     relu_mask_scale: float = 1.0
+    addend: Tensor | None = None
+    """A matrix of the result's shape, which the result must not overlap."""
 
     def backward(self, output: Tensor | None) -> Epilogue:
         """What takes a gradient back through ReLU and dropout. It needs their `output` only if there is a ReLU."""
@@ -106,11 +111,22 @@ class Epilogue:
                 dropout.rate, dropout.key, dropout.vertices[rows], dropout.first_feature + columns.start
             )
         bias = None if self.bias is None else self.bias[columns]
-        relu_mask = None if self.relu_mask is None else self.relu_mask[rows, columns]
-        return Epilogue(bias, self.relu, dropout, relu_mask, self.relu_mask_scale)
+        relu_mask, addend = (None if x is None else x[rows, columns] for x in (self.relu_mask, self.addend))
+        return Epilogue(bias, self.relu, dropout, relu_mask, self.relu_mask_scale, addend)
 
     def __bool__(self) -> bool:
-        return self.relu or self.bias is not None or self.dropout is not None or self.relu_mask is not None
+        return self.relu or any(step is not None for step in (self.bias, self.dropout, self.relu_mask, self.addend))
+
+
+@dataclass(frozen=True)
+class Norm:
+    """(x − mean) / √(variance + eps) · weight + bias."""
+
+    weight: Tensor
+    bias: Tensor
+    eps: float
+    moments: Tensor | None = None
+    """float32 [2, width]: each column's mean and variance. Without them, each row goes by its own."""
 
 
 @dataclass(frozen=True)
@@ -230,6 +246,28 @@ class Kernel(Protocol):
 
     def activate(self, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
         """out = epilogue(x). `out` may be `x`."""
+
+    def column_moments(self, x: Tensor) -> Tensor:
+        """float64 [2, width]: the sums of the values and of their squares. A large mean does not drown the variance."""
+
+    def normalise(self, x: Tensor, norm: Norm, activation: Epilogue) -> Tensor:
+        """activation(norm(x)) in a new matrix. The activation has only ReLU and dropout."""
+
+    def norm_gradients(
+        self,
+        gradient: Tensor,
+        x: Tensor,
+        norm: Norm,
+        activation: Epilogue,
+        out: Tensor | None = None,
+        means: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        """Back through `normalise`. Returns float32 [2, width], the gradients of the weight and of the bias.
+
+        `out` gets that of x, plus `addend`. If the norm's moments are those of a batch, and not constants, it needs
+        `means`: what this returns for the whole batch, divided by its rows.
+        """
 
     def quantise_rows(self, x: Tensor, bits: int, key: Tensor) -> Tensor:
         """uint8 [rows, packed_row_bytes(width, bits)]: each row's scale and its stochastically rounded levels."""

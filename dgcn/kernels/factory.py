@@ -43,10 +43,8 @@ def make_kernel(
         return TorchKernel(device, name, product=TorchSparseProduct if name == "torch-sparse" else TorchScatterProduct)
     if name == "native" and device.type != "cpu":
         raise UsageError(f"the native kernel runs on the CPU, not on {device.type}; choose the torch kernel")
-    if name == "native" and dtype != torch.float32:
-        raise UsageError("the native kernel computes in float32 only; bfloat16 needs the torch kernel")
     # On a GPU too: Triton has not been measured against torch there.
-    if name == "torch" or device.type != "cpu" or dtype != torch.float32:
+    if name == "torch" or device.type != "cpu":
         return TorchKernel(device)
     try:
         return NativeKernel(load_library(), os.environ.get("DGCN_ISA"))

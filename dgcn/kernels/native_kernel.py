@@ -19,13 +19,14 @@ from dgcn.kernels.base import (
     Block,
     Epilogue,
     NeighbourKernel,
+    Norm,
     Product,
     Scales,
     check_product,
     check_shape,
     check_weight,
 )
-from dgcn.kernels.native_library import NativeContext, Operands, address, is_plain, matrix
+from dgcn.kernels.native_library import NativeContext, Operands, activations, address, is_plain, matrix
 from dgcn.kernels.native_neighbours import NativeNeighbours
 from dgcn.kernels.noise import mix_key
 from dgcn.kernels.torch_kernel import TorchKernel
@@ -35,7 +36,7 @@ _CACHED_FLOATS = 1 << 20
 
 
 class NativeKernel(TorchKernel):
-    """Works on float32 rows. Dense work on any other type or layout goes to the torch twin."""
+    """Works on float32 and bfloat16 rows. Dense work on any other type or layout goes to the torch twin."""
 
     def __init__(self, library: ctypes.CDLL, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or requests.supported_instruction_sets(library)[0]
@@ -141,43 +142,43 @@ class NativeKernel(TorchKernel):
         return self.context.empty(rows, width, dtype)
 
     def take_rows(self, x: Tensor, index: Tensor | None, scale: Tensor | None, out: Tensor | None = None) -> Tensor:
-        if not is_plain(x) or not (out is None or is_plain(out)):
+        if not is_plain(x, out):
             return super().take_rows(x, index, scale, out)
         shape = (x if index is None else index).shape[0], x.shape[1]
         if out is None:
-            out = self.empty(*shape)
+            out = self.empty(*shape, x.dtype)
         check_shape(out, shape, "the rows taken")
         operands = Operands()
         fields = _row_choice(operands, index, shape[0], scale, x.shape[0])
-        self._run(self._library.dgcn_take_rows, requests.MOVE_ROWS.pack(*matrix(x), *matrix(out), *fields))
+        self._run(self._library.dgcn_take_rows, requests.MOVE_ROWS.pack(*activations(x), *activations(out), *fields))
         return out
 
     def add_rows(self, out: Tensor, index: Tensor | None, rows: Tensor, scale: Tensor | None) -> None:
-        if not (is_plain(out) and is_plain(rows)):
+        if not is_plain(out, rows):
             return super().add_rows(out, index, rows, scale)
         check_shape(rows, ((out if index is None else index).shape[0], out.shape[1]), "the rows to add")
         operands = Operands()
         fields = _row_choice(operands, index, rows.shape[0], scale, out.shape[0])
-        self._run(self._library.dgcn_add_rows, requests.MOVE_ROWS.pack(*matrix(rows), *matrix(out), *fields))
+        self._run(self._library.dgcn_add_rows, requests.MOVE_ROWS.pack(*activations(rows), *activations(out), *fields))
 
     def linear(self, x: Tensor, weight: Tensor, epilogue: Epilogue = NO_EPILOGUE, out: Tensor | None = None) -> Tensor:
-        if not (is_plain(x) and weight.dtype is torch.float32 and weight.is_cpu and (out is None or is_plain(out))):
+        if not (is_plain(x, out) and weight.dtype is torch.float32 and weight.is_cpu):
             return super().linear(x, weight, epilogue, out)
         check_weight(weight, x)
         shape = x.shape[0], weight.shape[0]
-        operands, out = Operands(), self.empty(*shape) if out is None else out
+        operands, out = Operands(), self.empty(*shape, x.dtype) if out is None else out
         check_shape(out, shape, "the result")
-        request = requests.LINEAR.pack(*matrix(x), *matrix(out), address(weight), *weight.stride())
+        request = requests.LINEAR.pack(*activations(x), *activations(out), address(weight), *weight.stride())
         self._run(self._library.dgcn_linear, request + operands.epilogue(epilogue, shape))
         return out
 
     def weight_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
-        if not (is_plain(gradient) and is_plain(x)):
+        if not is_plain(gradient, x):
             return super().weight_gradient(gradient, x)
         return self._gradients(gradient, x, None)
 
     def linear_gradients(self, gradient: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        if not (is_plain(gradient) and is_plain(x)):
+        if not is_plain(gradient, x):
             return super().linear_gradients(gradient, x)
         sums = _vector(gradient.shape[1], torch.float32)
         return self._gradients(gradient, x, sums), sums
@@ -185,8 +186,8 @@ class NativeKernel(TorchKernel):
     def _gradients(self, gradient: Tensor, x: Tensor, sums: Tensor | None) -> Tensor:
         check_shape(gradient, (x.shape[0], gradient.shape[1]), "the gradient")
         # Not from the pool: this becomes a parameter's gradient, which users may resize or share.
-        weight = x.new_empty(gradient.shape[1], x.shape[1])
-        request = requests.GRADIENTS.pack(*matrix(gradient), *matrix(x), address(weight), address(sums))
+        weight = x.new_empty(gradient.shape[1], x.shape[1], dtype=torch.float32)
+        request = requests.GRADIENTS.pack(*activations(gradient), *activations(x), address(weight), address(sums))
         self._run(self._library.dgcn_gradients, request)
         return weight
 
@@ -194,37 +195,85 @@ class NativeKernel(TorchKernel):
         if not is_plain(x):
             return super().column_sum(x)
         sums = _vector(x.shape[1], torch.float32)
-        self._run(self._library.dgcn_column_sum, requests.COLUMN_SUM.pack(*matrix(x), address(sums)))
+        self._run(self._library.dgcn_column_sum, requests.COLUMN_SUM.pack(*activations(x), address(sums)))
         return sums
 
     def cross_entropy(self, logits: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         if not is_plain(logits) or logits.numel() == 0:
             return super().cross_entropy(logits, labels, scale)
-        operands, loss, gradient = Operands(), logits.new_empty(()), self.empty(*logits.shape)
+        wide = self._converted(logits, torch.float32)
+        operands, loss, gradient = Operands(), wide.new_empty(()), self.empty(*logits.shape)
         targets = operands.vector(labels, torch.int64, logits.shape[0], "the labels")
-        request = requests.CROSS_ENTROPY.pack(*matrix(logits), *matrix(gradient), targets, scale, address(loss))
+        request = requests.CROSS_ENTROPY.pack(*matrix(wide), *matrix(gradient), targets, scale, address(loss))
         self._run(self._library.dgcn_cross_entropy, request)
-        return loss, gradient
+        return loss, self._converted(gradient, logits.dtype)
+
+    def _converted(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x if x.dtype is dtype else self.take_rows(x, None, None, self.empty(len(x), x.shape[1], dtype))
 
     def activate(self, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
-        if not (is_plain(x) and is_plain(out)):
+        if not is_plain(x, out):
             return super().activate(x, out, epilogue)
         operands, shape = Operands(), (x.shape[0], x.shape[1])
         check_shape(out, shape, "the result")
-        request = requests.ACTIVATE.pack(*matrix(x), *matrix(out))
+        request = requests.ACTIVATE.pack(*activations(x), *activations(out))
         self._run(self._library.dgcn_activate, request + operands.epilogue(epilogue, shape))
+
+    def column_moments(self, x: Tensor) -> Tensor:
+        if not is_plain(x):
+            return super().column_moments(x)
+        sums = x.new_empty(2, x.shape[1], dtype=torch.float64)
+        self._run(self._library.dgcn_column_moments, requests.COLUMN_SUM.pack(*activations(x), address(sums)))
+        return sums
+
+    def normalise(self, x: Tensor, norm: Norm, activation: Epilogue) -> Tensor:
+        if not is_plain(x):
+            return super().normalise(x, norm, activation)
+        operands, shape = Operands(), (x.shape[0], x.shape[1])
+        out = self.empty(*shape, x.dtype)
+        request = requests.NORMALISE.pack(*activations(x), *activations(out), *operands.norm(norm, shape[1]))
+        self._run(self._library.dgcn_normalise, request + operands.epilogue(activation, shape))
+        return out
+
+    def norm_gradients(
+        self,
+        gradient: Tensor,
+        x: Tensor,
+        norm: Norm,
+        activation: Epilogue,
+        out: Tensor | None = None,
+        means: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        if not is_plain(x, out):
+            return super().norm_gradients(gradient, x, norm, activation, out, means, addend)
+        operands, shape, sums = Operands(), (x.shape[0], x.shape[1]), x.new_empty(2, x.shape[1], dtype=torch.float32)
+        request = requests.NORM_GRADIENTS.pack(
+            *operands.activations(gradient, shape, "the gradient"),
+            *activations(x),
+            *operands.activations(out, shape, "the result"),
+            *operands.norm(norm, shape[1]),
+            operands.pair(means, shape[1], "the mean gradients"),
+            address(sums),
+        )
+        epilogues = (operands.epilogue(epilogue, shape) for epilogue in (activation, Epilogue(addend=addend)))
+        self._run(self._library.dgcn_norm_gradients, request + b"".join(epilogues))
+        return sums
 
     def quantise_rows(self, x: Tensor, bits: int, key: Tensor) -> Tensor:
         if not is_plain(x):
             return super().quantise_rows(x, bits, key)
         check_bits(bits)
+        x = self._converted(x, torch.float32)
         packed = self.empty(x.shape[0], packed_row_bytes(x.shape[1], bits), torch.uint8)
         request = requests.QUANTISE.pack(*matrix(x), *matrix(packed), bits, mix_key(int(key)))
         self._run(self._library.dgcn_quantise, request)
         return packed
 
     def dequantise_rows(self, packed: Tensor, width: int, bits: int, out: Tensor | None = None) -> Tensor:
-        if not (packed.is_cpu and packed.is_contiguous()) or not (out is None or is_plain(out)):
+        if not (packed.is_cpu and packed.is_contiguous()) or not (
+            out is None or (is_plain(out) and out.dtype is torch.float32)
+        ):
             return super().dequantise_rows(packed, width, bits, out)
         check_packed(packed, width, bits)
         if out is None:
@@ -253,17 +302,13 @@ class _NativeProduct(ABC):
     ) -> None:
         check_product(self._shape, x, out)
         (rows, columns), operands, width = self._shape, Operands(), x.shape[1]
-        x, x_stride = operands.rows(x, width)
-        total, total_stride = operands.rows(out, width)
+        x, total = operands.plain(x), operands.plain(out)
         before = after = operands.vector(scales.right, torch.float32, columns, "the right scale")
         if scales.left is not scales.right or rows != columns:
             after = operands.vector(scales.left, torch.float32, rows, "the left scale")
         factors = operands.vector(scales.diagonal, torch.float32, rows, "the diagonal")
         own = operands.vector(scales.diagonal_rows, torch.int64, rows, "the diagonal's rows")
-        source, target = x.data_ptr(), total.data_ptr()
-        request = requests.MULTIPLY.pack(
-            source, columns, width, x_stride, target, rows, width, total_stride, before, after, add, factors, own
-        )
+        request = requests.MULTIPLY.pack(*activations(x), *activations(total), before, after, add, factors, own)
         self._run(request + operands.epilogue(epilogue, (rows, width)), width)
         if total is not out:
             out.detach().copy_(total)

@@ -17,13 +17,13 @@ from torch import Tensor
 
 from dgcn.errors import DgcnError, UsageError
 from dgcn.kernels.attention import EdgeMask
-from dgcn.kernels.base import Block, Epilogue, Neighbours, check_shape
+from dgcn.kernels.base import Block, Epilogue, Neighbours, Norm, check_shape
 from dgcn.kernels.noise import dropout_terms, mix_key
 
 INSTRUCTION_SETS = {"avx512": "AVX-512", "avx2": "AVX2", "portable": "portable vectors"}
 """From fastest to slowest, with their names for people."""
 
-_INTERFACE_VERSION = 3
+_INTERFACE_VERSION = 4
 _OUT_OF_MEMORY = 1
 _FAULTS = {
     2: "an index lies outside its matrix",
@@ -35,12 +35,14 @@ _OPERATIONS = (
     *("prepare", "select", "transpose", "used_columns", "multiply", "multiply_block", "linear", "gradients"),
     *("column_sum", "take_rows", "add_rows", "activate", "cross_entropy", "quantise", "dequantise"),
     *("thin", "attend", "maximum", "sum_ties", "sample", "contains", "keep_best"),
+    *("column_moments", "normalise", "norm_gradients"),
 )
-_POOLED_TYPES = {torch.float32: "<f4", torch.uint8: "|u1"}
+_POOLED_TYPES = {torch.float32: "<f4", torch.bfloat16: "<i2", torch.uint8: "|u1"}
+"""As NumPy spells them. It has no bfloat16."""
 _LEAST_POOLED_BYTES = 1 << 17
 """Smaller blocks come from malloc's own heap, which is mapped already."""
 
-_MATRIX, _BLOCK, _MASK = "Q3q", "3Q3q", "QQq"
+_MATRIX, _ACTIVATIONS, _BLOCK, _MASK, _NORM = "Q3q", "Q4q", "3Q3q", "QQq", "3Qd"
 _NEIGHBOURS = f"{_BLOCK}QQ"
 PREPARE = Struct(f"{_BLOCK}3Q")
 SELECT = Struct(f"{_BLOCK}QqQq3Q")
@@ -48,9 +50,9 @@ TRANSPOSE = Struct(f"{_BLOCK}3Q")
 USED_COLUMNS = Struct(f"{_BLOCK}QqQ")
 LAYOUT = Struct("Q")
 BLOCK = Struct(_BLOCK)
-MULTIPLY = Struct(f"{_MATRIX * 2}QQqQQ")
-"""Follows a LAYOUT or a BLOCK. Like LINEAR and ACTIVATE, it is followed by an epilogue."""
-_EPILOGUE = Struct("QqQQqqdQqd")
+MULTIPLY = Struct(f"{_ACTIVATIONS * 2}QQqQQ")
+"""Follows a LAYOUT or a BLOCK. Like LINEAR, ACTIVATE and NORMALISE, it is followed by an epilogue."""
+_EPILOGUE = Struct(f"{_ACTIVATIONS}dQ{_ACTIVATIONS}qQQqqd")
 THIN = Struct(f"{_BLOCK}{_MASK}3Q")
 ATTEND = Struct(f"{_NEIGHBOURS}3qdQ{_MASK}d{_MATRIX * 7}")
 MAXIMUM = Struct(_NEIGHBOURS + _MATRIX * 2)
@@ -58,16 +60,20 @@ SUM_TIES = Struct(_NEIGHBOURS + _MATRIX * 4)
 SAMPLE = Struct(f"{_BLOCK}{_MATRIX * 2}Q")
 CONTAINS = Struct(f"{_BLOCK * 2}Q")
 KEEP_BEST = Struct(f"{_MATRIX * 2}Q{_BLOCK}q")
-LINEAR = Struct(f"{_MATRIX * 2}Qqq")
-GRADIENTS = Struct(f"{_MATRIX * 2}QQ")
-COLUMN_SUM = Struct(f"{_MATRIX}Q")
-MOVE_ROWS = Struct(f"{_MATRIX * 2}QQ")
-ACTIVATE = Struct(_MATRIX * 2)
+LINEAR = Struct(f"{_ACTIVATIONS * 2}Qqq")
+GRADIENTS = Struct(f"{_ACTIVATIONS * 2}QQ")
+COLUMN_SUM = Struct(f"{_ACTIVATIONS}Q")
+MOVE_ROWS = Struct(f"{_ACTIVATIONS * 2}QQ")
+ACTIVATE = Struct(_ACTIVATIONS * 2)
+NORMALISE = Struct(_ACTIVATIONS * 2 + _NORM)
+NORM_GRADIENTS = Struct(f"{_ACTIVATIONS * 3}{_NORM}QQ")
+"""Followed by two epilogues."""
 CROSS_ENTROPY = Struct(f"{_MATRIX * 2}QdQ")
 QUANTISE = Struct(f"{_MATRIX * 2}qQ")
 
 _NO_DROPOUT = (0, 0, 0, 0, 1.0)
-_NO_EPILOGUE = _EPILOGUE.pack(0, False, *_NO_DROPOUT, 0, 0, 1.0)
+_NO_ACTIVATIONS = (0, 0, 0, 0, 0)
+_NO_EPILOGUE = _EPILOGUE.pack(*_NO_ACTIVATIONS, 1.0, 0, *_NO_ACTIVATIONS, False, *_NO_DROPOUT)
 _MOST_ROWS = 2**31 - 1
 
 
@@ -140,7 +146,8 @@ class NativeContext:
         size = rows * width * dtype.itemsize
         if size < _LEAST_POOLED_BYTES or rows < 0 or dtype not in _POOLED_TYPES:
             return torch.empty(rows, width, dtype=dtype, device="cpu")
-        return torch.from_numpy(np.asarray(_Lease(self, size, (rows, width), _POOLED_TYPES[dtype])))
+        leased = torch.from_numpy(np.asarray(_Lease(self, size, (rows, width), _POOLED_TYPES[dtype])))
+        return leased if leased.dtype is dtype else leased.view(dtype).detach()
 
     @property
     def held_bytes(self) -> int:
@@ -164,16 +171,25 @@ class _Lease:
             self._context.library.dgcn_give(self._context.handle, self._address)
 
 
-def is_plain(x: Tensor) -> bool:
-    """Whether the library can use the matrix where it lies."""
-    if x.dtype is not torch.float32 or not x.is_cpu or x.ndim != 2:
-        return False
-    return x.is_contiguous() or (x.stride(1) == 1 and x.stride(0) >= x.shape[1])
+def is_plain(*matrices: Tensor | None) -> bool:
+    """Whether the library can use the matrices where they lie, as activations. None is one that is yet to be made."""
+    for x in matrices:
+        if x is None:
+            continue
+        if not (x.dtype is torch.float32 or x.dtype is torch.bfloat16) or not x.is_cpu or x.ndim != 2:
+            return False
+        if not (x.is_contiguous() or (x.stride(1) == 1 and x.stride(0) >= x.shape[1])):
+            return False
+    return True
 
 
 def matrix(x: Tensor) -> tuple[int, int, int, int]:
     rows, width = x.shape
     return x.data_ptr(), rows, width, x.stride(0) if rows > 1 else width
+
+
+def activations(x: Tensor | None) -> tuple[int, int, int, int, int]:
+    return _NO_ACTIVATIONS if x is None else (*matrix(x), x.element_size())
 
 
 def address(x: Tensor | None) -> int:
@@ -192,14 +208,12 @@ class Operands(list[Tensor]):
             self.append(values)
         return values.data_ptr()
 
-    def rows(self, x: Tensor, width: int) -> tuple[Tensor, int]:
-        """The matrix, or a plain copy of it, and its stride."""
-        if x.dtype is torch.float32 and x.is_cpu and x.is_contiguous():
-            return x, width
-        if is_plain(x):
-            return x, x.stride(0)
+    def plain(self, x: Tensor, *, narrow: bool = True) -> Tensor:
+        """The matrix, or a plain copy of it. Without `narrow` it is float32."""
+        if is_plain(x) and (narrow or x.dtype is torch.float32):
+            return x
         self.append(x.detach().to("cpu", torch.float32).contiguous())
-        return self[-1], width
+        return self[-1]
 
     def block(self, block: Block) -> tuple[int, ...]:
         rows, columns, entries = block.num_rows, block.num_columns, block.num_entries
@@ -230,19 +244,36 @@ class Operands(list[Tensor]):
         if x is None:
             return 0, 0, 0, 0
         check_shape(x, shape, role)
-        return matrix(self.rows(x, shape[1])[0])
+        return matrix(self.plain(x, narrow=False))
+
+    def activations(self, x: Tensor | None, shape: tuple[int, ...], role: str) -> tuple[int, ...]:
+        if x is None:
+            return _NO_ACTIVATIONS
+        check_shape(x, shape, role)
+        return activations(self.plain(x))
+
+    def pair(self, vectors: Tensor | None, width: int, role: str) -> int:
+        """Two vectors in one contiguous matrix."""
+        if vectors is None:
+            return 0
+        check_shape(vectors, (2, width), role)
+        self.append(vectors.reshape(-1))
+        return self.vector(self[-1], torch.float32, 2 * width, role)
+
+    def norm(self, norm: Norm, width: int) -> tuple[int, int, int, float]:
+        weight = self.vector(norm.weight, torch.float32, width, "a norm's weight")
+        bias = self.vector(norm.bias, torch.float32, width, "a norm's bias")
+        return weight, bias, self.pair(norm.moments, width, "a norm's moments"), norm.eps
 
     def epilogue(self, epilogue: Epilogue, shape: tuple[int, int]) -> bytes:
         if not epilogue:
             return _NO_EPILOGUE
-        dropout, relu_mask = _NO_DROPOUT, (0, 0)
+        dropout = _NO_DROPOUT
         if (mask := epilogue.dropout) is not None:
             threshold, scale = dropout_terms(mask.rate)
             vertices = self.vector(mask.vertices, torch.int64, shape[0], "the dropout mask's vertices")
             dropout = vertices, mix_key(int(mask.key)), threshold, mask.first_feature, scale
-        if epilogue.relu_mask is not None:
-            check_shape(epilogue.relu_mask, shape, "the ReLU mask")
-            rows, stride = self.rows(epilogue.relu_mask, shape[1])
-            relu_mask = rows.data_ptr(), stride
+        relu_mask = self.activations(epilogue.relu_mask, shape, "the ReLU mask")
         bias = self.vector(epilogue.bias, torch.float32, shape[1], "the bias")
-        return _EPILOGUE.pack(bias, epilogue.relu, *dropout, *relu_mask, epilogue.relu_mask_scale)
+        addend = self.activations(epilogue.addend, shape, "the addend")
+        return _EPILOGUE.pack(*relu_mask, epilogue.relu_mask_scale, bias, *addend, epilogue.relu, *dropout)

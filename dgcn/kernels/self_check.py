@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dgcn.kernels.attention import Attention, EdgeDropout, Score
-from dgcn.kernels.base import Block, DropoutMask, Epilogue, Kernel, NeighbourKernel, Neighbours, Scales
+from dgcn.kernels.base import Block, DropoutMask, Epilogue, Kernel, NeighbourKernel, Neighbours, Norm, Scales
 from dgcn.kernels.blocks import offsets_of, transpose
 from dgcn.kernels.torch_kernel import TorchKernel
 from dgcn.kernels.torch_neighbours import TorchNeighbours
@@ -61,7 +61,7 @@ def results(kernel: Kernel, dtype: torch.dtype) -> Results:
     scales, dropout = Scales(floats(_ROWS), scale, floats(_ROWS), index), DropoutMask(0.5, key, index << 24)
     for name, values in (("sparse product", None), ("weighted sparse product", floats(len(columns)))):
         total = out.float().clone()
-        epilogue = Epilogue(floats(_WIDTH), True, dropout, out, 2.0)
+        epilogue = Epilogue(floats(_WIDTH), True, dropout, out, 2.0, out)
         kernel.prepare(Block(offsets, columns, values, _COLUMNS)).multiply(x, total, scales, epilogue, add=True)
         yield name, total
 
@@ -69,6 +69,13 @@ def results(kernel: Kernel, dtype: torch.dtype) -> Results:
     yield "dense product", kernel.linear(out, floats(_OUTPUTS, _WIDTH), Epilogue(floats(_OUTPUTS), True, dropout))
     yield "weight gradient", kernel.weight_gradient(matrix(600, _OUTPUTS), x[:600])
     yield from zip(("loss", "loss's gradient"), kernel.cross_entropy(out, index % _WIDTH - 1, 0.5), strict=True)
+    moments = floats(2, _WIDTH).abs() + 0.5
+    for name, fixed in (("layer norm", None), ("batch norm", moments)):
+        norm, activation = Norm(floats(_WIDTH), floats(_WIDTH), 1e-5, fixed), Epilogue(relu=True, dropout=dropout)
+        yield name, kernel.normalise(out, norm, activation)
+        of_rows = torch.empty_like(out)
+        yield f"{name}'s gradient", kernel.norm_gradients(x[:_ROWS], out, norm, activation, of_rows, fixed, out)
+        yield f"{name}'s gradient", of_rows
     yield "quantiser", (packed := kernel.quantise_rows(out, 4, key))
     yield "dequantiser", kernel.dequantise_rows(packed, _WIDTH, 4)
     kernel.add_rows(total := x.float().clone(), index, out, scale)

@@ -17,14 +17,16 @@ def row_chunks(x: Tensor) -> list[slice]:
 
 
 def apply_epilogue(x: Tensor, epilogue: Epilogue) -> Tensor:
+    if epilogue.relu_mask is not None:
+        x.mul_(epilogue.relu_mask_scale).masked_fill_((epilogue.relu_mask > 0).logical_not_(), 0)
     if epilogue.bias is not None:
         x += epilogue.bias
+    if epilogue.addend is not None:
+        x += epilogue.addend
     if epilogue.relu:
         x.relu_()
     if epilogue.dropout is not None:
         _drop(x, epilogue.dropout)
-    if epilogue.relu_mask is not None:
-        x.mul_(epilogue.relu_mask_scale).masked_fill_((epilogue.relu_mask > 0).logical_not_(), 0)
     return x
 
 

@@ -10,16 +10,14 @@ import torch
 from torch import Tensor
 
 from dgcn._util.choices import packed_row_bytes
-from dgcn.kernels import blocks, torch_neighbours, torch_pairs, torch_quantiser
+from dgcn.kernels import blocks, torch_neighbours, torch_norms, torch_pairs, torch_quantiser
 from dgcn.kernels.attention import EdgeMask
-from dgcn.kernels.base import NO_EPILOGUE, Block, Epilogue, NeighbourKernel, Product
+from dgcn.kernels.base import NO_EPILOGUE, Block, Epilogue, NeighbourKernel, Norm, Product
 from dgcn.kernels.torch_epilogue import apply_epilogue, row_chunks
 from dgcn.kernels.torch_products import CsrProduct
 
 
 class TorchKernel:
-    """Matrices may be float32 or bfloat16; sums are float32 either way."""
-
     def __init__(
         self,
         device: torch.device,
@@ -88,9 +86,9 @@ class TorchKernel:
 
     @torch.no_grad()
     def linear(self, x: Tensor, weight: Tensor, epilogue: Epilogue = NO_EPILOGUE, out: Tensor | None = None) -> Tensor:
-        weight, bias = weight.to(x.dtype).t(), epilogue.bias
+        weight, bias = weight.to(x.dtype).t(), epilogue.bias if epilogue.relu_mask is None else None
         out = torch.mm(x, weight, out=out) if bias is None else torch.addmm(bias.to(x.dtype), x, weight, out=out)
-        return apply_epilogue(out, replace(epilogue, bias=None))
+        return apply_epilogue(out, epilogue if bias is None else replace(epilogue, bias=None))
 
     @torch.no_grad()
     def weight_gradient(self, gradient: Tensor, x: Tensor) -> Tensor:
@@ -117,7 +115,31 @@ class TorchKernel:
 
     @torch.no_grad()
     def activate(self, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
-        apply_epilogue(out.copy_(x), epilogue)
+        if out.dtype.itemsize < x.dtype.itemsize:  # rounded once, at the end
+            out.copy_(apply_epilogue(x.clone(), epilogue))
+        else:
+            apply_epilogue(out.copy_(x), epilogue)
+
+    @torch.no_grad()
+    def column_moments(self, x: Tensor) -> Tensor:
+        return torch_norms.column_moments(x)
+
+    @torch.no_grad()
+    def normalise(self, x: Tensor, norm: Norm, activation: Epilogue) -> Tensor:
+        return torch_norms.normalise(x, norm, activation, self.empty(len(x), x.shape[1], x.dtype))
+
+    @torch.no_grad()
+    def norm_gradients(
+        self,
+        gradient: Tensor,
+        x: Tensor,
+        norm: Norm,
+        activation: Epilogue,
+        out: Tensor | None = None,
+        means: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        return torch_norms.gradients(gradient, x, norm, activation, out, means, addend)
 
     @torch.no_grad()
     def quantise_rows(self, x: Tensor, bits: int, key: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -14,8 +15,18 @@ from torch.nn.modules.module import _has_any_global_hook
 from dgcn.errors import UsageError
 from dgcn.graph import CannotFuse, Edges, Graph, GraphView, LocalGraph, sharded_view
 from dgcn.graph.local import OWN_LOOPS
-from dgcn.kernels import Epilogue
-from dgcn.summa import BySource, DenseStep, MeanAggregation, Normalised, Operator, SparseStep, SumAggregation
+from dgcn.kernels import NO_EPILOGUE, Epilogue
+from dgcn.summa import (
+    BySource,
+    DenseStep,
+    MeanAggregation,
+    Normalised,
+    Operator,
+    RootStep,
+    SparseStep,
+    Step,
+    SumAggregation,
+)
 
 Channels = int | tuple[int, int]
 Forward = TypeVar("Forward", bound=Callable[..., Tensor])
@@ -114,6 +125,14 @@ class GraphLayer(Fused):
                 raise self._refusal(f"{name}={value!r}", "there is no such argument")
         self.aggr: str = aggr
 
+    def _is_chainable(self) -> bool:
+        """Whether `_steps` may stand in for a call, which would run any hooks."""
+        return False
+
+    def _steps(self, x: Tensor | None, view: GraphView, after: Epilogue = NO_EPILOGUE) -> list[Step]:
+        """This layer and the activation `after` it in a fused chain, in which only the first layer knows its `x`."""
+        raise NotImplementedError
+
     def _reset_as_pyg(self) -> None:
         """What `reset_parameters` is in a converted layer: the very draws of PyG's."""
         vars(self).pop("_first_view", None)
@@ -153,20 +172,26 @@ class GraphLayer(Fused):
 
     def _project(
         self, x: Tensor | None, view: GraphView, operator: Operator, weight: Tensor, epilogue: Epilogue
-    ) -> list[DenseStep | SparseStep]:
-        """epilogue(operator·x·weightᵀ), aggregating on the narrower side unless the product of `x` is a constant."""
+    ) -> list[Step]:
+        """epilogue(operator·x·weightᵀ + any shortcut). It aggregates on the narrower side, or a constant `x`."""
         if weight.shape[1] <= weight.shape[0] or view.is_constant(x, operator, self.training):
-            return [SparseStep(view.flow, operator), DenseStep(weight, epilogue)]
-        return [DenseStep(weight), SparseStep(view.flow, operator, epilogue)]
+            return [SparseStep(view.flow, operator), DenseStep(weight, epilogue, joins=True)]
+        return [DenseStep(weight), SparseStep(view.flow, operator, epilogue, joins=True)]
+
+    def _steps_with_root(
+        self, x: Tensor | None, view: GraphView, operator: Operator, lin: Linear, root: Linear | None, after: Epilogue
+    ) -> list[Step]:
+        steps = self._project(x, view, operator, lin.weight, replace(after, bias=lin.bias))
+        return steps if root is None else [RootStep(view.flow, root.weight), *steps]
 
     def _project_with_root(
         self, x: Tensor, root_x: Tensor, view: GraphView, operator: Operator, lin: Linear, root: Linear | None
     ) -> Tensor:
-        if is_plain(lin):
-            out = view.run(x, self._project(x, view, operator, lin.weight, Epilogue(lin.bias)), training=self.training)
-        else:
-            out = apply_linear(lin, self._aggregate(x, view, operator), view)
-        return with_root(out, root, root_x, view)
+        if not is_plain(lin):
+            return with_root(apply_linear(lin, self._aggregate(x, view, operator), view), root, root_x, view)
+        fused, apart = (root, None) if x is root_x and is_fusable_root(root) else (None, root)
+        out = view.run(x, self._steps_with_root(x, view, operator, lin, fused, NO_EPILOGUE), training=self.training)
+        return with_root(out, apart, root_x, view)
 
 
 class NormalisedLayer(GraphLayer):
@@ -237,6 +262,10 @@ def is_plain(module: Module, name: str = "Linear") -> bool:
     if any(hooks) or _has_any_global_hook() or "forward" in vars(module):
         return False
     return type(module).__name__ == name and type(module).__module__.startswith(("torch", "dgcn."))
+
+
+def is_fusable_root(root: Linear | None) -> bool:
+    return root is None or (is_plain(root) and root.bias is None)
 
 
 def apply_linear(lin: Any, x: Tensor, view: GraphView) -> Tensor:

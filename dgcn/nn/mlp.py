@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dgcn.graph import GraphView
 from dgcn.nn.layer import apply_linear
-from dgcn.nn.norms import make_norms
+from dgcn.nn.norms import make_norms, norm_and_activation
 from dgcn.nn.recompute import State, run_stages
 
 
@@ -30,7 +30,7 @@ class MLP(nn.Module):
 
     def hidden(self, x: Tensor, view: GraphView, origins: Tensor, rate: float, recompute: bool) -> Tensor:
         def layer(lin: nn.Module, norm: nn.Module, x: Tensor) -> State:
-            return (view.activate(norm(apply_linear(lin, x, view), view.graph.grid), origins, rate, relu=self.relu),)
+            return (norm_and_activation(apply_linear(lin, x, view), norm, view, origins, rate, relu=self.relu),)
 
         stages = [partial(layer, *pair) for pair in zip(self.lins, self.norms, strict=False)]
         return run_stages(stages, (x,), self, view.graph, recompute)[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -14,11 +15,11 @@ from dgcn.errors import UsageError
 from dgcn.graph import CannotFuse, Edges, GraphView, LocalGraph
 from dgcn.layout import DEEP_PRUNING
 from dgcn.nn.conv import APPNP, GCN2Conv, GCNConv, GINConv, LGConv, SAGEConv
-from dgcn.nn.layer import Fused, apply_linear, check_type, is_plain, or_generic, reset_children, view_of
+from dgcn.nn.layer import Fused, GraphLayer, apply_linear, check_type, is_plain, or_generic, reset_children, view_of
 from dgcn.nn.mlp import MLP
-from dgcn.nn.norms import make_norms
+from dgcn.nn.norms import is_fusable, make_norms, norm_and_activation
 from dgcn.nn.recompute import State, run_stages
-from dgcn.summa import DenseStep, SparseStep
+from dgcn.summa import Step
 
 
 class Model(Fused):
@@ -127,7 +128,7 @@ class Model(Fused):
         return view.activate(x, view.flow.input_origins, self.input_dropout, relu=False)
 
     def _activate(self, x: Tensor, norm: nn.Module, view: GraphView, origins: Tensor) -> Tensor:
-        return view.activate(norm(x, view.graph.grid), origins, self._rate, relu=self.relu)
+        return norm_and_activation(x, norm, view, origins, self._rate, relu=self.relu)
 
 
 class Network:
@@ -218,9 +219,13 @@ class Stack(Model):
         return self.num_layers, changes or not self._has_constant_product
 
     def _layer(self, index: int, view: GraphView, x: Tensor) -> State:
-        norm, flow = self.norms[index], view.flow
+        norm: Any = self.norms[index]
+        conv, flow = self.convs[index], view.flow
         if not self.residual:
             return (self._activate(self._convolve(index, x, view), norm, view, flow.output_origins),)
+        if isinstance(conv, GraphLayer) and conv._is_chainable() and is_fusable(norm):
+            first = norm.step(view, view.activation(flow.input_origins, self._rate, relu=self.relu))
+            return (view.run(x, [replace(first, shortcut=flow), *conv._steps(None, view)], training=self.training),)
         activated = self._activate(x, norm, view, flow.input_origins)
         return (view.keep(x) + self._convolve(index, activated, view),)
 
@@ -235,14 +240,30 @@ class Stack(Model):
         return self._activate(x, self.norms[-1], last, last.flow.output_origins)
 
     def _outputs(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
+        if self._is_one_chain():
+            return self._chain(x, path)
         hidden, last = self._hidden(x, path), path[-1]
         return apply_linear(self.lin_out, hidden, last) if self.residual else self._convolve(-1, hidden, last)
+
+    def _is_one_chain(self) -> bool:
+        """Whether ReLU and dropout can ride on the products."""
+        if not self.relu or self.residual or (self.recompute and torch.is_grad_enabled()):
+            return False
+        has_no_norms = all(is_plain(norm, "_NoNorm") for norm in self.norms)
+        return has_no_norms and all(isinstance(conv, GraphLayer) and conv._is_chainable() for conv in self.convs)
+
+    def _chain(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
+        steps: list[Step] = []
+        convs: Any = self.convs
+        for depth, (conv, view) in enumerate(zip(convs, path, strict=True), 1):
+            hidden = depth < self.num_layers
+            after = view.activation(view.flow.output_origins, self._rate if hidden else 0, relu=hidden)
+            steps += conv._steps(None if steps else x, view, after)
+        return path[0].run(x, steps, training=self.training)
 
 
 class GCN(Stack):
     """`GCNConv` layers with ReLU and dropout between them, under the keys of PyG's `GCN`.
-
-    Without norm, residuals, recomputation or hooks, ReLU and dropout are fused into the products.
 
     Args:
         in_channels, hidden_channels, out_channels: the widths; the last is by default that of the hidden layers.
@@ -267,20 +288,6 @@ class GCN(Stack):
 
     def _make_conv(self, in_channels: int, out_channels: int, is_output: bool, **kwargs: Any) -> nn.Module:
         return GCNConv(in_channels, out_channels, **kwargs)
-
-    def _outputs(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
-        convs: Any = self.convs
-        fusable = self.relu and not (self.norm or self.residual or (self.recompute and torch.is_grad_enabled()))
-        # The chain calls no module, so it would skip their hooks.
-        fusable = fusable and all(is_plain(conv, "GCNConv") and is_plain(conv.lin) for conv in convs)
-        if not (fusable and all(is_plain(norm, "_NoNorm") for norm in self.norms)):
-            return super()._outputs(x, path)
-        steps: list[DenseStep | SparseStep] = []
-        for depth, (conv, view) in enumerate(zip(convs, path, strict=True), 1):
-            hidden = depth < self.num_layers
-            dropout = view.dropout_mask(view.flow.output_origins, self._rate if hidden else 0)
-            steps += conv.steps(None if steps else x, view, hidden, dropout)
-        return path[0].run(x, steps, training=self.training)
 
 
 class GraphSAGE(Stack):

@@ -4,6 +4,7 @@ from dgcn.summa.activation import activate
 from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.attention import attend, attention_weights
 from dgcn.summa.blocks import deliver_block, rows_on, swap
+from dgcn.summa.constants import ConstantProducts
 from dgcn.summa.decoders import Decoder, DotProduct, Perceptron
 from dgcn.summa.entries import BlockEntries
 from dgcn.summa.extremes import extreme
@@ -19,10 +20,11 @@ from dgcn.summa.operators import (
     SumAggregation,
 )
 from dgcn.summa.pairs import PairGrid, PlacedPairs
-from dgcn.summa.product import ConstantProducts, DenseStep, SparseStep, run_steps
+from dgcn.summa.product import run_steps
 from dgcn.summa.routes import Route, Wire, Witness
 from dgcn.summa.routing import Directory, route_to, route_to_even
 from dgcn.summa.selection import select_rows
+from dgcn.summa.steps import DenseStep, NormStep, RootStep, SparseStep, Step, parameters_of, with_parameters
 from dgcn.summa.suggestions import top_k
 from dgcn.summa.thinning import thinned
 
@@ -40,14 +42,17 @@ __all__ = [
     "Laplacian",
     "MeanAggregation",
     "MessageFlow",
+    "NormStep",
     "Normalised",
     "Operator",
     "PairGrid",
     "Perceptron",
     "PlacedPairs",
     "Pruning",
+    "RootStep",
     "Route",
     "SparseStep",
+    "Step",
     "SumAggregation",
     "Wire",
     "Witness",
@@ -56,6 +61,7 @@ __all__ = [
     "attention_weights",
     "deliver_block",
     "extreme",
+    "parameters_of",
     "route_to",
     "route_to_even",
     "rows_on",
@@ -64,4 +70,5 @@ __all__ = [
     "swap",
     "thinned",
     "top_k",
+    "with_parameters",
 ]

@@ -44,7 +44,8 @@ class MessageFlow:
         if prune_inputs and outputs is not None:
             self.inputs = _subset(adjacency, self.demands[1].wanted.any(0).index_fill_(0, outputs, True))
         self.input_origins = adjacency.origins if self.inputs is None else adjacency.origins[self.inputs]
-        self._kept = outputs if self.inputs is None or outputs is None else torch.searchsorted(self.inputs, outputs)
+        self.kept = outputs if self.inputs is None or outputs is None else torch.searchsorted(self.inputs, outputs)
+        """The outputs' places among the inputs."""
         self.output_origins = self.keep(self.input_origins)
         layout = adjacency.layout
         self.travels_in_panels = (
@@ -54,7 +55,7 @@ class MessageFlow:
 
     def keep(self, x: Tensor) -> Tensor:
         """Of a matrix over the inputs, the rows of the outputs."""
-        return x if self._kept is None else select_rows(x, self._kept, self.adjacency.wire.kernel)
+        return x if self.kept is None else select_rows(x, self.kept, self.adjacency.wire.kernel)
 
     @cached_property
     def demands(self) -> tuple[Demand, Demand]:
@@ -112,12 +113,12 @@ class MessageFlow:
         scales, x = self._operator_scales(operator, transposed), row_major(x)
         reverses = isinstance(operator, BySource) and operator.reverses
         plan = self._plan(operator.weighted and self.adjacency.has_weights, transposed != reverses)
-        out = self.adjacency.wire.kernel.empty(plan.targets.height, x.shape[1])
+        out = self.adjacency.wire.kernel.empty(plan.targets.height, x.shape[1], x.dtype)
         for span in plan.sources.passes(x.shape[1]):
             first = produce if span.start == 0 else None
             last = partial(consume, out) if consume and span.stop == x.shape[1] else None
             plan.run(x[:, span], out[:, span], scales, epilogue.part(columns=span), bits, first, last)
-        return out.to(x.dtype)
+        return out
 
     @contextmanager
     def used_once(self) -> Iterator[None]:
@@ -162,7 +163,7 @@ class MessageFlow:
             if transposed:
                 scales = Scales(right, left, restrict(whole.diagonal, self.inputs), self._output_row_of_inputs())
             else:
-                scales = Scales(left, right, restrict(whole.diagonal, self.outputs), self._kept)
+                scales = Scales(left, right, restrict(whole.diagonal, self.outputs), self.kept)
             self._scales[operator, transposed] = scales
         return self._scales[operator, transposed]
 
@@ -178,10 +179,10 @@ class MessageFlow:
         return replace(incoming, edges=sums[weighted], count=sums[False] + plain.loops)
 
     def _output_row_of_inputs(self) -> Tensor | None:
-        if self._kept is None:
+        if self.kept is None:
             return None
         rows = torch.full_like(self.input_origins, -1)
-        rows[self._kept] = torch.arange(len(self._kept), device=rows.device)
+        rows[self.kept] = torch.arange(len(self.kept), device=rows.device)
         return rows
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from dgcn.kernels import NO_EPILOGUE, Block, Epilogue, Product, Scales
@@ -74,13 +75,18 @@ class Plan:
             gathers.append(self.sources.start_gather(panel, x, scales.right, bits))
         last = len(gathers)
         operands = [x]
-        results = [out, *(kernel.empty(len(panel.places), x.shape[1]) for panel in self.targets.panels)]
+        # Sums stay float32 until their last term is in.
+        are_final = not (gathers or self.targets.panels)
+        sums = out if are_final or out.dtype == torch.float32 else kernel.empty(len(out), x.shape[1])
+        partial_type = torch.float32 if gathers else x.dtype
+        results = [sums, *(kernel.empty(len(panel.places), x.shape[1], partial_type) for panel in self.targets.panels)]
+        finishes_in_tile = len(results) == 1 and sums is out
 
         def multiply(target: int, source: int) -> None:
             # Rows that travel are scaled by their owners, so only the rank's own parts need it here.
             own = Scales(scales.left if target == 0 else None, scales.right if source == 0 else None)
             terms = scales if target == source == 0 else own
-            finish = epilogue if len(results) == 1 and source == last else NO_EPILOGUE
+            finish = epilogue if finishes_in_tile and source == last else NO_EPILOGUE
             with timer.phase("sparse product"):
                 self.tiles[target, source].multiply(operands[source], results[target], terms, finish, add=source > 0)
 
@@ -97,18 +103,23 @@ class Plan:
         returns: list[Arrival] = []
         for target, panel in enumerate(self.targets.panels, 1):
             complete(target)
-            returns.append(self.targets.start_reduce(panel, results[target].to(x.dtype), bits))
+            if (part := results[target]).dtype != x.dtype:
+                part = kernel.take_rows(part, None, None, kernel.empty(len(part), x.shape[1], x.dtype))
+            returns.append(self.targets.start_reduce(panel, part, bits))
         complete(0)
 
-        for panel, arrival in zip(self.targets.panels, returns, strict=True):
-            self.targets.finish_sum(panel, arrival, out, scales.left)
-            if epilogue:
+        def finish(rows: slice) -> None:
+            if not finishes_in_tile and (epilogue or sums is not out):
                 with timer.phase("sparse product"):
-                    kernel.activate(out[panel.span], out[panel.span], epilogue.part(panel.span))
+                    kernel.activate(sums[rows], out[rows], epilogue.part(rows))
             if consume:
-                consume(panel.span)
-        if consume and not returns:
-            consume(slice(None))
+                consume(rows)
+
+        for panel, arrival in zip(self.targets.panels, returns, strict=True):
+            self.targets.finish_sum(panel, arrival, sums, scales.left)
+            finish(panel.span)
+        if not returns:
+            finish(slice(None))
 
 
 def _early_tiles(entries: dict[tuple[int, int], int], sources: Route, targets: Route) -> frozenset[tuple[int, int]]:

@@ -10,7 +10,8 @@ from dgcn.kernels import Block, DropoutMask, Epilogue, Scales
 from dgcn.kernels.noise import counter_noise
 
 WIDTHS = (1, 2, 3, 7, 8, 15, 16, 17, 31, 33, 41, 48, 64, 65, 100, 128, 130)
-GUARD = 777.0
+TYPES = (torch.float32, torch.bfloat16)
+GUARD = 776.0
 
 
 class Cases:
@@ -29,13 +30,13 @@ class Cases:
     def integers(self, low, high, count):
         return torch.from_numpy(self.rng.integers(low, high, count)).to(self.device)
 
-    def matrix(self, rows, width, density=1.0):
+    def matrix(self, rows, width, density=1.0, dtype=torch.float32):
         """Contiguous, or a span of a wider matrix whose other columns hold GUARD."""
         values = self.floats(rows, width)
         if density < 1:
             values *= torch.from_numpy(self.rng.random((rows, width)) < density).to(self.device)
         left, right = self.choice((0, 0), (3, 2))
-        whole = torch.full((rows, left + width + right), GUARD, device=self.device)
+        whole = torch.full((rows, left + width + right), GUARD, dtype=dtype, device=self.device)
         return whole[:, left : left + width].copy_(values)
 
     def block(self, rows, columns, degree, weighted):
@@ -53,7 +54,8 @@ class Cases:
 
     def epilogue(self, rows, width):
         bias, relu, dropout = self.maybe(self.floats(width)), self.choice(False, True), self.maybe(self.mask(rows))
-        return Epilogue(bias, relu, dropout, self.maybe(self.matrix(rows, width, 0.8)), 2.0)
+        mask, addend = (self.maybe(self.matrix(rows, width, 0.8, self.choice(*TYPES))) for _ in range(2))
+        return Epilogue(bias, relu, dropout, mask, 2.0, addend)
 
 
 def sample(kernel, cases):
@@ -77,15 +79,15 @@ def dense(block):
 
 
 def finished(total, epilogue):
-    if epilogue.bias is not None:
-        total = total + exact(epilogue.bias)
+    if epilogue.relu_mask is not None:
+        total = total * (exact(epilogue.relu_mask) > 0) * epilogue.relu_mask_scale
+    for term in (epilogue.bias, epilogue.addend):
+        total = total if term is None else total + exact(term)
     if epilogue.relu:
         total = total.relu()
     if (mask := epilogue.dropout) is not None:
         noise = counter_noise(int(mask.key), mask.vertices.cpu(), mask.first_feature, total.shape[1])
         total = total * (noise >= round(mask.rate * 2**24)) / (1 - mask.rate)
-    if epilogue.relu_mask is not None:
-        total = total * (exact(epilogue.relu_mask) > 0) * epilogue.relu_mask_scale
     return total
 
 

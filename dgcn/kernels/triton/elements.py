@@ -84,12 +84,16 @@ class EpilogueArguments(NamedTuple):
     relu_mask: Tensor | None
     relu_mask_scale: float
     MASK_STRIDE: tl.constexpr
+    addend: Tensor | None
+    ADDEND_STRIDE: tl.constexpr
 
 
 def epilogue_arguments(launcher: Launcher, epilogue: Epilogue, rows: int, width: int) -> EpilogueArguments:
-    dropout, relu_mask = epilogue.dropout, epilogue.relu_mask
+    dropout, relu_mask, addend = epilogue.dropout, epilogue.relu_mask, epilogue.addend
     if relu_mask is not None:
         check_shape(relu_mask := plain(relu_mask), (rows, width), "the ReLU mask")
+    if addend is not None:
+        check_shape(addend := plain(addend), (rows, width), "the addend")
     return EpilogueArguments(
         launcher.vector(epilogue.bias, torch.float32, width, "the bias"),
         tl.constexpr(epilogue.relu),
@@ -100,6 +104,8 @@ def epilogue_arguments(launcher: Launcher, epilogue: Epilogue, rows: int, width:
         relu_mask,
         float(epilogue.relu_mask_scale),
         tl.constexpr(0 if relu_mask is None else relu_mask.stride(0)),
+        addend,
+        tl.constexpr(0 if addend is None else addend.stride(0)),
     )
 
 
@@ -108,14 +114,22 @@ def finish(
     value: tl.tensor, rows: tl.tensor, live: tl.tensor, lanes: tl.tensor, epilogue: tl.tuple, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """The epilogue of a block. `rows` and `live` are columns, and `lanes` is a row."""
-    if epilogue.bias is not None:
-        value += tl.load(epilogue.bias + lanes, lanes < WIDTH, 0.0)
-    if epilogue.RELU:
-        value = tl.where(value < 0, 0.0, value)  # unlike a maximum, this keeps NaN
-    if epilogue.key is not None:
-        drawn = noise(epilogue.key, tl.load(epilogue.vertices + rows, live, 0), lanes + epilogue.first_feature)
-        value = tl.where(drawn < epilogue.threshold, 0.0, value * epilogue.survivor_scale)
     if epilogue.relu_mask is not None:
         earlier = tl.load(epilogue.relu_mask + rows * epilogue.MASK_STRIDE + lanes, live & (lanes < WIDTH), 0.0)
         value = tl.where(earlier.to(tl.float32) > 0, value * epilogue.relu_mask_scale, 0.0)
+    if epilogue.bias is not None:
+        value += tl.load(epilogue.bias + lanes, lanes < WIDTH, 0.0)
+    if epilogue.addend is not None:
+        term = tl.load(epilogue.addend + rows * epilogue.ADDEND_STRIDE + lanes, live & (lanes < WIDTH), 0.0)
+        value += term.to(tl.float32)
+    if epilogue.RELU:
+        value = tl.where(value < 0, 0.0, value)  # unlike a maximum, this keeps NaN
+    return drop_out(value, rows, live, lanes, epilogue)
+
+
+@triton.jit
+def drop_out(value: tl.tensor, rows: tl.tensor, live: tl.tensor, lanes: tl.tensor, epilogue: tl.tuple) -> tl.tensor:
+    if epilogue.key is not None:
+        drawn = noise(epilogue.key, tl.load(epilogue.vertices + rows, live, 0), lanes + epilogue.first_feature)
+        value = tl.where(drawn < epilogue.threshold, 0.0, value * epilogue.survivor_scale)
     return value

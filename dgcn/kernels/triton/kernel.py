@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -17,6 +18,7 @@ from dgcn.kernels.base import (
     Epilogue,
     NeighbourKernel,
     Neighbours,
+    Norm,
     Product,
     check_shape,
     check_weight,
@@ -24,7 +26,7 @@ from dgcn.kernels.base import (
 from dgcn.kernels.torch_kernel import TorchKernel
 from dgcn.kernels.torch_neighbours import TorchNeighbours
 from dgcn.kernels.torch_quantiser import check_bits, check_packed
-from dgcn.kernels.triton import dense, layout, loss, maxima, pairs, quantiser, softmax
+from dgcn.kernels.triton import dense, layout, loss, maxima, norms, pairs, quantiser, softmax
 from dgcn.kernels.triton.launcher import Launcher, is_plain
 from dgcn.kernels.triton.product import TritonProduct
 from dgcn.kernels.triton.rows import move_rows
@@ -92,8 +94,7 @@ class TritonKernel(TorchKernel):
     @torch.no_grad()
     def linear(self, x: Tensor, weight: Tensor, epilogue: Epilogue = NO_EPILOGUE, out: Tensor | None = None) -> Tensor:
         check_weight(weight, x)
-        has_more_than_bias = epilogue.relu or epilogue.dropout is not None or epilogue.relu_mask is not None
-        if not is_plain(x, out) or (x.dtype == torch.bfloat16 and not has_more_than_bias):
+        if not is_plain(x, out) or (x.dtype == torch.bfloat16 and not replace(epilogue, bias=None)):
             return super().linear(x, weight, epilogue, out)
         if out is None:
             out = self.empty(len(x), len(weight), x.dtype)
@@ -109,6 +110,28 @@ class TritonKernel(TorchKernel):
         if not is_plain(logits) or logits.numel() == 0:
             return super().cross_entropy(logits, labels, scale)
         return loss.cross_entropy(self._launcher, logits, labels, scale)
+
+    def normalise(self, x: Tensor, norm: Norm, activation: Epilogue) -> Tensor:
+        if not self._holds_rows_of(x):
+            return super().normalise(x, norm, activation)
+        return norms.normalise(self._launcher, x, norm, activation)
+
+    def norm_gradients(
+        self,
+        gradient: Tensor,
+        x: Tensor,
+        norm: Norm,
+        activation: Epilogue,
+        out: Tensor | None = None,
+        means: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        if not (self._holds_rows_of(x) and is_plain(out)):
+            return super().norm_gradients(gradient, x, norm, activation, out, means, addend)
+        return norms.gradients(self._launcher, gradient, x, norm, activation, out, means, addend)
+
+    def _holds_rows_of(self, x: Tensor) -> bool:
+        return is_plain(x) and 0 < x.shape[1] <= self._launcher.tuning.elements
 
     def quantise_rows(self, x: Tensor, bits: int, key: Tensor) -> Tensor:
         if not is_plain(x) or x.numel() == 0:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from torch.nn import Linear, Parameter, init
 
 from dgcn.errors import UsageError
 from dgcn.graph import Edges, GraphView
-from dgcn.kernels import DropoutMask, Epilogue
+from dgcn.kernels import NO_EPILOGUE, Epilogue
 from dgcn.nn.layer import NormalisedLayer, apply_linear, is_plain, or_generic
-from dgcn.summa import DenseStep, SparseStep
+from dgcn.summa import SparseStep, Step
 
 
 class GCNConv(NormalisedLayer):
@@ -65,15 +66,15 @@ class GCNConv(NormalisedLayer):
         self._check(x, self.in_channels)
         view = self._view(edge_index, edge_weight)
         if is_plain(self.lin):
-            return view.run(x, self.steps(x, view), training=self.training)
+            return view.run(x, self._steps(x, view), training=self.training)
         product = SparseStep(view.flow, self._operator(view), Epilogue(self.bias))
         return view.run(apply_linear(self.lin, x, view), [product], training=self.training)
 
-    def steps(
-        self, x: Tensor | None, view: GraphView, relu: bool = False, dropout: DropoutMask | None = None
-    ) -> list[DenseStep | SparseStep]:
-        # This layer as part of a fused chain, in which only the first layer knows its `x`.
-        return self._project(x, view, self._operator(view), self.lin.weight, Epilogue(self.bias, relu, dropout))
+    def _is_chainable(self) -> bool:
+        return is_plain(self, "GCNConv") and is_plain(self.lin)
+
+    def _steps(self, x: Tensor | None, view: GraphView, after: Epilogue = NO_EPILOGUE) -> list[Step]:
+        return self._project(x, view, self._operator(view), self.lin.weight, replace(after, bias=self.bias))
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}"

@@ -7,9 +7,20 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Linear, functional
 
-from dgcn.graph import Edges
-from dgcn.nn.layer import Channels, GraphLayer, apply_linear, or_generic, reset_children, view_of, with_root
-from dgcn.summa import Extreme
+from dgcn.graph import Edges, GraphView
+from dgcn.kernels import NO_EPILOGUE, Epilogue
+from dgcn.nn.layer import (
+    Channels,
+    GraphLayer,
+    apply_linear,
+    is_fusable_root,
+    is_plain,
+    or_generic,
+    reset_children,
+    view_of,
+    with_root,
+)
+from dgcn.summa import Extreme, Step
 
 
 class SAGEConv(GraphLayer):
@@ -60,7 +71,7 @@ class SAGEConv(GraphLayer):
     @or_generic
     def forward(self, x: Tensor, edge_index: Edges, size: Any = None) -> Tensor:
         self._check(x, self.in_channels, size)
-        view, root = view_of(edge_index), self.lin_r if self.root_weight else None
+        view, root = view_of(edge_index), self._root
         sent = apply_linear(self.lin, x, view).relu() if self.project else x
         if self.aggr in ("max", "min"):
             if view.graph.form != "edge_index":
@@ -70,3 +81,16 @@ class SAGEConv(GraphLayer):
         else:
             out = self._project_with_root(sent, x, view, self._aggregation(view, takes_weights=False), self.lin_l, root)
         return functional.normalize(out, dim=-1) if self.normalize else out
+
+    def _is_chainable(self) -> bool:
+        is_product = not (self.project or self.normalize or self.aggr in ("max", "min"))
+        return is_product and is_plain(self, "SAGEConv") and is_plain(self.lin_l) and is_fusable_root(self._root)
+
+    def _steps(self, x: Tensor | None, view: GraphView, after: Epilogue = NO_EPILOGUE) -> list[Step]:
+        return self._steps_with_root(
+            x, view, self._aggregation(view, takes_weights=False), self.lin_l, self._root, after
+        )
+
+    @property
+    def _root(self) -> Linear | None:
+        return self.lin_r if self.root_weight else None
