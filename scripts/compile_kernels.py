@@ -14,7 +14,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 from unittest.mock import Mock, patch
@@ -22,7 +22,7 @@ from unittest.mock import Mock, patch
 import torch
 
 from dgcn._util.choices import QUANTISED_BITS
-from dgcn.kernels import Block, DropoutMask, Epilogue, Kernel, Scales
+from dgcn.kernels import Block, DropoutMask, Epilogue, Kernel, Norm, Scales
 from dgcn.kernels.self_check import neighbour_results, results
 from scripts.bench.common import print_table
 
@@ -121,7 +121,7 @@ def launch_steps(kernel: Kernel, dtype: torch.dtype) -> None:
 
     def epilogues(width: int) -> list[Epilogue]:
         forward = Epilogue(torch.ones(width), True, DropoutMask(0.5, key, index))
-        return [Epilogue(), forward, forward.backward(matrix(width))]
+        return [Epilogue(), forward, forward.backward(matrix(width)), replace(forward, addend=matrix(width))]
 
     for width in sorted({width for recipe in RECIPES for width in recipe[1:]}):
         x, out = matrix(width), matrix(width, torch.float32)
@@ -130,6 +130,11 @@ def launch_steps(kernel: Kernel, dtype: torch.dtype) -> None:
                 product.multiply(x, out, Scales(scale, scale, scale, index), epilogue, add=product is scattered)
             kernel.activate(x, x, epilogue)
         kernel.add_rows(out, index, kernel.take_rows(x, index, scale), scale)
+        activation, vectors = Epilogue(None, True, DropoutMask(0.5, key, index)), torch.ones(2, width)
+        for moments in (None, vectors):
+            kernel.normalise(x, norm := Norm(*vectors, 1e-5, moments), activation)
+            kernel.norm_gradients(x, x, norm, activation)
+            kernel.norm_gradients(x, x, norm, activation, x, moments, x)
         kernel.cross_entropy(x, index, 1.0)
         kernel.sample(Block(offsets, columns, None, count), out, out)
         for bits in QUANTISED_BITS:
@@ -139,7 +144,7 @@ def launch_steps(kernel: Kernel, dtype: torch.dtype) -> None:
         for layer, (inputs, outputs) in enumerate(pairwise(recipe)):
             weight = torch.ones(outputs, inputs)
             kernel.weight_gradient(matrix(outputs), matrix(inputs))
-            for epilogue in epilogues(outputs)[:2]:
+            for epilogue in (*epilogues(outputs)[:2], epilogues(outputs)[3]):
                 kernel.linear(matrix(inputs), weight, epilogue)
             for epilogue in epilogues(inputs)[::2] if layer else ():
                 kernel.linear(matrix(outputs), weight.t(), epilogue)

@@ -22,7 +22,7 @@ def run_steps(
 ) -> Tensor:
     """Apply the steps in order. A product leaves the gradient of its ReLU and dropout to the products after it."""
     before = NO_EPILOGUE
-    for group in _groups(steps):
+    for group in _groups(steps, shortcut is not None):
         last = group[-1]
         if isinstance(last, NormStep):
             _require_finished(before)
@@ -47,12 +47,14 @@ def _require_finished(epilogue: Epilogue) -> None:
         raise ValueError("a product with an activation must be followed by another")
 
 
-def _groups(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:
+def _groups(steps: Sequence[Step], has_shortcut: bool) -> Iterator[Sequence[Step]]:
     """A product that travels in panels comes with the dense steps that feed it. Other steps go alone, which lets
-    autograd free each gradient early."""
+    autograd free each gradient early. Only a group's last step can join a shortcut."""
     waiting: list[Step] = []
     for step in steps:
-        if isinstance(step, DenseStep) and not step.joins:
+        joins = has_shortcut and isinstance(step, DenseStep | SparseStep) and step.joins
+        has_shortcut = isinstance(step, RootStep | NormStep) or (has_shortcut and not joins)
+        if isinstance(step, DenseStep) and not joins:
             waiting.append(step)
         elif isinstance(step, SparseStep) and step.flow.travels_in_panels:
             yield [*waiting, step]

@@ -95,6 +95,11 @@ def mask_on_cpu(mask):
     return replace(mask, key=mask.key.cpu(), vertices=mask.vertices.cpu())
 
 
+def tolerance_for(*matrices):
+    """A bfloat16 result is rounded once. So may be an operand, after scaling, or a weight."""
+    return 1e-5 if all(x.dtype == torch.float32 for x in matrices) else 2**-6
+
+
 def assert_close(actual, expected, tolerance=1e-5):
     assert actual.shape == expected.shape
     if expected.numel():
@@ -123,14 +128,14 @@ def expected_product(matrix, x, scales):
     return total
 
 
-def check_product(product, matrix, cases, width, **fixed):
+def check_product(product, matrix, cases, width, types=(torch.float32, torch.float32), **fixed):
     rows, columns = matrix.shape
-    x, out = cases.matrix(columns, width), cases.matrix(rows, width)
+    x, out = cases.matrix(columns, width, dtype=types[0]), cases.matrix(rows, width, dtype=types[1])
     scales, epilogue = replace(random_scales(cases, rows, columns), **fixed), cases.epilogue(rows, width)
     accumulate = cases.choice(False, True)
     expected = finished(expected_product(matrix, x, scales) + accumulate * exact(out), epilogue)
     if not accumulate:
         out.fill_(torch.nan)
     product.multiply(x, out, scales, epilogue, add=accumulate)
-    assert_close(out, expected)
+    assert_close(out, expected, tolerance_for(x, out))
     assert_guards_intact(out)

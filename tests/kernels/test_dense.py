@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from dgcn.kernels import Epilogue
 from tests.kernels.cases import WIDTHS, Cases, assert_close, assert_guards_intact, exact, finished, sample
 
 ROWS = (0, 1, 5, 6, 8, 25, 97, 203)
@@ -67,6 +68,37 @@ def test_bfloat16_gradients_are_summed_in_float32(kernel):
     assert weight.dtype == bias.dtype == torch.float32
     assert (weight == 1001).all() and (bias == 1001).all()
     assert kernel.linear(ones, weight).dtype == torch.bfloat16
+
+
+def test_native_work_on_bfloat16_is_that_on_float32_rounded_once(native):
+    for cases in each_case(native, 100):
+        rows, inputs, outputs = cases.choice(*ROWS), cases.choice(*WIDTHS, 300), cases.choice(*WIDTHS, 256)
+        x = cases.matrix(rows, inputs, cases.choice(1, 1, 0.02), torch.bfloat16)
+        gradient, weight = cases.matrix(rows, outputs, dtype=torch.bfloat16), cases.floats(outputs, inputs)
+        epilogue, index, scale = (
+            cases.epilogue(rows, outputs),
+            cases.integers(0, rows + 1, rows) % max(rows, 1),
+            cases.floats(rows),
+        )
+        out = native.linear(x, weight, epilogue, cases.matrix(rows, outputs, dtype=torch.bfloat16))
+        assert out.equal(native.linear(x.float(), weight, epilogue).bfloat16())
+        assert_guards_intact(out)
+        assert all(
+            map(torch.equal, native.linear_gradients(gradient, x), native.linear_gradients(gradient.float(), x.float()))
+        )
+        assert native.take_rows(x, index, scale).equal(native.take_rows(x.float(), index, scale).bfloat16())
+        expected = (out.float() + gradient.float() * scale[:, None]).bfloat16()
+        native.add_rows(out, None, gradient, scale)
+        assert out.equal(expected)
+        assert_guards_intact(out)
+
+
+def test_native_rounding_to_bfloat16_is_torchs(native):
+    uppers = torch.arange(-(2**15), 2**15, dtype=torch.int32)[:, None] << 16
+    x = (uppers | torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)).view(torch.float32)
+    out = torch.empty_like(x, dtype=torch.bfloat16)
+    native.activate(x, out, Epilogue())
+    torch.testing.assert_close(out, x.bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_take_and_add_rows(kernel):

@@ -1,7 +1,9 @@
 """What only the native kernel has: loading, the pool, and checks that keep bad indices out of C++."""
 
+import ctypes
 import gc
 import importlib.util
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -152,6 +154,17 @@ def test_indices_and_sizes_out_of_range_are_refused(fresh):
     ):
         with pytest.raises(UsageError, match=cause):
             operation()
+
+
+def test_short_bfloat16_rows_are_read_up_to_the_end_of_memory_and_no_further(native):
+    memory = mmap.mmap(-1, 2 * mmap.PAGESIZE)
+    page = torch.frombuffer(memory, dtype=torch.bfloat16)[: mmap.PAGESIZE // 2].copy_(
+        Cases(0).floats(mmap.PAGESIZE // 2)
+    )
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.data_ptr() + mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
+    for width in range(1, 34):
+        for x in (page[-5 * width :].view(5, width), page[: 5 * width].view(5, width)):
+            assert native.take_rows(x, None, None, torch.empty(5, width)).equal(x.float())
 
 
 def test_offsets_past_31_bits(fresh, tmp_path):

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,16 +9,16 @@ from dgcn.errors import UsageError
 from dgcn.kernels import Block, Epilogue, Scales
 from dgcn.kernels.blocks import merge_repeats
 from dgcn.kernels.native_kernel import LayoutProduct
-from tests.kernels.cases import WIDTHS, Cases, assert_close, check_product, dense, exact, sample, to_scipy
+from tests.kernels.cases import TYPES, WIDTHS, Cases, assert_close, check_product, dense, exact, sample, to_scipy
 
 
-def check_random_products(kernel, prepare):
+def check_random_products(kernel, prepare, **fixed):
     for seed in sample(kernel, range(80)):
         cases = Cases(seed, kernel.device)
         rows, columns = cases.choice(0, 1, 9, 70, 300), cases.choice(0, 1, 9, 70, 600)
         block = cases.block(rows, columns, cases.choice(0, 3, 40), cases.choice(False, True))
         keys = [cases.maybe(cases.integers(-3, 3, count).int() * 2**29) for count in (rows, columns)]
-        check_product(prepare(block, *keys), dense(block).numpy(), cases, cases.choice(0, *WIDTHS, 200))
+        check_product(prepare(block, *keys), dense(block).numpy(), cases, cases.choice(0, *WIDTHS, 200), **fixed)
 
 
 def test_random_products_with_random_options_match_dense_algebra(backend):
@@ -26,6 +27,12 @@ def test_random_products_with_random_options_match_dense_algebra(backend):
 
 def test_the_layout_of_large_blocks_is_right_for_small_ones_too(native):
     check_random_products(native, partial(LayoutProduct, native.context))
+
+
+@pytest.mark.parametrize("types", [TYPES, TYPES[::-1], TYPES[1:] * 2])
+def test_native_products_of_either_type_into_either(native, types):
+    for prepare in (native.prepare, partial(LayoutProduct, native.context)):
+        check_random_products(native, prepare, types=types)
 
 
 def test_wrapped_block(backend):
@@ -55,6 +62,17 @@ def test_tiled_block_with_a_hub_row(native, weighted):
             check_product(product, to_scipy(block), Cases(width), width, right=scale)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_tiles_of_bfloat16_pairs_sum_whole_numbers_exactly(native, weighted):
+    block = clustered_block(weighted)
+    block = replace(block, values=block.values.round()) if weighted else block
+    product = LayoutProduct(native.context, block, torch.arange(block.num_rows).int() % 2, None)
+    for width in (16, 17, 41, 64, 140):
+        x, out = Cases(width).floats(block.num_columns, width).mul(30).round(), torch.empty(block.num_rows, width)
+        product.multiply(x.bfloat16(), out)
+        assert np.array_equal(out, to_scipy(block) @ x.numpy())
+
+
 def test_block_with_more_columns_than_16_bits_count(backend):
     cases = Cases(4, backend.device)
     block = cases.block(30000, 70000, 10, False)
@@ -62,12 +80,13 @@ def test_block_with_more_columns_than_16_bits_count(backend):
     check_product(backend.prepare(block, keys[:30000], keys), to_scipy(block), cases, 8)
 
 
-def test_operands_too_large_for_the_cache(native):
+@pytest.mark.parametrize(("dtype", "width", "most"), [(torch.float32, 128, 65521), (torch.bfloat16, 256, 251)])
+def test_operands_too_large_for_the_cache(native, dtype, width, most):
     """Packed operands and results of this size are written past the cache."""
-    rows, width, repeats = 33000, 128, 16
+    rows, repeats = 33000, 16
     sources = torch.arange(rows).flip(0)
     block = Block(torch.arange(rows + 1) * repeats, sources.repeat_interleave(repeats).int(), None, rows)
-    x, out = (torch.arange(rows * width) % 65521).float().view(rows, width), native.empty(rows, width)
+    x, out = (torch.arange(rows * width) % most).to(dtype).view(rows, width), native.empty(rows, width, dtype)
     native.prepare(block).multiply(x, out, Scales(torch.full((rows,), 1 / repeats)))
     assert torch.equal(out, x[sources])
     assert torch.equal(native.take_rows(x, sources, None), out)

@@ -1,5 +1,7 @@
 """Fusing must never skip a module's hooks."""
 
+import copy
+
 import pytest
 import torch
 import torch_geometric.nn as pyg
@@ -14,6 +16,8 @@ MODELS = {
     "gcn": lambda: dgcn.nn.GCN(*SIZES, 0.5),
     "residual": lambda: dgcn.nn.GCN(*SIZES, 0.5, norm="layer", residual=True),
     "sage": lambda: dgcn.nn.GraphSAGE(*SIZES, 0.5, project=True),
+    "plain sage": lambda: dgcn.nn.GraphSAGE(*SIZES, 0.5),
+    "residual sage": lambda: dgcn.nn.GraphSAGE(*SIZES, 0.5, norm="batch", residual=True),
     "gin": lambda: dgcn.nn.GIN(*SIZES, 0.5),
     "appnp": lambda: dgcn.nn.APPNPNet(*SIZES, 0.5),
     "gcn2": lambda: dgcn.nn.GCNII(*SIZES, 0.5),
@@ -24,10 +28,11 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_a_hook_on_any_module_fires_once_and_changes_nothing(name, kind):
     graph, model = dgcn.distribute(CASE.source(), alone()), randomised(MODELS[name]())
-    training, calls = graph.prune(graph.train_mask), []
+    training, calls, state = graph.prune(graph.train_mask), [], copy.deepcopy(model.state_dict())
 
     def step():
         graph.begin_epoch(1)
+        model.load_state_dict(state)
         return observe(model, lambda x: model(x, training), graph.x, graph.origins[graph.train_mask])
 
     expected = step()

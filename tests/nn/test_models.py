@@ -27,6 +27,8 @@ OPTIONS = [
     replace(BASE, model="sage", aggr="max"),
     replace(BASE, residual=True, norm="layer", layers=5),
     replace(BASE, model="sage", residual=True, norm="batch", bias=False),
+    replace(BASE, residual=True, layers=4),
+    replace(BASE, model="sage", residual=True, activation="none", layers=4),
     replace(BASE, model="gin", residual=True, norm="layer", layers=1),
     replace(BASE, model="appnp", hops=2, layers=1),
     replace(BASE, model="gcn2", layers=5, norm="layer"),

@@ -1,5 +1,6 @@
 """Dense steps that run panel by panel, between the messages of the product after them."""
 
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -8,13 +9,19 @@ import torch
 from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
 from dgcn.layout import GridShape, Layout
-from dgcn.nn import GCN
+from dgcn.nn import GCN, GraphSAGE
 from dgcn.nn.objective import SliceObjective
 from tests.support.graphs import Case, assemble, assert_matches, cut_finely
 
 CASES = [Case(vertices=90, edges=900, features=70), Case(vertices=90, edges=900, features=70, directed=False, seed=1)]
 # (hidden, layers, frozen): a width of 66 takes two passes, and two dense steps feed the last product.
-MODELS = [(66, 3, ()), (8, 2, ("convs.0",)), (8, 3, ("convs.1", "convs.2.lin")), (8, 2, ("convs.0", "convs.1.lin"))]
+SIZES = [(66, 3, ()), (8, 2, ("convs.0",)), (8, 3, ("convs.1", "convs.2.lin")), (8, 2, ("convs.0", "convs.1.lin"))]
+MODELS = [
+    *((GCN, *sizes) for sizes in SIZES),
+    (GraphSAGE, 66, 3, ()),
+    (GraphSAGE, 8, 3, ("convs.0", "convs.2.lin_l")),
+    (partial(GraphSAGE, residual=True, norm="layer"), 66, 2, ("lin_in", "norms.0")),
+]
 
 
 def learn(world, shape, overlap, dtype):
@@ -24,9 +31,9 @@ def learn(world, shape, overlap, dtype):
             graph = LocalGraph(grid, case.source(), overlap=overlap, dtype=dtype)
             assert graph.adj_t.flow.travels_in_panels == overlap
             objective, training = SliceObjective(graph, graph.train_mask), graph.prune(graph.train_mask)
-            for hidden, layers, frozen in MODELS:
+            for make, hidden, layers, frozen in MODELS:
                 torch.manual_seed(0)
-                model = GCN(case.features, hidden, layers, case.classes, 0.5, input_dropout=0.2 * (hidden > 8))
+                model = make(case.features, hidden, layers, case.classes, 0.5, input_dropout=0.2 * (hidden > 8))
                 for name, parameter in model.named_parameters():
                     parameter.requires_grad_(not name.startswith(frozen))
                 graph.begin_epoch(1)

@@ -19,7 +19,7 @@ class HandWritten(nn.Module):
     def forward(self, x, edge_index):
         view = view_of(edge_index, pruned=True)
         (whole,) = view.layers(1)
-        x = self.norm(self.first(x, whole), view.graph.grid).relu()
+        x = self.norm(self.first(x, whole), view).relu()
         x = x + torch.randn_like(x)
         return view.wanted(self.last(torch.cat([x, self.second(x, whole).tanh()], 1), whole))
 

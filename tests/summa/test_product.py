@@ -81,7 +81,8 @@ def with_epilogue(world, shape, overlap):
         graph = LocalGraph(Grid(world, shape), case.source(), overlap=overlap)
         origins = graph.origins
         mask = DropoutMask(0.5, torch.tensor(7), origins)
-        epilogue = Epilogue(random_rows(case, WIDTH, 2)[0], True, mask, random_rows(case, WIDTH, 3)[origins], 3.0)
+        earlier, addend = (random_rows(case, WIDTH, seed)[origins] for seed in (3, 4))
+        epilogue = Epilogue(random_rows(case, WIDTH, 2)[0], True, mask, earlier, 3.0, addend)
         x = random_rows(case, WIDTH, 0)[origins]
         out = graph.adj_t.flow.multiply(x, OPERATORS["symmetric"], epilogue)
     survivors = torch.ones_like(out)
@@ -93,8 +94,9 @@ def with_epilogue(world, shape, overlap):
 def test_the_epilogue_applies_once_to_the_whole_sum(ranks, shape, overlap):
     case = CASES[0]
     outs, survivors = zip(*ranks.run(4, with_epilogue, shape, overlap), strict=True)
-    summed = operator_matrix(case, "symmetric") @ random_rows(case, WIDTH, 0).double() + random_rows(case, WIDTH, 2)[0]
-    expected = summed.relu() * assemble(survivors, case.vertices) * (random_rows(case, WIDTH, 3) > 0) * 3
+    summed = operator_matrix(case, "symmetric") @ random_rows(case, WIDTH, 0).double()
+    summed = summed * (random_rows(case, WIDTH, 3) > 0) * 3 + random_rows(case, WIDTH, 2)[0]
+    expected = (summed + random_rows(case, WIDTH, 4)).relu() * assemble(survivors, case.vertices)
     assert_matches(assemble(outs, case.vertices), expected, shape)
 
 
