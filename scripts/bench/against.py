@@ -25,7 +25,7 @@ import psutil
 from dgcn._util.units import readable_memory
 from dgcn.layout import GridShape
 from scripts.bench.common import Run, print_table, read_run, run_training, training_command
-from scripts.bench.peers import CASES, Case
+from scripts.bench.peers import CASES, PLAIN, Case
 from scripts.bench.standin import write_standin
 
 HERE = Path(__file__).parents[2]
@@ -33,9 +33,9 @@ EPOCHS_IN_A_TURN = 3
 
 
 def store_of(case: Case, checkout: Path, name: str, data: Path) -> Path:
-    graph, store = data / case.folder, data / f"{case.folder}.{name}.store"
+    graph, store = data / case.name(), data / f"{case.name()}.{name}.store"
     if not graph.exists():
-        write_standin(case.shape, graph, 1.0)
+        write_standin(case.shape, graph, case.scale)
     if not store.exists():
         command = [sys.executable, "-m", "dgcn.partition", "--graph", graph, "--out", store, "--quiet"]
         subprocess.run(command, check=True, cwd=checkout)
@@ -86,7 +86,7 @@ def figures(runs: list[Run]) -> tuple[float, float, float]:
 def compare(case: Case, shape: GridShape, args: argparse.Namespace, more: list[str]) -> list[str]:
     checkouts = {"other": args.other, "this": HERE}
     stores = {name: store_of(case, checkout, name, args.data.resolve()) for name, checkout in checkouts.items()}
-    flags = ["--layers", case.layers, "--hidden", case.hidden, "--dropout", 0, "--eval-every", 0]
+    flags = [*case.flags, "--dropout", 0, "--eval-every", 0]
     flags += ["--epochs", args.epochs, "--grid", shape, *(["--nproc", shape.size] if shape.size > 1 else []), *more]
     runs: dict[str, list[Run]] = {name: [] for name in checkouts}
     for turn in range(args.rounds):
@@ -108,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("other", type=Path, help="a checkout whose C++ is built")
     parser.add_argument("--data", type=Path, default=Path("data"))
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(PLAIN))
     parser.add_argument("--grids", nargs="+", type=GridShape.parse, default=[GridShape(1, 1), GridShape(2, 2)])
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=8)

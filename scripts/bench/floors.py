@@ -1,4 +1,4 @@
-"""This machine's peak rates, and the times below which they keep any dense or sparse product.
+"""This machine's peak rates: of multiply-adds, of reading memory in order, and of reading rows at random.
 
     python -m scripts.bench.floors
 
@@ -12,6 +12,7 @@ import os
 import platform
 import subprocess
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,9 +20,12 @@ from pathlib import Path
 
 import numpy as np
 
+from dgcn._util.units import readable_memory
 from scripts.bench.common import print_table
 
-_ATTEMPTS = 20
+_ATTEMPTS = 8
+TABLE_BYTES = 1 << np.arange(14, 31)
+PIECE_LINES = (1, 2, 4, 8)
 _CACHED_BYTES = 32 << 20
 """Data up to this size may never leave the caches."""
 
@@ -31,20 +35,21 @@ class Machine:
     """Per second, over all threads."""
 
     flops: float
-    cache_bytes: float
-    """Loaded from the first-level cache and added up."""
     memory_bytes: float
+    scattered_bytes: dict[int, np.ndarray]
+    """Read at random in pieces of so many cache lines, from a table of each of `TABLE_BYTES`."""
 
     def dense_seconds(self, rows: int, inputs: int, outputs: int) -> float:
         """Every multiply-add at the peak rate, or both tall matrices passing once through memory."""
-        return max(2 * rows * inputs * outputs / self.flops, self._memory_seconds(4 * rows * (inputs + outputs)))
+        return max(2 * rows * inputs * outputs / self.flops, self.memory_seconds(4 * rows * (inputs + outputs)))
 
-    def sparse_seconds(self, entries: int, rows: int, columns: int, width: int) -> float:
-        """A load of the operand's row for each entry, or operand, result and 16-bit indices passing once."""
-        passing = 4 * width * (rows + columns) + 2 * entries
-        return max(4 * width * entries / self.cache_bytes, self._memory_seconds(passing))
+    def row_seconds(self, rows: np.ndarray, width: int) -> np.ndarray:
+        """To read one of so many rows at random. The columns may be taken in passes, whose table is smaller."""
+        sizes, pieces = np.log(TABLE_BYTES), [lines for lines in PIECE_LINES if lines == 1 or 16 * lines <= width]
+        rates = (np.interp(np.log(64 * lines * rows), sizes, self.scattered_bytes[lines]) for lines in pieces)
+        return 4 * width / functools.reduce(np.maximum, rates)
 
-    def _memory_seconds(self, size: int) -> float:
+    def memory_seconds(self, size: int) -> float:
         return max(0, size - _CACHED_BYTES) / self.memory_bytes
 
 
@@ -55,39 +60,49 @@ def measure_machine(threads: int) -> Machine:
         command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", target, "-ffp-contract=fast", "-shared", "-fPIC"]
         subprocess.run([*command, Path(__file__).with_suffix(".cpp"), "-o", Path(folder, "floors.so")], check=True)
         loops = ctypes.CDLL(str(Path(folder, "floors.so")))
+    memory = np.full(TABLE_BYTES[-1] + (2 << 20), 0, np.uint8)
+    start = memory.ctypes.data + -memory.ctypes.data % (2 << 20)
+    share = int(TABLE_BYTES[-1]) // threads // 64 * 64
+    apart, together = [start + thread * share for thread in range(threads)], [start] * threads
+
+    def scattered(lines: int, size: int) -> float:
+        rounds = 8000 if size <= 1 << 20 else 2000
+        return max(_best_rate(getattr(loops, f"read_{lines}_{ahead}"), together, size, rounds) for ahead in (0, 64))
+
     return Machine(
-        flops=_best_rate(loops.multiply_add, threads, 1024, 10_000_000),
-        cache_bytes=_best_rate(loops.add_up, threads, 12 << 10, 500_000),
-        memory_bytes=_best_rate(loops.add_up, threads, max(512 << 20, threads << 26) // threads, 2),
+        flops=_best_rate(loops.multiply_add, apart, 1024, 60_000_000),
+        memory_bytes=_best_rate(loops.add_up, apart, share, 2),
+        scattered_bytes={lines: np.array([scattered(lines, int(n)) for n in TABLE_BYTES]) for lines in PIECE_LINES},
     )
 
 
-def _best_rate(loop, threads: int, size: int, rounds: int) -> float:
+def _best_rate(loop, addresses: list[int], size: int, rounds: int) -> float:
+    """With a thread for each address. Each times itself, since waking them takes about as long as a brief loop."""
     loop.restype, loop.argtypes = ctypes.c_double, [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
-    buffers = [np.full(size + 4096, 0, np.uint8) for _ in range(threads)]
-    addresses = [buffer.ctypes.data + -buffer.ctypes.data % 64 for buffer in buffers]
+    threads, barrier = len(addresses), threading.Barrier(len(addresses))
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
     def run(thread: int) -> float:
         # Left alone, threads this brief often share a core.
         if len(cores) == threads:
             os.sched_setaffinity(0, {cores[thread]})
-        return loop(addresses[thread], size, rounds)
+        barrier.wait()
+        start = time.perf_counter()
+        return loop(addresses[thread], size, rounds) / (time.perf_counter() - start)
 
-    rates = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(_ATTEMPTS):
-            start = time.perf_counter()
-            rates.append(sum(pool.map(run, range(threads))) / (time.perf_counter() - start))
-    return max(rates)
+        return max(sum(pool.map(run, range(threads))) for _ in range(_ATTEMPTS))
 
 
 def print_machine(machine: Machine) -> None:
-    rates = (
-        f"{machine.flops / 1e9:.0f} GFLOP/s",
-        *(f"{rate / 1e9:.0f} GB/s" for rate in (machine.cache_bytes, machine.memory_bytes)),
+    print(f"{machine.flops / 1e9:.0f} GFLOP/s, and {machine.memory_bytes / 1e9:.0f} GB/s from memory in order.\n")
+    print_table(
+        ["GB/s at random, in pieces of", *map(readable_memory, TABLE_BYTES[::2])],
+        (
+            [f"{64 * n} B", *(f"{rate / 1e9:.0f}" for rate in rates[::2])]
+            for n, rates in machine.scattered_bytes.items()
+        ),
     )
-    print_table(["Multiply-adds", "First-level cache", "Memory"], [rates])
 
 
 def main() -> None:

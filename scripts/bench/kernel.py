@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import scipy.sparse as sp
 import torch
 from torch import Tensor
 
@@ -21,6 +22,7 @@ from dgcn._util.choices import KERNELS
 from dgcn.kernels import Block, DropoutMask, Epilogue, Kernel, Scales, make_kernel
 from dgcn.partition import GraphRequest, ensure_store
 from scripts.bench.common import print_table
+from scripts.bench.epoch_floor import Scatter
 from scripts.bench.floors import Machine, measure_machine, print_machine
 
 TOLERANCE = 1e-4
@@ -79,6 +81,9 @@ def sparse_rows(graph: str, kernel: Kernel, machine: Machine, args: argparse.Nam
     start = time.perf_counter()
     product = kernel.prepare(block, keys, keys)
     preparing = time.perf_counter() - start
+    communities = keys.unique(return_inverse=True)[1].int().numpy()
+    pattern = sp.csr_matrix((values.numpy(), block.columns.numpy(), block.offsets.numpy()), (size, size))
+    scatter = Scatter.of(pattern, communities, communities)
 
     def compare(width: int) -> list[object]:
         x, out = kernel.empty(size, width).uniform_(-1, 1), kernel.empty(size, width).zero_()
@@ -92,7 +97,7 @@ def sparse_rows(graph: str, kernel: Kernel, machine: Machine, args: argparse.Nam
         sample.fill_(math.nan)
         calls[0]()
         check_agreement(sample, expected, f"{graph} at width {width}")
-        floor = machine.sparse_seconds(block.num_entries, size, size, width)
+        floor = scatter.seconds(width, machine)
         return [width, *map(milliseconds, (theirs, ours)), f"{theirs / ours:.1f}×", milliseconds(floor)]
 
     for position, width in enumerate(args.widths):

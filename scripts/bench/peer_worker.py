@@ -3,7 +3,7 @@
 import argparse
 import json
 import time
-from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from dgcn.train.summary import peak_memory
-from scripts.bench.peer_models import PEERS
+from scripts.bench.peer_models import PEERS, stack
 
 NOT_INSTALLED = 3
 LEAST_EPOCHS = 2
@@ -33,18 +33,14 @@ def main() -> int:
 
     with np.load(args.folder / "vertices.npz") as arrays:
         x, y, train = (torch.from_numpy(arrays[name]).to(args.device) for name in ("x", "y", "train"))
-    layers = defaultdict(dict)
-    for name, tensor in load_file(args.weights).items():
-        _, depth, key = name.split(".", 2)
-        layers[int(depth)][key] = tensor
-    layers = [layers[depth] for depth in sorted(layers)]
     try:
-        forward, parameters = PEERS[args.peer][args.model](sp.load_npz(args.folder / "adjacency.npz"), x, layers)
+        layers_of = partial(PEERS[args.peer][args.model], sp.load_npz(args.folder / "adjacency.npz"))
+        forward, parameters = stack(layers_of, x, load_file(args.weights))
     except ImportError:
         return NOT_INSTALLED
     optimizer = torch.optim.Adam(parameters, lr=0.01, fused=args.device.type == "cuda")
     y = y[train]
-    del x
+    del x, layers_of
 
     for dropout in sorted({0, args.dropout}):  # only losses without dropout can be compared
         spent = 0.0

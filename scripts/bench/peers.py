@@ -46,25 +46,43 @@ SPARE_MEMORY = 1 << 30
 class Case:
     shape: str
     folder: str
-    layers: int
-    hidden: int
-    model: str = "gcn"
+    options: ModelOptions
     scale: float = 1.0
-    """Peers keep a value for each edge in attention, so only a part of the graph fits."""
+    """Where the peers could not hold the whole graph."""
 
     def __str__(self) -> str:
-        graph = f"{self.folder}-shaped{'' if self.scale == 1 else f' at {self.scale:g}'}"
-        return f"{graph}, {'' if self.model == 'gcn' else f'{self.model} '}{self.layers}×{self.hidden}"
+        graph, options = f"{self.folder}-shaped{'' if self.scale == 1 else f' at {self.scale:g}'}", self.options
+        model = f"{'' if options.model == 'gcn' else f'{options.model} '}{options.layers}×{options.hidden}"
+        more = [*["residual"] * options.residual, *[f"{options.norm} norm"] * (options.norm != "none")]
+        return ", ".join([graph, model, *more])
+
+    def name(self, shrunk: float = 1.0) -> str:
+        return self.folder if self.scale * shrunk == 1 else f"{self.folder}-{self.scale * shrunk:g}"
+
+    @property
+    def flags(self) -> list[object]:
+        options = self.options
+        sizes = "--layers", options.layers, "--hidden", options.hidden
+        return ["--model", options.model, *sizes, "--norm", options.norm, *["--residual"] * options.residual]
 
 
-CASES = {
-    "reddit-256": Case("reddit", "Reddit", 2, 256),
-    "reddit-16": Case("reddit", "Reddit", 2, 16),
-    "products": Case("products", "products", 3, 128),
-    "arxiv": Case("arxiv", "arxiv", 3, 256),
-    "gat": Case("reddit", "Reddit", 2, 64, "gat", 0.1),
-    "gatv2": Case("reddit", "Reddit", 2, 64, "gatv2", 0.1),
+PLAIN = {
+    "reddit-256": Case("reddit", "Reddit", ModelOptions("gcn", 2, 256)),
+    "reddit-16": Case("reddit", "Reddit", ModelOptions("gcn", 2, 16)),
+    "products": Case("products", "products", ModelOptions("gcn", 3, 128)),
+    "arxiv": Case("arxiv", "arxiv", ModelOptions("gcn", 3, 256)),
 }
+RECIPES = {
+    f"{shape}-{name}": Case(shape, folder, options, scale)
+    for shape, folder, scale in (("reddit", "Reddit", 1.0), ("products", "products", 0.25), ("arxiv", "arxiv", 1.0))
+    for name, options in {
+        "gcn": ModelOptions("gcn", 3, 256, norm="batch"),
+        "sage": ModelOptions("sage", 3, 256, norm="batch"),
+        "deep": ModelOptions("gcn", 6, 128, norm="layer", residual=True),
+    }.items()
+}
+"""OGB's two, and a deep one."""
+CASES = PLAIN | RECIPES | {name: Case("reddit", "Reddit", ModelOptions(name, 2, 64), 0.1) for name in ("gat", "gatv2")}
 
 
 @dataclass(frozen=True)
@@ -97,7 +115,7 @@ class Row:
 def prepare(case: Case, args: argparse.Namespace) -> tuple[Path, Path]:
     """dgcn's store and the peers' folder. What is missing is written, under another name until it is whole."""
     scale = case.scale * args.scale
-    name = case.folder if scale == 1 else f"{case.folder}-{scale:g}"
+    name = case.name(args.scale)
     graph, store, for_peers = (args.data / f"{name}{suffix}" for suffix in ("", ".store", ".peers"))
     writers = {
         graph: lambda folder: write_standin(case.shape, folder, scale, device=args.device),
@@ -123,7 +141,7 @@ def compare(case: Case, args: argparse.Namespace) -> Row:
     ours = [result_of(repeats[0][0], losses)]
 
     facts, peers = open_store(store).facts, {}
-    model = make_model(ModelOptions(case.model, case.layers, case.hidden), facts.num_features, facts.num_classes, 0)
+    model = make_model(case.options, facts.num_features, facts.num_classes, 0)
     with tempfile.TemporaryDirectory() as scratch:
         save_file(model.state_dict(), weights := Path(scratch, "initial.safetensors"))
         for peer in args.peers:
@@ -135,24 +153,13 @@ def compare(case: Case, args: argparse.Namespace) -> Row:
         ours.append(result_of(repeats[0][0], losses))
     if args.repeat:
         repeats.append(run_dgcn(case, store, args.kernels[-1], args.dropout, args))
-    widths = [facts.num_features, *[case.hidden] * (case.layers - 1), facts.num_classes]
-    return Row(case, ours, floor_of(for_peers, widths, args.threads) if args.floor else None, peers, repeats)
+    floor = floor_of(case, for_peers, (facts.num_features, facts.num_classes), args.threads) if args.floor else None
+    return Row(case, ours, floor, peers, repeats)
 
 
 def run_dgcn(case: Case, store: Path, kernel: str, dropout: float, args: argparse.Namespace) -> tuple[Run, float]:
     """The run, and the seconds from its command to its first epoch."""
-    flags = [
-        "--graph",
-        store,
-        "--model",
-        case.model,
-        "--layers",
-        case.layers,
-        "--hidden",
-        case.hidden,
-        "--eval-every",
-        0,
-    ]
+    flags = ["--graph", store, *case.flags, "--eval-every", 0]
     flags += ["--device", args.device, "--threads", args.threads, "--epochs", args.epochs]
     start = time.time()
     run = run_training(*flags, "--kernel", kernel, "--dropout", dropout)
@@ -175,9 +182,13 @@ def loss_error(contender: str, losses: list[float], expected: list[float]) -> fl
     return float(error)
 
 
-def floor_of(for_peers: Path, widths: list[int], threads: int) -> float:
+def floor_of(case: Case, for_peers: Path, ends: tuple[int, int], threads: int) -> float:
+    """A stand-in's classes are its communities."""
     with np.load(for_peers / "vertices.npz") as arrays:
-        return epoch_floor(sp.load_npz(for_peers / "adjacency.npz"), arrays["train"], widths, measure_machine(threads))
+        graph = sp.load_npz(for_peers / "adjacency.npz"), arrays["y"].astype(np.int16), arrays["train"]
+    dense, sparse = epoch_floor(*graph, case.options, ends, measure_machine(threads))
+    print(f"{case}, floor: {dense:.3g} s dense, {sparse:.3g} s sparse", file=sys.stderr)
+    return dense + sparse
 
 
 def write_for_peers(raw: Path, folder: Path) -> None:
@@ -198,7 +209,7 @@ def write_for_peers(raw: Path, folder: Path) -> None:
 def run_peer(
     peer: str, case: Case, folder: Path, weights: Path, losses: list[float], args: argparse.Namespace
 ) -> Result | str:
-    command = [sys.executable, "-m", "scripts.bench.peer_worker", peer, case.model, folder, weights]
+    command = [sys.executable, "-m", "scripts.bench.peer_worker", peer, case.options.model, folder, weights]
     command += ["--device", args.device, "--epochs", args.epochs, "--enough", args.enough, "--dropout", args.dropout]
     environment = os.environ | {"OMP_NUM_THREADS": str(args.threads), "DGLBACKEND": "pytorch"}
     with subprocess.Popen(list(map(str, command)), env=environment, stdout=subprocess.PIPE) as worker:
@@ -250,9 +261,7 @@ def repeat_cells(row: Row) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=Path("data"))
-    parser.add_argument(
-        "--cases", nargs="+", choices=CASES, default=[name for name in CASES if CASES[name].model == "gcn"]
-    )
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=[*PLAIN, *RECIPES])
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="by default, all that have the model")
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=["auto"], help="dgcn's; the last one counts")
     parser.add_argument("--dropout", type=float, default=0.0)
@@ -268,12 +277,12 @@ def main() -> None:
     parser.add_argument("--memory", type=float, default=math.inf, help="GiB at which a peer is stopped")
     parser.add_argument("--write", type=Path, metavar="PAGE", help="put each finished case into this page's tables")
     args = parser.parse_args()
-    models = {CASES[name].model for name in args.cases}
+    models = {CASES[name].options.model for name in args.cases}
     able = [peer for peer in PEERS if models <= PEERS[peer].keys()]
     args.peers = able if args.peers is None else args.peers
     if unable := set(args.peers) - set(able):
         parser.error(f"{' and '.join(sorted(unable))} cannot run all of these cases")
-    args.floor &= args.device == "cpu" and models == {"gcn"}
+    args.floor &= args.device == "cpu"
     if args.epochs < LEAST_EPOCHS:
         parser.error(f"--epochs must be at least {LEAST_EPOCHS}")
     if args.prepare:
