@@ -25,6 +25,7 @@ _COMMANDS = {
         "evaluate": "score a run on labelled vertices that it has not seen",
         "export": "write a folder that scores a graph with PyG alone",
         "report": "compare runs on one HTML page",
+        "cache": "list or clear the stores and set-up that runs have left",
     },
 }
 

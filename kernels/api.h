@@ -58,6 +58,13 @@ struct Prepare {
   Layout** layout;
 };
 
+// To save, run once with null `data` to learn the size.
+struct LayoutBytes {
+  Layout** layout;
+  char* data;
+  Index* size;
+};
+
 // Run once with null `columns` to fill `offsets`, then again to fill the rest.
 struct Select {
   Block block;

@@ -88,6 +88,8 @@ DGCN_EXPORT void dgcn_free_layout(Layout* layout) { delete layout; }
 DGCN_SET_UP(select, Select)
 DGCN_SET_UP(transpose, Transpose)
 DGCN_OPERATION(prepare, Prepare, *request.layout = make_layout(request, threads).release())
+DGCN_OPERATION(save_layout, LayoutBytes, save_layout(request, threads))
+DGCN_OPERATION(load_layout, LayoutBytes, load_layout(request, threads))
 DGCN_OPERATION(used_columns, UsedColumns, used_columns(request, threads))
 DGCN_ROUTINE(multiply, MultiplyLayout)
 DGCN_ROUTINE(multiply_block, MultiplyBlock)

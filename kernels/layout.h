@@ -53,5 +53,7 @@ struct Layout {
 };
 
 std::unique_ptr<Layout> make_layout(const Prepare& request, int threads);
+void save_layout(const LayoutBytes& request, int threads);
+void load_layout(const LayoutBytes& request, int threads);
 
 }  // namespace dgcn

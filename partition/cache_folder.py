@@ -13,7 +13,7 @@ from dgcn.errors import DataError
 from dgcn.partition.modes import OTHER_USERS, make_private
 from dgcn.partition.progress import Progress
 
-SECTIONS = ("stores", "downloads", "checksums")
+SECTIONS = ("stores", "downloads", "checksums", "set-up")
 
 
 def cache_folder() -> Path:

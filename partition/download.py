@@ -17,6 +17,8 @@ from dgcn.partition.catalogue import DATASETS, Dataset, Download, find_dataset
 from dgcn.partition.progress import Progress
 from dgcn.partition.request import GraphRequest
 
+LOCK_NAME = ".dgcn-lock"
+
 _TIMEOUT_SECONDS = 30
 
 
@@ -49,7 +51,7 @@ def fetch(request: GraphRequest, *, show_progress: bool = False) -> Path | None:
         )
     target = folder if _is_writable(folder) else private_folder("downloads") / dataset.name
     progress = Progress(show_progress)
-    with locked(target / ".dgcn-lock", progress):
+    with locked(target / LOCK_NAME, progress):
         for download in dataset.downloads:
             if not _is_complete(dataset, target) and (download.unpack or not os.path.lexists(target / download.target)):
                 url = _address(dataset, download)

@@ -12,6 +12,7 @@ from typing import Any
 
 from dgcn._util.arguments import COUNT, ON_OFF, POSITIVE, Value, at_least, one_of
 from dgcn._util.flags import Settings, Tag, declared, flag, rival_pairs, spelled
+from dgcn._util.units import parse_size
 from dgcn.errors import UsageError
 from dgcn.partition.catalogue import DATASETS, find_dataset
 
@@ -26,11 +27,6 @@ class _Once(argparse.Action):
         if getattr(namespace, self.dest) not in (None, value):
             parser.error(f"{flag} takes one file; for several parts, name their folder or a quoted glob")
         setattr(namespace, self.dest, value)
-
-
-def _bytes(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])i?)?B?", text.strip(), re.IGNORECASE)
-    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper())) if match else 0
 
 
 def _shares(text: str | None) -> tuple[float, float, float]:
@@ -71,7 +67,9 @@ def _word_per_file(*choices: str) -> Value:
 
 
 _REPEATED = {"action": "append"}
-SIZE = Value("SIZE", "a size of at least 64K, such as 512M or 4G", accepts=lambda text: _bytes(text) >= 64 << 10)
+SIZE = Value(
+    "SIZE", "a size of at least 64K, such as 512M or 4G", accepts=lambda text: (parse_size(text) or 0) >= 64 << 10
+)
 _SHARES = Value("T,V,E", "three shares that sum to at most 1, such as 0.8,0.1,0.1", accepts=_are_shares)
 _FILE, _FILES = Value("F", syntax={"action": _Once}), Value("F").many(action="extend")
 _COLUMN, _COLUMNS = _per_file("C"), Value("C,...")
@@ -311,7 +309,7 @@ class GraphRequest(Settings):
 
     @property
     def memory_bytes(self) -> int:
-        return _bytes(self.memory)
+        return parse_size(self.memory) or 0
 
     @property
     def fractions(self) -> tuple[float, float, float]:

@@ -17,7 +17,7 @@ from tests.reducers.support import LOOPBACK
 from tests.support.docs import CHECKOUT, PAGES, blocks
 
 COMMAND = re.compile(
-    r"(?:^(?:\$ )?dgcn |-m dgcn\.)(train|partition|predict|plan|doctor|report|sweep|evaluate|export)\b(.*)",
+    r"(?:^(?:\$ )?dgcn |-m dgcn\.)(train|partition|predict|plan|doctor|report|sweep|evaluate|export|cache)\b(.*)",
     re.MULTILINE,
 )
 SCORER = re.compile(r"^python (\S+)/score\.py (.*)", re.MULTILINE)

@@ -9,7 +9,7 @@ import pytest
 import dgcn
 
 PACKAGE = Path(__file__).parents[1] / "dgcn"
-COMMANDS = {"train", "predict", "evaluate", "export", "plan", "report", "doctor"}
+COMMANDS = {"train", "predict", "evaluate", "export", "plan", "report", "doctor", "cache"}
 
 
 def read_imports(package):

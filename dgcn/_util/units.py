@@ -1,7 +1,8 @@
-"""Quantities and names for people to read."""
+"""Quantities and names as people read and write them."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 BYTE_KINDS = ("adjacency", "activations", "gradients")
@@ -14,6 +15,12 @@ def readable_bytes(size: float) -> str:
 
 def readable_memory(size: float) -> str:
     return _scaled(size, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
+
+
+def parse_size(text: str) -> int | None:
+    """The bytes in 512M, 1.5 GiB and the like."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])i?)?B?", text.strip(), re.IGNORECASE)
+    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper())) if match else None
 
 
 def readable_seconds(seconds: float) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from dgcn._util.choices import EXACT_BITS
@@ -74,6 +74,8 @@ class Trace:
     """For links: of the vectors that pairs are scored by."""
     decoder_width: int = 0
     """Of a perceptron decoder's hidden layer."""
+    rehearsal: list[Operation] | None = field(default=None, compare=False)
+    """The step that makes the plans, if it is not a real one."""
 
 
 def products(operations: list[Operation]) -> list[Operation]:

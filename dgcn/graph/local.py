@@ -16,6 +16,7 @@ from dgcn.errors import UsageError
 from dgcn.graph.vertices import Vertices
 from dgcn.grid import Grid
 from dgcn.kernels import DropoutMask, EdgeDropout, Epilogue, KeyStream, Score
+from dgcn.partition.set_up_files import size_limit
 from dgcn.partition.source import GraphSource
 from dgcn.summa import (
     Adjacency,
@@ -65,6 +66,7 @@ class LocalGraph(Vertices):
         keep_features: bool = True,
         form: Form = "edge_index",
         witness: Witness | None = None,
+        caches_set_up: bool = False,
     ) -> None:
         super().__init__(grid, source, split, kernel, dtype)
         self.form = form
@@ -75,9 +77,10 @@ class LocalGraph(Vertices):
         with together(grid.world):
             if activation_bits not in ACTIVATION_BITS:
                 raise UsageError(f"activations travel in 32, 16, 8, 4 or 2 bits, not {activation_bits}")
+            limit = size_limit() if caches_set_up else None
             edges = source.read_edges(span.start, span.stop)
         with grid.timer.phase("delivering the adjacency"):
-            adjacency = Adjacency(grid, self.layout, wire, self.facts, edges, self.origins, self.communities)
+            adjacency = Adjacency(grid, self.layout, wire, self.facts, edges, self.origins, self.communities, limit)
         del edges
         with together(grid.world):
             self.x = torch.from_numpy(source.read_features(span.start, span.stop)).to(grid.device, dtype)

@@ -33,6 +33,8 @@ from dgcn.kernels.torch_kernel import TorchKernel
 from dgcn.kernels.torch_quantiser import check_bits, check_packed
 
 _CACHED_FLOATS = 1 << 20
+_SIZES_BYTES = 24
+"""The rows, columns and entries before a saved layout."""
 
 
 class NativeKernel(TorchKernel):
@@ -290,9 +292,8 @@ def _is_small(block: Block) -> bool:
 
 
 class _NativeProduct(ABC):
-    def __init__(self, context: NativeContext, block: Block) -> None:
-        self._context = context
-        self._shape = block.num_rows, block.num_columns
+    def __init__(self, context: NativeContext, rows: int, columns: int, entries: int) -> None:
+        self._context, self._shape, self.num_entries = context, (rows, columns), entries
 
     @abstractmethod
     def _run(self, operands: bytes, width: int) -> None: ...
@@ -321,7 +322,7 @@ class LayoutProduct(_NativeProduct):
         self, context: NativeContext, block: Block, row_keys: Tensor | None, column_keys: Tensor | None
     ) -> None:
         self._layout = ctypes.c_void_p()
-        super().__init__(context, block)
+        super().__init__(context, block.num_rows, block.num_columns, block.num_entries)
         operands = Operands()
         request = requests.PREPARE.pack(
             *operands.block(block),
@@ -330,20 +331,44 @@ class LayoutProduct(_NativeProduct):
             ctypes.addressof(self._layout),
         )
         context.run(context.library.dgcn_prepare, request)
-        self._head = requests.LAYOUT.pack(self._layout.value)
+
+    @classmethod
+    def from_bytes(cls, context: NativeContext, content: Tensor) -> LayoutProduct:
+        """From what `to_bytes` gave in this very build. The indices in it are trusted."""
+        product, octets = cls.__new__(cls), content.view(-1)
+        product._layout = ctypes.c_void_p()
+        _NativeProduct.__init__(product, context, *octets[:_SIZES_BYTES].view(torch.int64).tolist())
+        product._copy(context.library.dgcn_load_layout, octets[_SIZES_BYTES:])
+        return product
+
+    @property
+    def num_bytes(self) -> int:
+        return _SIZES_BYTES + self._copy(self._context.library.dgcn_save_layout, None)
+
+    def to_bytes(self) -> Tensor:
+        octets = self._context.empty(1, self.num_bytes, torch.uint8).view(-1)
+        octets[:_SIZES_BYTES].view(torch.int64).copy_(torch.tensor([*self._shape, self.num_entries], device="cpu"))
+        self._copy(self._context.library.dgcn_save_layout, octets[_SIZES_BYTES:])
+        return octets
+
+    def _copy(self, operation: Callable[..., int], octets: Tensor | None) -> int:
+        size = ctypes.c_int64(0 if octets is None else len(octets))
+        places = ctypes.addressof(self._layout), address(octets), ctypes.addressof(size)
+        self._context.run(operation, requests.LAYOUT_BYTES.pack(*places))
+        return size.value
 
     def __del__(self) -> None:
         self._context.library.dgcn_free_layout(self._layout)
 
     def _run(self, operands: bytes, width: int) -> None:
-        self._context.run(self._context.library.dgcn_multiply, self._head + operands)
+        self._context.run(self._context.library.dgcn_multiply, requests.LAYOUT.pack(self._layout.value) + operands)
 
 
 class BlockProduct(_NativeProduct):
     """Reads the block where it lies, unless one product is wide and dense enough to repay a layout."""
 
     def __init__(self, context: NativeContext, block: Block) -> None:
-        super().__init__(context, block)
+        super().__init__(context, block.num_rows, block.num_columns, block.num_entries)
         self._block, self._copies = block, Operands()
         self._is_dense = not _is_small(block) and block.num_entries > 64 * max(self._shape)
         self._head = requests.BLOCK.pack(*self._copies.block(block))

@@ -35,7 +35,7 @@ _OPERATIONS = (
     *("prepare", "select", "transpose", "used_columns", "multiply", "multiply_block", "linear", "gradients"),
     *("column_sum", "take_rows", "add_rows", "activate", "cross_entropy", "quantise", "dequantise"),
     *("thin", "attend", "maximum", "sum_ties", "sample", "contains", "keep_best"),
-    *("column_moments", "normalise", "norm_gradients"),
+    *("column_moments", "normalise", "norm_gradients", "save_layout", "load_layout"),
 )
 _POOLED_TYPES = {torch.float32: "<f4", torch.bfloat16: "<i2", torch.uint8: "|u1"}
 """As NumPy spells them. It has no bfloat16."""
@@ -49,6 +49,7 @@ SELECT = Struct(f"{_BLOCK}QqQq3Q")
 TRANSPOSE = Struct(f"{_BLOCK}3Q")
 USED_COLUMNS = Struct(f"{_BLOCK}QqQ")
 LAYOUT = Struct("Q")
+LAYOUT_BYTES = Struct("3Q")
 BLOCK = Struct(_BLOCK)
 MULTIPLY = Struct(f"{_ACTIVATIONS * 2}QQqQQ")
 """Follows a LAYOUT or a BLOCK. Like LINEAR, ACTIVATE and NORMALISE, it is followed by an epilogue."""

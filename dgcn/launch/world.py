@@ -14,7 +14,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from dgcn.errors import CommunicationError, UsageError
-from dgcn.launch import addresses
+from dgcn.launch import addresses, numa
 from dgcn.launch.devices import CONFINEMENT_ADVICE, are_confined, assign_gpus, usable_gpus
 from dgcn.launch.discovery import MPI_RANK_VARIABLES, Placement, discover_in_script
 from dgcn.launch.failure import Failure, describe
@@ -43,6 +43,8 @@ class _Assignment(NamedTuple):
     one_host: bool
     confined: bool
     """Whether some rank cannot see the GPU of another on its host."""
+    cpus: list[int] | None
+    """Those of its NUMA node, if it is to stay there."""
 
 
 def connect(options: LaunchOptions | None = None, *, alone: bool = False) -> Communicator:
@@ -106,7 +108,8 @@ def _allow_descriptors(count: int) -> None:
 
 
 def build_world(placement: Placement, options: LaunchOptions, heartbeat: Heartbeat) -> Communicator:
-    budget = cpu_budget(placement, options.threads)  # before OpenMP loads, since it may pin this thread
+    # Before OpenMP loads, since it may pin this thread.
+    budget, nodes = cpu_budget(placement, options.threads), numa.usable_nodes()
     if options.backend == "mpi" and placement.size > 1:
         _require_mpi_launcher(placement)
 
@@ -120,6 +123,7 @@ def build_world(placement: Placement, options: LaunchOptions, heartbeat: Heartbe
         "host": socket.gethostname(),
         "remote": outward is not None,
         "cpus": asdict(budget),
+        "nodes": nodes,
         "gpus": usable_gpus(options),
         "nccl_host": os.environ.get("NCCL_HOSTID", ""),
         "backend": options.backend,
@@ -127,6 +131,8 @@ def build_world(placement: Placement, options: LaunchOptions, heartbeat: Heartbe
     # Ranks on one host share its cores and GPUs, so rank 0 divides them for all.
     everyone = heartbeat.gather(resources)
     assignment = _Assignment(*heartbeat.scatter(_assign(everyone) if placement.rank == 0 else []))
+    if assignment.cpus is not None and assignment.gpu is None:
+        numa.confine(assignment.cpus)
     torch.set_num_threads(assignment.threads)
     device = torch.device("cpu") if assignment.gpu is None else torch.device("cuda", assignment.gpu)
     if assignment.gpu is not None:
@@ -145,15 +151,18 @@ def _assign(reports: list[dict[str, Any]]) -> list[_Assignment]:
         if report["backend"] != backend:
             raise UsageError(f"ranks differ in --backend: {backend} on rank 0, {report['backend']} on rank {rank}")
     threads: dict[int, int] = {}
+    cpus: dict[int, list[int] | None] = {}
     for host in set(hosts):
         ranks = [rank for rank, theirs in enumerate(hosts) if theirs == host]
-        threads.update(zip(ranks, share_threads([CpuBudget(**reports[rank]["cpus"]) for rank in ranks]), strict=True))
+        shares = share_threads([CpuBudget(**reports[rank]["cpus"]) for rank in ranks])
+        threads.update(zip(ranks, shares, strict=True))
+        cpus.update(zip(ranks, numa.place_ranks([reports[rank]["nodes"] for rank in ranks], shares), strict=True))
     visible = [report["gpus"] for report in reports]
     gpus = assign_gpus(visible, hosts, backend, [report["nccl_host"] for report in reports])
     transport = backend if backend != "auto" else "gloo" if gpus[0] is None else "nccl"
     one_host = not any(report["remote"] for report in reports)
     confined = are_confined(visible, hosts)
-    return [_Assignment(threads[rank], gpu, transport, one_host, confined) for rank, gpu in enumerate(gpus)]
+    return [_Assignment(threads[rank], gpu, transport, one_host, confined, cpus[rank]) for rank, gpu in enumerate(gpus)]
 
 
 def _require_mpi_launcher(placement: Placement) -> None:

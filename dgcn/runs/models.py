@@ -78,3 +78,10 @@ def keeps_features(options: ModelOptions) -> bool:
     """False if the model reads the features only through its first product, which may then overwrite them."""
     changes = options.input_dropout or options.edge_dropout or options.embedding_dim
     return options.model != "gcn" or options.residual or bool(changes)
+
+
+def rehearses_narrowly(options: ModelOptions, classes: int, device: str) -> bool:
+    """Whether the model plans with a twin whose hidden layers have one column. That needs the same plans and constant
+    products, and takes a fraction of the time. A GPU must compile the real widths, and links have no such twin."""
+    is_plain = not (options.is_users or options.embedding_dim or options.model in ATTENTION)
+    return is_plain and bool(classes) and device != "cuda"

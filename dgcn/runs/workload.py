@@ -12,7 +12,7 @@ from dgcn.config.model import ATTENTION, ModelOptions
 from dgcn.cost.trace import trace_model
 from dgcn.cost.workload import Trace, Workload
 from dgcn.errors import UsageError
-from dgcn.runs.models import keeps_features, make_model
+from dgcn.runs.models import keeps_features, make_model, rehearses_narrowly
 
 _STAND_IN_WIDTHS = (11, 13, 17)
 """No sum, multiple or half of these is another of them."""
@@ -49,6 +49,13 @@ def workload_of(flags: Mapping[str, Any], features: int, classes: int, *, traini
         with suppress(UsageError):
             traced = trace(narrow[inputs], narrow[options.hidden], narrow[classes], real.__getitem__)
     traced = traced or trace(inputs, options.hidden, classes, int)
+
+    if training and rehearses_narrowly(options, classes, flags.get("device", "cpu")):
+        with suppress(UsageError):
+            twin = trace(
+                1 if inputs == 1 else narrow[inputs], 1, 1 if classes == 1 else narrow[classes], real.__getitem__
+            )
+            traced = replace(traced, rehearsal=twin.step)
 
     width = 0 if classes else inputs if options.model == "lightgcn" else options.hidden
     hidden = options.hidden * (options.decoder == "mlp")

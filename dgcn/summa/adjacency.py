@@ -17,6 +17,7 @@ from dgcn.summa.operators import Incoming
 from dgcn.summa.plan import Plan
 from dgcn.summa.routes import Wire
 from dgcn.summa.routing import Axis
+from dgcn.summa.set_up_cache import LEAST_ENTRIES, SetUpCache
 
 
 class Adjacency:
@@ -31,7 +32,9 @@ class Adjacency:
         edges: EdgeRows,
         origins: Tensor,
         communities: Tensor,
+        cache_limit: int | None = None,
     ) -> None:
+        """With a `cache_limit`, which is None on all ranks or on none, a large graph's set-up is kept on disk."""
         self.grid, self.layout, self.wire, self.origins = grid, layout, wire, origins
         self.symmetric, self.has_weights = facts.symmetric, facts.weights == "given"
         self.is_own_transpose = facts.symmetric and grid.world_size == 1
@@ -50,6 +53,9 @@ class Adjacency:
         self.block = deliver_block(own, place, widths, grid.row_group, wire.kernel)
         self.pattern = replace(self.block, values=None) if self.has_weights else self.block
         """The block without given weights. Counts of repeated edges stay."""
+        self.cache = None
+        if cache_limit is not None and grid.device.type == "cpu" and facts.num_edges >= LEAST_ENTRIES:
+            self.cache = SetUpCache(wire.kernel, grid.world, self.block, cache_limit)
         self.rows, self.columns = (
             Axis(name, group, layout.sizes(ranks), swap([communities] * group.size, group))
             for name, group, ranks in (
@@ -57,6 +63,12 @@ class Adjacency:
                 ("column exchange", grid.column_group, shape.column_ranks(grid.column)),
             )
         )
+
+    def particulars(self) -> tuple[object, ...]:
+        """All but the block that a product depends on, down to the order of its sums."""
+        tallies = (tally for _, incoming in sorted(self.incoming.items()) for tally in vars(incoming).values())
+        facts = self.layout, self.wire.overlap, self.symmetric, self.has_weights
+        return *facts, self.loop_rows, self.loop_weights, self.rows.communities, self.columns.communities, *tallies
 
     @cached_property
     def origins_of_block(self) -> tuple[Tensor, Tensor]:

@@ -44,13 +44,27 @@ class ConstantProducts:
     def _compute(self, features: Tensor, operator: Operator | Extreme) -> Tensor:
         if self._consumed:
             raise UsageError("the features were given up for another layer's product; pass keep_features=True")
-        if isinstance(operator, Extreme):
-            return extreme(self._whole, features, operator)
-        if not self._in_place:
-            return self._whole.multiply(features, operator)
-        for panel in features.split(FEATURE_PANEL_WIDTH, 1):
-            panel.copy_(self._whole.multiply(panel, operator))
-        product = features.detach()
-        features.data = features.new_full((), torch.nan).expand_as(features)
-        self._version, self._consumed = features._version, True
+        adjacency, in_place = self._whole.adjacency, self._in_place and not isinstance(operator, Extreme)
+
+        def make() -> Tensor:
+            if isinstance(operator, Extreme):
+                return extreme(self._whole, features, operator)
+            if not in_place:
+                return self._whole.multiply(features, operator)
+            for panel in features.split(FEATURE_PANEL_WIDTH, 1):
+                panel.copy_(self._whole.multiply(panel, operator))
+            return features.detach()
+
+        def room() -> Tensor:
+            if in_place and features.is_contiguous():
+                return features.detach()
+            return adjacency.wire.kernel.empty(len(features), features.shape[1], features.dtype)
+
+        if adjacency.cache is None:
+            product = make()
+        else:
+            product = adjacency.cache.constant((features, operator, in_place, *adjacency.particulars()), room, make)
+        if in_place:
+            features.data = features.new_full((), torch.nan).expand_as(features)
+            self._version, self._consumed = features._version, True
         return product

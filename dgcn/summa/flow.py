@@ -22,6 +22,7 @@ from dgcn.summa.plan import Plan
 from dgcn.summa.routes import Route, RowWork
 from dgcn.summa.routing import Demand
 from dgcn.summa.selection import select_rows
+from dgcn.summa.set_up_cache import SetUpCache
 
 
 class MessageFlow:
@@ -133,21 +134,30 @@ class MessageFlow:
             spare = adjacency.spare_plans.get(key) if self.outputs is None else None
             adjacency.spare_plans.clear()
             communities = adjacency.rows.communities, adjacency.columns.communities
-            self._plans[key] = spare or self._make_plan(*key, communities, adjacency.wire.kernel.prepare)
+            self._plans[key] = spare or self._make_plan(
+                *key, communities, adjacency.wire.kernel.prepare, adjacency.cache
+            )
         return self._plans[key]
 
     def _plan_key(self, weighted: bool, transposed: bool) -> tuple[bool, bool]:
         return weighted, transposed and not (self.adjacency.symmetric and self.outputs is None)
 
     def _make_plan(
-        self, weighted: bool, transposed: bool, keys: tuple[Tensor, Tensor], prepare: Callable[..., Product]
+        self,
+        weighted: bool,
+        transposed: bool,
+        keys: tuple[Tensor, Tensor],
+        prepare: Callable[..., Product],
+        cache: SetUpCache | None = None,
     ) -> Plan:
         adjacency = self.adjacency
         with adjacency.wire.timer.phase("planning"):
             routes = self.routes
             if transposed and adjacency.is_own_transpose:
                 routes, transposed = (routes[1], routes[0]), False
-            return Plan.cut(adjacency.block if weighted else adjacency.pattern, routes, keys, transposed, prepare)
+            return Plan.cut(
+                adjacency.block if weighted else adjacency.pattern, routes, keys, transposed, prepare, cache
+            )
 
     def _tallies(self, operator: Operator) -> Incoming:
         weighted = operator.weighted and self.adjacency.has_weights

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from dgcn.kernels import NO_EPILOGUE, Block, Epilogue, Product, Scales
 from dgcn.kernels.blocks import inverse_of
 from dgcn.summa.routes import Arrival, Route, RowWork
+from dgcn.summa.set_up_cache import SetUpCache
 
 
 @dataclass(frozen=True)
@@ -32,21 +34,26 @@ class Plan:
         keys: tuple[Tensor, Tensor],
         transposed: bool,
         prepare: Callable[[Block, Tensor, Tensor], Product],
+        cache: SetUpCache | None,
     ) -> Plan:
         """There is a key for each row and each column of the block, and `prepare` gets each tile with its own."""
         (rows, columns), (row_keys, column_keys) = routes, keys
         kernel, tiles, entries = rows.wire.kernel, {}, {}
+
+        def make(row_places: Tensor, column_places: Tensor, hints: tuple[Tensor, Tensor]) -> tuple[Product, int]:
+            chosen = row_places if len(row_places) < block.num_rows else None
+            renamed = inverse_of(column_places, block.num_columns) if len(column_places) < block.num_columns else None
+            tile = kernel.select(block, chosen, renamed, len(column_places))
+            tile, hints = (kernel.transpose(tile), hints[::-1]) if transposed else (tile, hints)
+            return prepare(tile, *hints), tile.num_entries
+
         for column, column_places in enumerate(columns.parts):
-            column_map = (
-                inverse_of(column_places, block.num_columns) if len(column_places) < block.num_columns else None
-            )
             for row, row_places in enumerate(rows.parts):
-                chosen = row_places if len(row_places) < block.num_rows else None
-                tile = kernel.select(block, chosen, column_map, len(column_places))
-                key, hints = (row, column), (row_keys[row_places], column_keys[column_places])
-                if transposed:
-                    tile, key, hints = kernel.transpose(tile), (column, row), (hints[1], hints[0])
-                tiles[key], entries[key] = prepare(tile, *hints), tile.num_entries
+                key = (column, row) if transposed else (row, column)
+                hints = row_keys[row_places], column_keys[column_places]
+                work = partial(make, row_places, column_places, hints)
+                basis = block.values is None, transposed, row_places, column_places, *hints
+                tiles[key], entries[key] = work() if cache is None else cache.tile(basis, work)
         sources, targets = (rows, columns) if transposed else (columns, rows)
         return cls(sources, targets, tiles, _early_tiles(entries, sources, targets))
 

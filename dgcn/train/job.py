@@ -42,6 +42,7 @@ from dgcn.train.recorder import Recorder, Tally
 from dgcn.train.replay import Replay
 from dgcn.train.starting_point import Earlier
 from dgcn.train.state import TrainingState, copy_weights
+from dgcn.train.stationary import StationaryLearner
 from dgcn.train.summary import describe_job
 from dgcn.train.updates import Updater
 
@@ -200,7 +201,10 @@ class _Job:
         first_loss = math.inf
         if config.loop.epochs:  # A new run needs only the plans, which an earlier job may have made.
             plans = object() if resuming else (config.product.schedule, config.model.architecture() | {"hidden": 0})
-            first_loss = self.kept.get("rehearsal", plans, partial(rehearse, self.learner, self.grid))
+            learner = self.learner
+            if isinstance(learner, StationaryLearner) and not resuming:
+                learner = learner.understudy()
+            first_loss = self.kept.get("rehearsal", plans, partial(rehearse, learner, self.grid))
         if config.loop.patience and not self.learner.scoring.validates:
             held_out = "edges" if self.graph.facts.task == "link" else "vertices"
             raise UsageError(f"--patience needs validation {held_out}, and this graph has none")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +11,9 @@ from torch import Tensor
 
 from dgcn.graph import LocalGraph
 from dgcn.grid import Grid
+from dgcn.nn.models import Network
 from dgcn.partition.source import GraphSource
-from dgcn.runs.models import keeps_features
+from dgcn.runs.models import keeps_features, make_model, rehearses_narrowly
 from dgcn.runs.network import network_on
 from dgcn.runs.record import RunRecord
 from dgcn.runs.users_model import UsersModel
@@ -27,6 +30,7 @@ def lay_out(grid: Grid, source: GraphSource, config: TrainConfig, record: RunRec
         "activation_bits": product.activation_bits,
         "overlap": product.overlap,
         "keep_features": keeps_features(options),
+        "caches_set_up": True,
     }
     # Evaluation uses a constant product only if training has made it, and rounds otherwise without. So a graph goes
     # on only to a job that makes the same ones.
@@ -53,7 +57,7 @@ class StationaryLearner:
         users: UsersModel | None,
         kept: Kept,
     ) -> None:
-        options = config.model
+        self._options = options = config.model
         self._graph = graph = lay_out(grid, source, config, record, kept)
         self.kernel = graph.kernel
         self.scoring = Scoring(graph, options, record)
@@ -63,6 +67,16 @@ class StationaryLearner:
         self._training, self._validation = kept.get(
             "pruning", masks, lambda: (graph.prune(graph.train_mask), graph.prune(graph.val_mask))
         )
+
+    def understudy(self) -> StationaryLearner:
+        """What makes this learner's plans soonest when it takes a step."""
+        graph, classes = self._graph, self._graph.facts.num_classes
+        if not rehearses_narrowly(self._options, classes, graph.grid.device.type):
+            return self
+        twin = copy.copy(self)
+        twin.model = make_model(replace(self._options, hidden=1), graph.facts.num_features, classes, seed=0)
+        twin._network = Network(twin.model, graph)
+        return twin
 
     def begin_epoch(self, epoch: int) -> None:
         self._graph.begin_epoch(epoch)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dgcn.errors import UsageError
-from dgcn.launch import LaunchOptions, addresses
+from dgcn.launch import LaunchOptions, addresses, numa
 from dgcn.launch.devices import are_confined, assign_gpus, usable_gpus
 from dgcn.launch.discovery import Placement, discover
 from dgcn.launch.mpi_runtime import mpi_is_cuda_aware
@@ -87,6 +87,36 @@ def test_an_allocation_that_slurm_does_not_enforce_is_kept(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr("dgcn.launch.threads.usable_cores", lambda: list(range(64)))
     assert share_threads([cpu_budget(Placement("srun"), None)]) == [1]
+
+
+LEFT, RIGHT = [0, 1, 4, 5], [2, 3, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("usable", "threads", "placed"),
+    [
+        ([[LEFT, RIGHT]] * 2, 2, [LEFT, RIGHT]),
+        ([[LEFT, RIGHT]] * 4, 1, [LEFT, LEFT, RIGHT, RIGHT]),
+        ([[LEFT, RIGHT]], 4, None),
+        ([[LEFT, RIGHT]] * 3, 1, None),
+        ([[LEFT, RIGHT]] * 2, 8, None),  # more threads than a node has
+        ([[LEFT, [2]]] * 2, 1, None),
+        ([[LEFT], [RIGHT]], 2, None),  # placed by the launcher
+        ([[], []], 2, None),
+    ],
+)
+def test_ranks_that_fill_the_numa_nodes_evenly_get_one_each(usable, threads, placed):
+    assert numa.place_ranks(usable, [threads] * len(usable)) == (placed or [None] * len(usable))
+
+
+def test_the_numa_nodes_are_those_of_the_usable_cpus_unless_openmp_binds(tmp_path, monkeypatch):
+    for cpu in range(8):
+        (tmp_path / f"sys/devices/system/cpu/cpu{cpu}/node{int(cpu in RIGHT)}").mkdir(parents=True)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {7, 0, 2, 5}, raising=False)
+    monkeypatch.setattr(os, "environ", {})
+    assert numa.usable_nodes(tmp_path) == [[0, 5], [2, 7]]
+    os.environ["OMP_PLACES"] = "cores"
+    assert numa.usable_nodes(tmp_path) == []
 
 
 def test_quotas_of_both_cgroup_versions(tmp_path):

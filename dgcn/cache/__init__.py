@@ -1,0 +1,1 @@
+"""`dgcn cache`: what the cache holds, and removing it."""
