@@ -74,7 +74,8 @@ def predict(statistics: GraphStatistics, shape: GridShape) -> Prediction:
 
     reaches = {statistics.pruned(operation.reach) for operation in trace.setup + products(trace.step)}
     setup += _adjacency_bytes(layout, counts(None), sizes.weighted, len(reaches - {None}))
-    if None in reaches or workload.edge_dropout:  # the masks of the rows that the whole graph uses
+    is_whole = any(statistics.pruned(product.reach) is None for product in products(trace.setup + trace.step))
+    if is_whole or workload.edge_dropout:  # the masks of the rows that the whole graph uses
         setup += sizes.vertices * (shape.rows + shape.columns - 2)
     setup += counts(None).sent.sum() * workload.value_bytes * sum(product.width for product in products(trace.setup))
     if workload.edge_dropout or workload.attention_dropout or trace.pair_width:  # the original ids

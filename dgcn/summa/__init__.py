@@ -4,7 +4,6 @@ from dgcn.summa.activation import activate
 from dgcn.summa.adjacency import Adjacency
 from dgcn.summa.attention import attend, attention_weights
 from dgcn.summa.blocks import deliver_block, rows_on, swap
-from dgcn.summa.constants import ConstantProducts
 from dgcn.summa.decoders import Decoder, DotProduct, Perceptron
 from dgcn.summa.entries import BlockEntries
 from dgcn.summa.extremes import extreme
@@ -20,7 +19,7 @@ from dgcn.summa.operators import (
     SumAggregation,
 )
 from dgcn.summa.pairs import PairGrid, PlacedPairs
-from dgcn.summa.product import run_steps
+from dgcn.summa.product import ConstantProducts, run_steps
 from dgcn.summa.routes import Route, Wire, Witness
 from dgcn.summa.routing import Directory, route_to, route_to_even
 from dgcn.summa.selection import select_rows

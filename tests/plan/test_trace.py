@@ -57,7 +57,10 @@ def test_a_narrow_stand_in_has_the_trace_of_the_model_itself(name, features, hid
     model = make_model(options, features, classes, seed=0)
     with mock.patch("dgcn.runs.workload.make_model", wraps=make_model) as made:
         trace = workload_of(flags, features, classes).trace
-    assert made.call_count == 1
+    stand_in, understudy = (call.args[0].hidden for call in made.call_args_list)
+    assert stand_in != hidden and understudy == 1
+    rehearsed, real = ({(each.reach, each.transposed) for each in products(s)} for s in (trace.rehearsal, trace.step))
+    assert rehearsed == real
     assert trace == trace_model(model, features, keep_features=keeps_features(options))
 
 

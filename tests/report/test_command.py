@@ -10,7 +10,7 @@ import dgcn
 from dgcn.__main__ import main
 from tests.support.commands import read_losses, run_module
 
-COMMANDS = ["train", "partition", "predict", "plan", "doctor", "report", "sweep", "evaluate", "export"]
+COMMANDS = ["train", "partition", "predict", "plan", "doctor", "report", "sweep", "evaluate", "export", "cache"]
 ALL_HELP = """
 import contextlib, sys
 from dgcn.__main__ import main
