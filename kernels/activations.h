@@ -56,9 +56,12 @@ DGCN_INLINE void read(const Activations& x, Index row, Index column, int last_la
 }
 
 __attribute__((noinline)) void store_few(char* target, Halves halves, int count) {
-  for (int lane = 0; lane < count; ++lane) {
-    const std::uint16_t half = halves[lane];
-    std::memcpy(target + 2 * lane, &half, 2);
+  const char* source = reinterpret_cast<const char*>(&halves);
+  DGCN_UNROLL
+  for (int lanes = kLanes / 2; lanes > 0; lanes /= 2) {
+    if (!(count & lanes)) continue;
+    std::memcpy(target, source, 2 * lanes);
+    target += 2 * lanes, source += 2 * lanes;
   }
 }
 

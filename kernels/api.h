@@ -236,7 +236,7 @@ struct NormGradients {
 };
 
 struct CrossEntropy {
-  Matrix logits, gradient;
+  Activations logits, gradient;
   const Index* labels;
   double scale;
   float* loss;

@@ -63,13 +63,14 @@ inline void dense_rows(
     const Linear& request, const float* packed, const Finisher& finisher, Index first, Index last, float* room) {
   const Activations& x = request.x;
   const Strips strips(request.out.width);
+  const auto height_of = [&](Index strip) { return tile_height(static_cast<int>(strips.floats(strip) / kLanes)); };
+  // Widened rows that only one strip reads should not leave the first-level cache.
+  const Index height = x.is_narrow() && strips.count == 1 ? height_of(0) : kLinearRows;
   Index steps = 0;
-  for (Index strip = 0; strip < strips.count; ++strip) {
-    steps += kLinearRows / tile_height(static_cast<int>(strips.floats(strip) / kLanes));
-  }
-  for (Index top = first; top < last; top += kLinearRows) {
-    Lookahead lookahead = rows_ahead(x, top + kLinearRows, kLinearRows, steps * ceil_div(x.width, kTurnsPerAdvance));
-    const Matrix rows = as_floats(x, top, std::min(kLinearRows, last - top), room);
+  for (Index strip = 0; strip < strips.count; ++strip) steps += height / height_of(strip);
+  for (Index top = first; top < last; top += height) {
+    Lookahead lookahead = rows_ahead(x, top + kLinearRows, height, steps * ceil_div(x.width, kTurnsPerAdvance));
+    const Matrix rows = as_floats(x, top, std::min(height, last - top), room);
     for (Index strip = 0; strip < strips.count; ++strip) {
       const Index column = strips.first_column(strip);
       with_constant<kTileVectors>(strips.floats(strip) / kLanes, [&](auto vectors) {

@@ -1,7 +1,7 @@
 // Softmax cross-entropy and its gradient in one pass.
 #pragma once
 
-#include "vector.h"
+#include "activations.h"
 
 namespace dgcn {
 namespace {
@@ -16,23 +16,24 @@ constexpr Index kLossBatch = 16;
 
 // Returns the loss of up to kLossBatch rows. Each stage takes all of them, so that their latencies overlap.
 inline double cross_entropy_batch(const CrossEntropy& request, Index top, Index rows, float* powers) {
-  const Matrix logits = request.logits, gradient = request.gradient;
+  const Activations gradient = request.gradient;
+  const Matrix logits = as_floats(request.logits, top, rows, powers + kLossBatch * round_up(gradient.width, kLanes));
   const Index width = logits.width, stride = round_up(width, kLanes);
   const float scale = static_cast<float>(request.scale);
   float peaks[kLossBatch], totals[kLossBatch];
   for (Index r = 0; r < rows; ++r) {
-    prefetch_stream(logits.row(top + r), width);
-    prefetch_stream(gradient.row(top + r), width);
-    Floats peak = load_logits(logits.row(top + r), 0, width);
+    prefetch_row(request.logits, top + r + 2 * kLossBatch, 0, width);
+    prefetch_row(gradient, top + r + 2 * kLossBatch, 0, width);
+    Floats peak = load_logits(logits.row(r), 0, width);
     for (Index column = kLanes; column < width; column += kLanes) {
-      peak = Greatest()(peak, load_logits(logits.row(top + r), column, width));
+      peak = Greatest()(peak, load_logits(logits.row(r), column, width));
     }
     peaks[r] = fold<Greatest>(peak);
   }
   for (Index r = 0; r < rows; ++r) {
     Floats total{};
     for (Index column = 0; column < width; column += kLanes) {
-      const Floats power = exponential(load_logits(logits.row(top + r), column, width) - peaks[r]);
+      const Floats power = exponential(load_logits(logits.row(r), column, width) - peaks[r]);
       store(powers + r * stride + column, power);
       total += power;
     }
@@ -44,16 +45,17 @@ inline double cross_entropy_batch(const CrossEntropy& request, Index top, Index 
     const Index label = request.labels[top + r];
     if (label >= width) throw kBadLabel;
     if (label < 0) {
-      std::fill_n(gradient.row(top + r), width, 0.0f);
+      std::fill_n(gradient.at(top + r, 0), width * gradient.element_bytes, 0);
       continue;
     }
-    margins += peaks[r] - logits.row(top + r)[label];
+    margins += peaks[r] - logits.row(r)[label];
     product *= totals[r];
     const float share = 1 / totals[r];
     for (Index column = 0; column < width; column += kLanes) {
       const Floats chance = load(powers + r * stride + column) * share;
       const Floats error = lane_numbers() == static_cast<std::int32_t>(label - column) ? chance - 1 : chance;
-      store_first(gradient.row(top + r) + column, error * scale, lanes_within(width - column));
+      const Floats scaled[1] = {error * scale};
+      write(gradient, top + r, column, lanes_within(width - column), scaled, false);
     }
   }
   return margins + std::log(product);
@@ -61,7 +63,9 @@ inline double cross_entropy_batch(const CrossEntropy& request, Index top, Index 
 
 void cross_entropy(const CrossEntropy& request, Pool& pool, int threads) {
   constexpr Index kTaskRows = 32 * kLossBatch;
-  const Index rows = request.logits.rows, batch_floats = kLossBatch * round_up(request.logits.width, kLanes);
+  const Index rows = request.logits.rows;
+  const Index batch_floats =
+      kLossBatch * round_up(request.logits.width, kLanes) + floats_for(request.logits, kLossBatch);
   threads = threads_for(rows * (30 + request.logits.width), threads);
   const Scratch<float> powers(pool, threads * batch_floats);
   std::vector<double> losses(ceil_div(rows, kTaskRows));

@@ -203,15 +203,14 @@ class NativeKernel(TorchKernel):
     def cross_entropy(self, logits: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         if not is_plain(logits) or logits.numel() == 0:
             return super().cross_entropy(logits, labels, scale)
-        wide = self._converted(logits, torch.float32)
-        operands, loss, gradient = Operands(), wide.new_empty(()), self.empty(*logits.shape)
+        operands, loss = Operands(), logits.new_empty((), dtype=torch.float32)
+        gradient = self.empty(len(logits), logits.shape[1], logits.dtype)
         targets = operands.vector(labels, torch.int64, logits.shape[0], "the labels")
-        request = requests.CROSS_ENTROPY.pack(*matrix(wide), *matrix(gradient), targets, scale, address(loss))
+        request = requests.CROSS_ENTROPY.pack(
+            *activations(logits), *activations(gradient), targets, scale, address(loss)
+        )
         self._run(self._library.dgcn_cross_entropy, request)
-        return loss, self._converted(gradient, logits.dtype)
-
-    def _converted(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return x if x.dtype is dtype else self.take_rows(x, None, None, self.empty(len(x), x.shape[1], dtype))
+        return loss, gradient
 
     def activate(self, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
         if not is_plain(x, out):
@@ -266,7 +265,7 @@ class NativeKernel(TorchKernel):
         if not is_plain(x):
             return super().quantise_rows(x, bits, key)
         check_bits(bits)
-        x = self._converted(x, torch.float32)
+        x = x if x.dtype is torch.float32 else self.take_rows(x, None, None, self.empty(len(x), x.shape[1]))
         packed = self.empty(x.shape[0], packed_row_bytes(x.shape[1], bits), torch.uint8)
         request = requests.QUANTISE.pack(*matrix(x), *matrix(packed), bits, mix_key(int(key)))
         self._run(self._library.dgcn_quantise, request)

@@ -69,7 +69,7 @@ ACTIVATE = Struct(_ACTIVATIONS * 2)
 NORMALISE = Struct(_ACTIVATIONS * 2 + _NORM)
 NORM_GRADIENTS = Struct(f"{_ACTIVATIONS * 3}{_NORM}QQ")
 """Followed by two epilogues."""
-CROSS_ENTROPY = Struct(f"{_MATRIX * 2}QdQ")
+CROSS_ENTROPY = Struct(f"{_ACTIVATIONS * 2}QdQ")
 QUANTISE = Struct(f"{_MATRIX * 2}qQ")
 
 _NO_DROPOUT = (0, 0, 0, 0, 1.0)

@@ -1,11 +1,13 @@
-"""What dropout, validation and a second rank add to an epoch, how soon the first one starts, and memory on 2×2.
+"""What norms, residuals, a second rank and other flags do to an epoch, and how soon the first one starts.
 
     python -m scripts.bench.epoch --graph STORE
 
-The variants take turns, so that a drifting machine treats them alike.
+The variants take turns, so that a drifting machine treats them alike. Each has a cache of its own, which is empty in
+the first round.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,15 +17,19 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from dgcn._util.units import readable_memory
-from scripts.bench.common import print_table, run_training
+from scripts.bench.common import print_table
 
-PLAIN = ["--dropout", 0, "--eval-every", 0, "--threads", 2]
+PLAIN = ["--dropout", 0.5, "--eval-every", 0, "--threads", 2]
 VARIANTS = {
-    "One rank of two threads": [],
-    "With dropout 0.5": ["--dropout", 0.5],
+    "Plain GCN": [],
+    "Without dropout": ["--dropout", 0],
     "Validating every epoch": ["--eval-every", 1],
     "Two ranks of one thread": ["--nproc", 2, "--threads", 1],
+    "Layer norm": ["--norm", "layer"],
+    "Batch norm": ["--norm", "batch"],
+    "SAGE": ["--model", "sage"],
+    "Residual": ["--residual"],
+    "bfloat16": ["--dtype", "bf16"],
 }
 _POLL_SECONDS = 0.004
 
@@ -36,13 +42,13 @@ class Pace:
     """The median wall time from one epoch to the next, with everything between them."""
 
 
-def watch(flags: list[object]) -> Pace:
+def watch(flags: list[object], cache: Path) -> Pace:
     """Times a run from outside, by when its lines of metrics appear."""
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder, "run", "metrics.jsonl")
         command = [sys.executable, "-m", "dgcn.train", *map(str, flags), "--quiet", "--out", str(metrics.parent)]
         start, size, ends = time.time(), 0, []
-        with subprocess.Popen(command) as process:
+        with subprocess.Popen(command, env=os.environ | {"DGCN_CACHE": str(cache)}) as process:
             while process.poll() is None:
                 time.sleep(_POLL_SECONDS)
                 if metrics.exists() and metrics.stat().st_size > size:
@@ -59,26 +65,24 @@ def main() -> None:
     parser.add_argument("--graph", required=True, help="a store")
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--hidden", type=int, default=256)
-    parser.add_argument("--epochs", type=int, default=15)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--rounds", type=int, choices=range(2, 100), default=3, metavar="N")
     args = parser.parse_args()
 
     model = ["--graph", args.graph, "--layers", args.layers, "--hidden", args.hidden, "--device", "cpu"]
-    rounds = [
-        [watch([*model, "--epochs", args.epochs, *PLAIN, *flags]) for flags in VARIANTS.values()]
-        for _ in range(args.rounds)
-    ]
-    periods = [median(pace.period for pace in paces) for paces in zip(*rounds, strict=True)]
-    starts = [median(pace.first_epoch_at for pace in paces) for paces in zip(*rounds, strict=True)]
-    print_table(
-        ["Run", "Seconds per epoch", "Ratio", "First epoch starts after"],
-        (
-            [name, f"{period:.3g}", f"{period / periods[0]:.2f}", f"{start:.1f} s"]
-            for name, period, start in zip(VARIANTS, periods, starts, strict=True)
-        ),
-    )
-    peaks = run_training(*model, "--epochs", 3, "--nproc", 4, "--grid", "2x2").summary["peak_memory_bytes"]
-    print(f"Peak memory by rank on 2×2, with dropout and validation: {', '.join(map(readable_memory, peaks))}")
+    with tempfile.TemporaryDirectory() as caches:
+        runs = [
+            ([*model, "--epochs", args.epochs, *PLAIN, *flags], Path(caches, name)) for name, flags in VARIANTS.items()
+        ]
+        rounds = [[watch(*run) for run in runs] for _ in range(args.rounds)]
+    rows = []
+    for name, paces in zip(VARIANTS, zip(*rounds, strict=True), strict=True):
+        ratio = median(pace.period / plain.period for pace, (plain, *_) in zip(paces, rounds, strict=True))
+        starts = paces[0].first_epoch_at, median(pace.first_epoch_at for pace in paces[1:])
+        rows.append(
+            [name, f"{median(pace.period for pace in paces):.3g}", f"{ratio:.2f}", *map("{:.1f} s".format, starts)]
+        )
+    print_table(["Run", "Seconds per epoch", "Ratio", "First run starts after", "Later runs"], rows)
 
 
 if __name__ == "__main__":

@@ -87,6 +87,12 @@ def test_native_work_on_bfloat16_is_that_on_float32_rounded_once(native):
             map(torch.equal, native.linear_gradients(gradient, x), native.linear_gradients(gradient.float(), x.float()))
         )
         assert native.take_rows(x, index, scale).equal(native.take_rows(x.float(), index, scale).bfloat16())
+        labels = cases.integers(-1, outputs, rows)
+        (loss, slope), (same, wide) = (native.cross_entropy(each, labels, 0.5) for each in (gradient, gradient.float()))
+        assert loss.equal(same) and slope.equal(wide.bfloat16())
+        assert native.quantise_rows(x, 4, labels.sum().abs()).equal(
+            native.quantise_rows(x.float(), 4, labels.sum().abs())
+        )
         expected = (out.float() + gradient.float() * scale[:, None]).bfloat16()
         native.add_rows(out, None, gradient, scale)
         assert out.equal(expected)
