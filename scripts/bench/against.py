@@ -10,6 +10,7 @@ the memory of both.
 """
 
 import argparse
+import os
 import signal
 import subprocess
 import sys
@@ -24,7 +25,7 @@ import psutil
 
 from dgcn._util.units import readable_memory
 from dgcn.layout import GridShape
-from scripts.bench.common import Run, print_table, read_run, run_training, training_command
+from scripts.bench.common import NO_KEPT_SET_UP, Run, print_table, read_run, run_training, training_command
 from scripts.bench.peers import CASES, PLAIN, Case
 from scripts.bench.standin import write_standin
 
@@ -44,6 +45,7 @@ def store_of(case: Case, checkout: Path, name: str, data: Path) -> Path:
 
 def alternate(jobs: list[tuple[Path, list[object]]]) -> list[Run]:
     """Runs each checkout with its flags, only one at a time. An epoch that a pause fell into gets no time."""
+    environment = os.environ | NO_KEPT_SET_UP
     with tempfile.TemporaryDirectory() as folder:
         outs, processes, paused = [Path(folder, str(i)) for i in range(len(jobs))], {}, {}
 
@@ -53,7 +55,10 @@ def alternate(jobs: list[tuple[Path, list[object]]]) -> list[Run]:
         while len(processes) < len(jobs) or any(process.poll() is None for process in processes.values()):
             for (checkout, flags), out in zip(jobs, outs, strict=True):
                 if out not in processes:
-                    processes[out], paused[out] = psutil.Popen(training_command(flags, out), cwd=checkout), []
+                    processes[out], paused[out] = (
+                        psutil.Popen(training_command(flags, out), cwd=checkout, env=environment),
+                        [],
+                    )
                 process, goal = processes[out], epochs_done(out) + EPOCHS_IN_A_TURN
                 signal_all(process, signal.SIGCONT)
                 while process.poll() is None and epochs_done(out) < goal:

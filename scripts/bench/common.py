@@ -1,6 +1,7 @@
 """What the benchmarks share: a training run as a command, and a table for the docs."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,8 @@ from statistics import median
 from typing import Any
 
 from safetensors.numpy import load_file
+
+NO_KEPT_SET_UP = {"DGCN_CACHE_LIMIT": "0"}
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,11 @@ def read_run(out: Path) -> Run:
 
 
 def run_training(*flags: object, launcher: Sequence[str] = (), deadline: float = 3600, cwd: Path | None = None) -> Run:
-    """`python -m dgcn.train` with a RUN folder that is removed afterwards."""
+    """`python -m dgcn.train` with a RUN folder that is removed afterwards. It does all of its own set-up."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "run")
-        subprocess.run([*launcher, *training_command(flags, out)], check=True, timeout=deadline, cwd=cwd)
+        command, environment = [*launcher, *training_command(flags, out)], os.environ | NO_KEPT_SET_UP
+        subprocess.run(command, check=True, timeout=deadline, cwd=cwd, env=environment)
         return read_run(out)
 
 

@@ -23,7 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from dgcn._util.units import readable_memory
-from scripts.bench.common import print_table
+from scripts.bench.common import NO_KEPT_SET_UP, print_table
 
 DEGREE, FEATURES = 8, 16
 # This reducer keeps three copies of the model on each rank.
@@ -86,6 +86,7 @@ def commands(folder: Path, store: Path, ranks: int, flags: list[str]) -> Iterato
 
 
 def main() -> int:
+    os.environ.update(NO_KEPT_SET_UP)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--ranks", type=int, nargs="+", default=[4, 8, 16, 32])

@@ -9,6 +9,7 @@ callback. One set-up is what a lone `dgcn train` takes from its start to its fir
 import argparse
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import time
 from pathlib import Path
 
 import dgcn
+from scripts.bench.common import NO_KEPT_SET_UP
 
 TRIALS = ["--vary", "lr", "0.001", "0.003", "0.01", "0.03", "0.1", "--vary", "seed", "0..3"]
 
@@ -39,6 +41,7 @@ def validation_seconds(store: str, out: Path) -> float:
 
 
 def main() -> None:
+    os.environ.update(NO_KEPT_SET_UP)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("store")
     parser.add_argument("--repeats", type=int, default=3)

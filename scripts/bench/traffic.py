@@ -5,6 +5,7 @@ An epoch is a twentieth of the difference between a 30-epoch and a 10-epoch run;
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from dgcn._util.units import readable_bytes
 from scripts.bench import network
-from scripts.bench.common import print_table
+from scripts.bench.common import NO_KEPT_SET_UP, print_table
 
 # CAGNET's own code, by the same counter, on the Reddit-shaped graph at --scale 0.1. It grows linearly with the scale.
 CAGNET_BYTES, CAGNET_VERTICES = 776e6, 23_296
@@ -46,6 +47,7 @@ def main() -> None:
     parser.add_argument("graph", help="the Reddit-shaped graph, at any scale")
     parser.add_argument("--bits", type=int, nargs="+", default=[32, 8, 4])
     arguments = parser.parse_args()
+    os.environ.update(NO_KEPT_SET_UP)
     if reason := network.unavailable():
         sys.exit(reason)
     header = ["Exchange", "Epoch, loopback", "Epoch, own count", "Against CAGNET", "Set-up, loopback"]
