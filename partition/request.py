@@ -308,6 +308,10 @@ class GraphRequest(Settings):
         return dict(item.split("=", 1) for item in self.array or ()).get(role)
 
     @property
+    def names_graph(self) -> bool:
+        return self.graph is not None or self.edges is not None
+
+    @property
     def memory_bytes(self) -> int:
         return parse_size(self.memory) or 0
 

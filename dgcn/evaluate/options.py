@@ -44,6 +44,6 @@ def all_flags() -> dict[str, Flag]:
 
 def make_config(arguments: Mapping[str, Any]) -> EvaluateConfig:
     data = options_from(GraphRequest, arguments)
-    if data.graph is not None or data.edges is not None:
+    if data.names_graph:
         data.check()
     return EvaluateConfig(options_from(ScoreOptions, arguments), data, options_from(LaunchOptions, arguments))

@@ -80,7 +80,7 @@ def all_flags() -> dict[str, Flag]:
 
 def make_config(arguments: Mapping[str, Any]) -> PredictConfig:
     result, data = options_from(ResultOptions, arguments), options_from(GraphRequest, arguments)
-    if data.graph is not None or data.edges is not None:
+    if data.names_graph:
         data.check()
     if result.format == ".npy" and result.with_labels:
         raise UsageError("an .npy file holds one array, so --with-labels needs .csv or .parquet")

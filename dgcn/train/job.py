@@ -201,10 +201,7 @@ class _Job:
         first_loss = math.inf
         if config.loop.epochs:  # A new run needs only the plans, which an earlier job may have made.
             plans = object() if resuming else (config.product.schedule, config.model.architecture() | {"hidden": 0})
-            learner = self.learner
-            if isinstance(learner, StationaryLearner) and not resuming:
-                learner = learner.understudy()
-            first_loss = self.kept.get("rehearsal", plans, partial(rehearse, learner, self.grid))
+            first_loss = self.kept.get("rehearsal", plans, partial(self._rehearse, resuming))
         if config.loop.patience and not self.learner.scoring.validates:
             held_out = "edges" if self.graph.facts.task == "link" else "vertices"
             raise UsageError(f"--patience needs validation {held_out}, and this graph has none")
@@ -220,6 +217,12 @@ class _Job:
         if config.updates.lr < earlier_rate and has_diverged(self.learner, self.grid, first_loss):
             return self._recovered(state, first_weights, first_loss)
         return state
+
+    def _rehearse(self, resuming: bool) -> float:
+        learner = self.learner
+        if isinstance(learner, StationaryLearner) and not resuming:
+            learner = learner.understudy()
+        return rehearse(learner, self.grid)
 
     def _recovered(self, state: TrainingState, first_weights: Tensors, first_loss: float) -> TrainingState:
         """No rate brings diverged weights back, so the run goes on from sound ones, with a new optimiser."""

@@ -20,7 +20,7 @@ def open_graph(run: StoredRun, request: GraphRequest, with_labels: bool, show_pr
     own = own_request(run)
     if request.split_fractions not in (None, own.split_fractions):
         raise UsageError("a trained run draws no splits; leave out --split-fractions")
-    if request.graph is None and request.edges is None:
+    if not request.names_graph:
         usual = asdict(GraphRequest())
         changes = {name: value for name, value in asdict(request).items() if value != usual[name]}
         request = replace(own, **{name: usual[name] for name in rivals(GraphRequest, changes)} | changes)
@@ -52,7 +52,7 @@ def _with_all_edges(request: GraphRequest) -> GraphRequest:
 
 def without_table_flags(request: GraphRequest) -> GraphRequest:
     """If no graph is named, the flags that say how to read a table are for `--pairs` alone."""
-    if request.graph is not None or request.edges is not None:
+    if request.names_graph:
         return request
     flags = declared(GraphRequest)
     names = ["unknown_vertices", *(name for name, each in flags.items() if each.group == flags["header"].group)]
