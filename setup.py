@@ -15,27 +15,32 @@ LIBRARIES = {"dgcn.kernels._native": "kernels", "dgcn.partition._native": "kerne
 # Fused multiply-adds are written out where they are wanted, so that quantisation matches torch bit for bit.
 COMPILE_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-pthread"]
 OPENMP_PROBE = "#include <omp.h>\nint main() { return omp_get_max_threads() < 1; }\n"
+BF16_PROBE = """#include <immintrin.h>
+__attribute__((target("avx512bf16"))) __m512 dot(__m512 a) { return _mm512_dpbf16_ps(a, (__m512bh)a, (__m512bh)a); }
+int main() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
+"""
 
 
 class BuildLibraries(build_ext):
     def build_extensions(self) -> None:
         # On macOS a second OpenMP runtime beside torch's own aborts the process, so plain threads serve there.
         wanted = sys.platform != "darwin" and os.environ.get("DGCN_OPENMP") != "0"
-        openmp = ["-fopenmp"] if wanted and self._has_openmp() else []
+        openmp = ["-fopenmp"] if wanted and self._builds(OPENMP_PROBE, "-fopenmp") else []
+        bf16 = ["-DDGCN_BF16"] if self._builds(BF16_PROBE) else []
         for extension in self.extensions:
-            extension.extra_compile_args = COMPILE_FLAGS + openmp
+            extension.extra_compile_args = COMPILE_FLAGS + openmp + bf16
             extension.extra_link_args = ["-pthread", *openmp]
         self._compile_in_parallel()
         super().build_extensions()
 
-    def _has_openmp(self) -> bool:
+    def _builds(self, source: str, *flags: str) -> bool:
         command = getattr(self.compiler, "compiler_cxx", None)
         if not command:
             return False
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "probe.cpp").write_text(OPENMP_PROBE)
+            Path(folder, "probe.cpp").write_text(source)
             try:
-                probe = subprocess.run([*command, "-fopenmp", "probe.cpp"], cwd=folder, capture_output=True)
+                probe = subprocess.run([*command, *flags, "probe.cpp"], cwd=folder, capture_output=True)
             except OSError:
                 return False
         return probe.returncode == 0

@@ -21,6 +21,8 @@ KEPT_DECODER_BYTES = 128 << 20
 
 _BUFFER_BYTES = 128 << 20
 _WIDTH_STEP = 64
+_ONE_PEER_WIDTH = 2 * _WIDTH_STEP
+"""Scattered rows are read faster in long pieces, and one peer's take no more room than two peers' short ones."""
 _MOST_PANELS = 3
 _LEAST_PANEL_ROWS = 2048
 _LEAST_PANEL_ENTRIES = 48
@@ -90,7 +92,8 @@ class Layout:
         return [self.bounds[rank + 1] - self.bounds[rank] for rank in ranks]
 
     def widest_pass(self) -> int:
-        return widest_pass(8 * self._peers * self.num_vertices // self.shape.size)
+        least = _ONE_PEER_WIDTH if self._peers == 1 else 0
+        return max(least, widest_pass(8 * self._peers * self.num_vertices // self.shape.size))
 
     def passes(self, width: int) -> list[range]:
         """The feature columns of each pass of a product."""

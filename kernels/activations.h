@@ -12,6 +12,11 @@ DGCN_INLINE Words rounded(Floats value) {
   return value == value ? word + 0x7FFF + (word >> 16 & 1) : Words{} + 0x7FC00000;
 }
 
+// Two bfloat16 in each word, in the order of memory.
+DGCN_INLINE Floats paired(Floats first, Floats second) {
+  return (Floats)(rounded(first) >> 16 | (rounded(second) & 0xFFFF0000));
+}
+
 // As `load_first`. Most processors cannot mask lanes of 16 bits, but reading on within a page is harmless.
 DGCN_INLINE Floats load_narrow(const char* source, int count) {
   constexpr std::uintptr_t kPageBytes = 4096;
@@ -118,6 +123,32 @@ inline Matrix as_floats(const Activations& x, Index first, Index rows, float* ro
   const Matrix wide{room, rows, x.width, round_up(x.width, kLineFloats)};
   for (Index row = 0; row < rows; ++row) widen(x, first + row, 0, x.width, wide.row(row));
   return wide;
+}
+
+// Narrow rows as words of two neighbours: where they lie or, if a word would straddle a row's end, in `room`.
+inline Matrix as_pairs(const Activations& x, Index first, Index rows, float* room) {
+  const Index words = ceil_div(x.width, 2);
+  const bool aligned = (x.width | x.stride | reinterpret_cast<std::uintptr_t>(x.data) / 2) % 2 == 0;
+  if (aligned || words == 0) return {reinterpret_cast<float*>(x.at(first, 0)), rows, words, x.stride / 2};
+  for (Index row = 0; row < rows; ++row) {
+    room[(row + 1) * words - 1] = 0;
+    std::memcpy(room + row * words, x.at(first + row, 0), 2 * x.width);
+  }
+  return {room, rows, words, words};
+}
+
+// Narrow rows as words of two, one above the other, from `column` on. Zeros fill the last row and the last vector.
+inline void pair_rows(const Activations x, Index top, Index rows, Index column, const Matrix out) {
+  for (Index row = 0; row < rows; row += 2) {
+    along_row(out.width, [&](auto vectors, Index offset, int last_lanes) DGCN_INLINED {
+      DGCN_UNROLL
+      for (int v = 0; v < vectors.value; ++v) {
+        const Index place = offset + v * kLanes;
+        const auto bits = [&](Index r) { return (Words)load_narrow(x.at(top + r, column + place), last_lanes); };
+        store(out.row(row / 2) + place, (Floats)(bits(row) >> 16 | (row + 1 < rows ? bits(row + 1) : Words{})));
+      }
+    });
+  }
 }
 
 inline Index floats_for(const Activations& x, Index rows) {

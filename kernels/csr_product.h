@@ -70,7 +70,7 @@ DGCN_INLINE void finish_sums(
 // Fetches what finishing the rows after `position` will need: first their numbers, then the lines that those name.
 DGCN_INLINE void anticipate_rows(
     const Multiply& operands, const Finisher& finisher, const CsrRows& rows, Index position, Index floats) {
-  constexpr Index kAhead = 10;
+  constexpr Index kAhead = 4;
   if (position + 2 * kAhead < rows.last) {
     const Index row = rows.result_rows[position + 2 * kAhead];
     if (operands.row_scale) prefetch(operands.row_scale + row);
@@ -87,7 +87,7 @@ DGCN_INLINE void anticipate_rows(
 // kLean is the commonest small case, with nothing to test in the loop: a near operand, a column scale and no values.
 template <int kVectors, bool kLean, bool kNarrow = false>
 void multiply_csr_strip(const Multiply operands, const Finisher finisher, const CsrRows rows) {
-  constexpr Index kAhead = 48;
+  constexpr Index kAhead = kVectors * kLanes < 4 * kLineFloats ? 48 : 16;
   const Block& block = rows.block;
   const Activations& x = rows.sources;
   constexpr Index kElementBytes = kNarrow ? 2 : 4;

@@ -1,5 +1,6 @@
 // The C functions that dgcn/kernels/native_library.py loads. No exception passes them.
 #include <cstring>
+#include <optional>
 
 #include "blocks.h"
 #include "routines.h"
@@ -11,20 +12,30 @@ using namespace dgcn;
 namespace {
 
 struct Context {
-  const Routines* routines;
+  const Routines routines;
   Pool pool;
 };
 
-// Null unless this processor and its operating system can run the instruction set.
-const Routines* routines_for(const char* name) {
+// None unless this processor and its operating system can run the instruction set.
+std::optional<Routines> routines_for(const char* name) {
 #ifdef __x86_64__
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx512 && std::strcmp(name, "avx512") == 0) return &kAvx512Routines;
-  if (avx2 && std::strcmp(name, "avx2") == 0) return &kAvx2Routines;
+#ifdef DGCN_BF16
+  // AMD's processors do twice the work with these instructions, and Intel's less than with float32.
+  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd") && !std::strcmp(name, "avx512-bf16")) {
+    Routines routines = kAvx512Routines;
+    routines.linear = linear_on_pairs;
+    routines.gradients = gradients_on_pairs;
+    return routines;
+  }
 #endif
-  return std::strcmp(name, "portable") == 0 ? &kPortableRoutines : nullptr;
+  if (avx512 && !std::strcmp(name, "avx512")) return kAvx512Routines;
+  if (avx2 && !std::strcmp(name, "avx2")) return kAvx2Routines;
+#endif
+  if (!std::strcmp(name, "portable")) return kPortableRoutines;
+  return std::nullopt;
 }
 
 template <class Request, class Body>
@@ -54,11 +65,11 @@ DGCN_EXPORT int dgcn_uses_openmp() {
 #endif
 }
 
-DGCN_EXPORT int dgcn_supports(const char* instruction_set) { return routines_for(instruction_set) != nullptr; }
+DGCN_EXPORT int dgcn_supports(const char* instruction_set) { return routines_for(instruction_set).has_value(); }
 
 DGCN_EXPORT Context* dgcn_open(const char* instruction_set) {
-  const Routines* routines = routines_for(instruction_set);
-  return routines ? new (std::nothrow) Context{routines, {}} : nullptr;
+  const std::optional<Routines> routines = routines_for(instruction_set);
+  return routines ? new (std::nothrow) Context{*routines, {}} : nullptr;
 }
 
 DGCN_EXPORT void dgcn_close(Context* context) { delete context; }
@@ -83,7 +94,7 @@ DGCN_EXPORT void dgcn_free_layout(Layout* layout) { delete layout; }
 #define DGCN_SET_UP(name, Request) \
   DGCN_OPERATION(name, Request, context->pool.make_room(4 * request.block.entries); dgcn::name(request, threads))
 #define DGCN_ROUTINE(name, Request) \
-  DGCN_OPERATION(name, Request, context->routines->name(request, context->pool, threads))
+  DGCN_OPERATION(name, Request, context->routines.name(request, context->pool, threads))
 
 DGCN_SET_UP(select, Select)
 DGCN_SET_UP(transpose, Transpose)

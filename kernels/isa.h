@@ -16,9 +16,9 @@
 namespace dgcn {
 
 const Routines DGCN_ROUTINES = {
-    multiply, multiply_block, thin, attend, maximum, sum_ties, sample, contains, keep_best, linear, gradients,
-    column_sum, take_rows, add_rows, activate, column_moments, normalise, norm_gradients, cross_entropy, quantise,
-    dequantise,
+    multiply, multiply_block, thin, attend, maximum, sum_ties, sample, contains, keep_best, linear<>,
+    gradients<>, column_sum, take_rows, add_rows, activate, column_moments, normalise, norm_gradients,
+    cross_entropy, quantise, dequantise,
 };
 
 }  // namespace dgcn

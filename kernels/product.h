@@ -45,9 +45,7 @@ inline void pack_slots(
       DGCN_UNROLL
       for (Index offset = line; offset < line + kLineFloats; offset += kLanes) {
         Floats value = scaled(offset);
-        if (panel.planes_at(line) == 2) {
-          value = (Floats)(rounded(value) >> 16 | (rounded(scaled(offset + kLineFloats)) & 0xFFFF0000));
-        }
+        if (panel.planes_at(line) == 2) value = paired(value, scaled(offset + kLineFloats));
         float* target = packed.at(slot, line) + (offset - line);
         streams ? stream(target, value) : store(target, value);
       }

@@ -51,4 +51,8 @@ struct Routines {
 
 extern const Routines kPortableRoutines, kAvx2Routines, kAvx512Routines;
 
+// They stand in for AVX-512's where its BF16 instructions pay.
+void linear_on_pairs(const Linear& request, Pool& pool, int threads);
+void gradients_on_pairs(const Gradients& request, Pool& pool, int threads);
+
 }  // namespace dgcn

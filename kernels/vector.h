@@ -121,6 +121,13 @@ DGCN_INLINE Floats load_quads(const float* records, const std::int32_t* index) {
 
 #endif
 
+// The bits at `source` in every lane. They need not be a float's.
+DGCN_INLINE Floats splat_word(const float* source) {
+  std::uint32_t word;
+  std::memcpy(&word, source, sizeof(word));
+  return (Floats)(Words{} + word);
+}
+
 // For a value with two uses, which the compiler would otherwise load twice.
 DGCN_INLINE Floats load_once(const float* source) {
   Floats value = load(source);
@@ -128,6 +135,12 @@ DGCN_INLINE Floats load_once(const float* source) {
   __asm__("" : "+v"(value));
 #endif
   return value;
+}
+
+// Spares each load from a row the sum that finds it, which would split the instruction in two on Intel's processors.
+DGCN_INLINE const float* in_register(const float* address) {
+  __asm__("" : "+r"(address));
+  return address;
 }
 
 // The lanes of the vector that starts `remaining` floats before the end of a row.

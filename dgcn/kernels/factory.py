@@ -27,7 +27,7 @@ def make_kernel(
 ) -> Kernel:
     """`auto` is the native kernel where it was built and can work, and torch anywhere else. A kernel is returned as is.
 
-    The variable DGCN_ISA (avx512, avx2 or portable) overrides the native kernel's choice of instruction set.
+    The variable DGCN_ISA (avx512-bf16, avx512, avx2 or portable) overrides the native kernel's instruction set.
     """
     if not isinstance(name, str):
         return name

@@ -20,7 +20,12 @@ from dgcn.kernels.attention import EdgeMask
 from dgcn.kernels.base import Block, Epilogue, Neighbours, Norm, check_shape
 from dgcn.kernels.noise import dropout_terms, mix_key
 
-INSTRUCTION_SETS = {"avx512": "AVX-512", "avx2": "AVX2", "portable": "portable vectors"}
+INSTRUCTION_SETS = {
+    "avx512-bf16": "AVX-512 with BF16",
+    "avx512": "AVX-512",
+    "avx2": "AVX2",
+    "portable": "portable vectors",
+}
 """From fastest to slowest, with their names for people."""
 
 _INTERFACE_VERSION = 4

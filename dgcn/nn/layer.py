@@ -174,7 +174,11 @@ class GraphLayer(Fused):
         self, x: Tensor | None, view: GraphView, operator: Operator, weight: Tensor, epilogue: Epilogue
     ) -> list[Step]:
         """epilogue(operator·x·weightᵀ + any shortcut). It aggregates on the narrower side, or a constant `x`."""
-        if weight.shape[1] <= weight.shape[0] or view.is_constant(x, operator, self.training):
+        outputs, inputs = weight.shape
+        # Inside a chain, x is mostly a ReLU's. A dense product can skip its zeros by going first, or pruned rows by
+        # going last.
+        skips_zeros = inputs == outputs and x is None and view.flow.outputs is None
+        if (inputs <= outputs and not skips_zeros) or view.is_constant(x, operator, self.training):
             return [SparseStep(view.flow, operator), DenseStep(weight, epilogue, joins=True)]
         return [DenseStep(weight), SparseStep(view.flow, operator, epilogue, joins=True)]
 

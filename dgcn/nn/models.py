@@ -219,35 +219,37 @@ class Stack(Model):
         return self.num_layers, changes or not self._has_constant_product
 
     def _layer(self, index: int, view: GraphView, x: Tensor) -> State:
-        norm: Any = self.norms[index]
+        """A convolution, with the norm and the activation before it."""
         conv, flow = self.convs[index], view.flow
-        if not self.residual:
-            return (self._activate(self._convolve(index, x, view), norm, view, flow.output_origins),)
+        if index == 0 and not self.residual:
+            return (self._convolve(index, x, view),)
+        norm: Any = self.norms[index if self.residual else index - 1]
         if isinstance(conv, GraphLayer) and conv._is_chainable() and is_fusable(norm):
             first = norm.step(view, view.activation(flow.input_origins, self._rate, relu=self.relu))
-            return (view.run(x, [replace(first, shortcut=flow), *conv._steps(None, view)], training=self.training),)
-        activated = self._activate(x, norm, view, flow.input_origins)
-        return (view.keep(x) + self._convolve(index, activated, view),)
+            steps = [replace(first, shortcut=flow if self.residual else None), *conv._steps(None, view)]
+            return (view.run(x, steps, training=self.training),)
+        out = self._convolve(index, self._activate(x, norm, view, flow.input_origins), view)
+        return (view.keep(x) + out if self.residual else out,)
 
     def _convolve(self, index: int, x: Tensor, view: GraphView) -> Tensor:
         return self.convs[index](x, view)
 
+    def _layers(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
+        stages = [partial(self._layer, index, view) for index, view in enumerate(path)]
+        return run_stages(stages, (x,), self, path[0].graph, self.recompute)[0]
+
     def _hidden(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
-        stages, last = [partial(self._layer, index, view) for index, view in enumerate(path)], path[-1]
-        if not self.residual:
-            return run_stages(stages[:-1], (x,), self, last.graph, self.recompute)[0]
-        (x,) = run_stages(stages, (apply_linear(self.lin_in, x, last),), self, last.graph, self.recompute)
-        return self._activate(x, self.norms[-1], last, last.flow.output_origins)
+        x, path = (apply_linear(self.lin_in, x, path[-1]), path) if self.residual else (x, path[:-1])
+        return self._activate(self._layers(x, path), self.norms[-1], path[-1], path[-1].flow.output_origins)
 
     def _outputs(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
-        if self._is_one_chain():
-            return self._chain(x, path)
-        hidden, last = self._hidden(x, path), path[-1]
-        return apply_linear(self.lin_out, hidden, last) if self.residual else self._convolve(-1, hidden, last)
+        if self.residual:
+            return apply_linear(self.lin_out, self._hidden(x, path), path[-1])
+        return self._chain(x, path) if self._is_one_chain() else self._layers(x, path)
 
     def _is_one_chain(self) -> bool:
         """Whether ReLU and dropout can ride on the products."""
-        if not self.relu or self.residual or (self.recompute and torch.is_grad_enabled()):
+        if not self.relu or (self.recompute and torch.is_grad_enabled()):
             return False
         has_no_norms = all(is_plain(norm, "_NoNorm") for norm in self.norms)
         return has_no_norms and all(isinstance(conv, GraphLayer) and conv._is_chainable() for conv in self.convs)

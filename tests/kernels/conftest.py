@@ -1,7 +1,12 @@
 """Each test that takes `backend` runs on every back end, instruction set and device that is present."""
 
+import copy
+import ctypes
 import functools
 import importlib.util
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -59,6 +64,22 @@ def kernel(request):
 @pytest.fixture(scope="session", params=NATIVE)
 def native(request):
     return kernel_named(request.param)
+
+
+@pytest.fixture(scope="session", params=["avx512-bf16", "emulated"])
+def paired(request, tmp_path_factory):
+    """A kernel whose dense products take two bfloat16 at a time. Few processors can, so there is an emulation too."""
+    if request.param != "emulated":
+        return kernel_named(f"native/{request.param}")
+    kernel, compiler = copy.copy(kernel_named("native/portable")), shutil.which("c++")
+    if compiler is None:
+        pytest.skip("no C++ compiler")
+    here, built = Path(__file__).parent, tmp_path_factory.mktemp("pairs") / "pairs.so"
+    sources = here.parents[1] / "kernels"
+    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", "-I", sources, "-o", built]
+    subprocess.run([compiler, *flags, here / "emulated_pairs.cpp"], check=True, timeout=300)
+    kernel._library = ctypes.CDLL(built)
+    return kernel
 
 
 @pytest.fixture(scope="session", params=TRITON)

@@ -31,9 +31,20 @@ def check_gradients(kernel, gradient, x):
     assert torch.equal(kernel.weight_gradient(gradient, x), weight)
 
 
+def check_whole_numbers(kernel, cases, x):
+    rows, outputs = len(x), cases.choice(*WIDTHS, 256)
+    weight, gradient = cases.floats(outputs, x.shape[1]).round(), cases.matrix(rows, outputs, dtype=x.dtype).round_()
+    weight, out = cases.choice(weight, weight.t().contiguous().t()), cases.matrix(rows, outputs, dtype=x.dtype)
+    kernel.linear(x, weight, Epilogue(relu=True), out)
+    assert out.equal((exact(x) @ exact(weight).t()).relu().to(x.dtype))
+    assert_guards_intact(out)
+    products, sums = kernel.linear_gradients(gradient, x)
+    assert exact(products).equal(exact(gradient).t() @ exact(x)) and exact(sums).equal(exact(gradient).sum(0))
+
+
 def test_linear_with_random_options(kernel):
     for cases in each_case(kernel, 150):
-        x = cases.matrix(cases.choice(*ROWS), cases.choice(0, *WIDTHS, 300), cases.choice(1, 1, 0.3, 0.02))
+        x = cases.matrix(cases.choice(*ROWS), cases.choice(0, *WIDTHS, 300), cases.choice(1, 1, 0.5, 0.3, 0.02))
         check_linear(kernel, cases, x, cases.choice(0, *WIDTHS, 256))
 
 
@@ -44,7 +55,7 @@ def test_gradients(kernel):
         check_gradients(kernel, gradient, cases.matrix(rows, cases.choice(0, *WIDTHS, 300), cases.choice(1, 0.3, 0.02)))
 
 
-@pytest.mark.parametrize("density", [1, 0.02])
+@pytest.mark.parametrize("density", [1, 0.3, 0.02])
 def test_tall_products_on_several_threads(kernel, density):
     cases = Cases(0, kernel.device)
     torch.set_num_threads(2)
@@ -54,12 +65,22 @@ def test_tall_products_on_several_threads(kernel, density):
     assert torch.equal(kernel.weight_gradient(gradient, x), kernel.weight_gradient(gradient, x))
 
 
-def test_non_finite_features_are_not_skipped_as_zeros(kernel):
+@pytest.mark.parametrize("density", [0.3, 0.01])
+def test_non_finite_features_are_not_skipped_as_zeros(kernel, density):
     cases = Cases(0, kernel.device)
-    x = cases.matrix(40, 200, 0.01)
+    x = cases.matrix(40, 200, density)
     x[3, 199], x[9, 0] = torch.nan, torch.inf
     assert kernel.linear(x, cases.floats(64, 200)).isfinite().all(1).logical_not().nonzero().tolist() == [[3], [9]]
     assert (~kernel.weight_gradient(cases.floats(40, 64), x).isfinite().all(0)).nonzero().tolist() == [[0], [199]]
+
+
+def test_rows_and_columns_unlike_the_rest_are_exact(native):
+    """The method goes by a sample of the rows. Whole numbers have the same sums in any order."""
+    for cases in each_case(native, 40):
+        rows, inputs = cases.choice(47, 49, 63, 64, 65, 129, 400), cases.choice(64, 65, 127, 128, 200)
+        x = cases.matrix(rows, inputs, cases.choice(0.3, 0.01, 0)).mul_(3).round_()
+        x[1], x[-1], x[:, -1], x[:, 0] = 1, -0.0, 2, 0
+        check_whole_numbers(native, cases, x)
 
 
 def test_bfloat16_gradients_are_summed_in_float32(kernel):
@@ -70,7 +91,24 @@ def test_bfloat16_gradients_are_summed_in_float32(kernel):
     assert kernel.linear(ones, weight).dtype == torch.bfloat16
 
 
+def test_products_of_bfloat16_pairs(paired):
+    torch.set_num_threads(2)
+    for cases in each_case(paired, 150):
+        rows, inputs = cases.choice(*ROWS, 191, 192, 193, 1001), cases.choice(0, *WIDTHS, 300)
+        check_whole_numbers(paired, cases, cases.matrix(rows, inputs, cases.choice(1, 1, 0.1), torch.bfloat16).round_())
+
+
+def test_pairs_round_the_weight_and_take_nothing_from_beside_a_matrix(paired):
+    for width in (3, 4, 17):
+        whole = torch.full((width + 1, width + 2 - width % 2), torch.nan, dtype=torch.bfloat16)
+        x, weight = whole[:width, :width].copy_(torch.eye(width)), Cases(width).floats(5, width)
+        assert paired.linear(x, weight, out=torch.empty(width, 5)).equal(weight.bfloat16().float().t())
+        assert paired.weight_gradient(x, x).equal(torch.eye(width))
+
+
 def test_native_work_on_bfloat16_is_that_on_float32_rounded_once(native):
+    if "BF16" in native.description:
+        pytest.skip("pairs round the weight, and are summed in another order")
     for cases in each_case(native, 100):
         rows, inputs, outputs = cases.choice(*ROWS), cases.choice(*WIDTHS, 300), cases.choice(*WIDTHS, 256)
         x = cases.matrix(rows, inputs, cases.choice(1, 1, 0.02), torch.bfloat16)

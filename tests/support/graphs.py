@@ -81,7 +81,7 @@ class Whole:
 def cut_finely():
     """Makes a small graph travel as a large one does: in several panels, and in several passes over its width."""
     with (
-        patch.object(layout, "_BUFFER_BYTES", 1),
+        patch.multiple(layout, _BUFFER_BYTES=1, _ONE_PEER_WIDTH=0),
         patch.object(layout.Layout, "panels", lambda _, size: 1 + 2 * (size > 1)),
     ):
         yield
