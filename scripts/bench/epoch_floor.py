@@ -12,9 +12,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from dgcn.config.model import ATTENTION, ModelOptions
+from dgcn.layout import WHOLE_GRAPH_SHARE
 from scripts.bench.floors import Machine
 
 _TILE_SIDES = 2.0 ** np.arange(8, 25)
+_LEAST_SKIPPING_WIDTH = 64
 
 
 @dataclass(frozen=True)
@@ -72,14 +74,16 @@ def epoch_floor(
 ) -> tuple[float, float]:
     """Of the dense products and of the sparse ones. `adjacency` has its loops, and `ends` are the features and classes.
 
-    The product of the features counts as set-up. Attention counts as one product each way.
+    The product of the features counts as set-up. Attention counts as one product each way. Where the kernel can skip a
+    ReLU's zeros, half of the multiply-adds count.
     """
     size, hidden, attends = adjacency.shape[0], options.hidden, options.model in ATTENTION
     widths = (
         [hidden] * (options.layers + 1) if options.residual else [ends[0], *[hidden] * (options.layers - 1), ends[1]]
     )
     everything, scatter, sparse = np.arange(size), None, 0.0
-    dense = 3 * machine.dense_seconds(len(train), hidden, ends[1]) if options.residual else 0.0
+    zeros = 0.5 * (hidden >= _LEAST_SKIPPING_WIDTH)
+    dense = (3 - 2 * zeros) * machine.dense_seconds(len(train), hidden, ends[1]) if options.residual else 0.0
     rows = everything if options.residual and options.norm == "batch" else train
     for layer, (inputs, outputs) in reversed(list(enumerate(pairwise(widths)))):
         if scatter is None or scatter.shape[0] < size:
@@ -89,12 +93,17 @@ def epoch_floor(
                 np.flatnonzero(np.bincount(block.indices)),
             )
         is_first = layer == 0 and not options.residual
-        is_constant, passes = is_first and not attends, 2 if is_first else 3
-        aggregates_first = is_constant or (inputs <= outputs and not attends)
+        is_constant, is_pruned = is_first and not attends, len(rows) < WHOLE_GRAPH_SHARE * size
+        aggregates_first = is_constant or (not attends and (inputs < outputs or (inputs == outputs and is_pruned)))
+        # Forward and the weight's gradient read the input, and the input's gradient reads the output's.
+        passes = on_input = 2 if is_first else 3 - 2 * zeros
+        if aggregates_first and not is_first:
+            ends_in_relu = options.norm == "none" and not options.residual and layer < options.layers - 1
+            passes = 3 - zeros * ends_in_relu
         if not is_constant:
             width = inputs if aggregates_first else outputs
             sparse += scatter.seconds(width, machine) + scatter.transposed().seconds(width, machine)
         dense += passes * machine.dense_seconds(len(rows if aggregates_first else columns), inputs, outputs)
-        dense += passes * machine.dense_seconds(len(rows), inputs, outputs) * (options.model == "sage")
+        dense += on_input * machine.dense_seconds(len(rows), inputs, outputs) * (options.model == "sage")
         rows = everything if options.norm == "batch" else columns
     return dense + 2 * machine.dense_seconds(len(rows), ends[0], hidden) * options.residual, sparse

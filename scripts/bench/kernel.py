@@ -109,10 +109,13 @@ def dense_rows(inputs: int, outputs: int, kernel: Kernel, machine: Machine, budg
     x, gradient = (kernel.empty(DENSE_ROWS, width).uniform_(-1, 1) for width in (inputs, outputs))
     weight, bias, out = torch.randn(outputs, inputs), torch.randn(outputs), kernel.empty(DENSE_ROWS, outputs).zero_()
     plain, fused = Epilogue(bias), Epilogue(bias, True, DropoutMask(0.5, torch.tensor(0), torch.arange(DENSE_ROWS)))
+    rectified = x.relu()
     pairs = {
         "x·Wᵀ + b": (lambda: kernel.linear(x, weight, plain), lambda: torch.addmm(bias, x, weight.t(), out=out)),
         "with ReLU and dropout": (lambda: kernel.linear(x, weight, fused), None),
         "gᵀ·x": (lambda: kernel.weight_gradient(gradient, x), lambda: gradient.t() @ x),
+        "x·Wᵀ + b, x half zeros": (lambda: kernel.linear(rectified, weight, plain), None),
+        "gᵀ·x, x half zeros": (lambda: kernel.weight_gradient(gradient, rectified), None),
     }
     floor = milliseconds(machine.dense_seconds(DENSE_ROWS, inputs, outputs))
     for name, (ours, theirs) in pairs.items():

@@ -97,7 +97,8 @@ class Row:
     case: Case
     ours: list[Result]
     """For each kernel. The last is held against the peers."""
-    floor: float | None
+    floors: tuple[float, float] | None
+    """Of the dense products, and of the sparse ones."""
     peers: dict[str, Result | str]
     """A text says why there is no result."""
     repeats: list[tuple[Run, float]]
@@ -153,14 +154,14 @@ def compare(case: Case, args: argparse.Namespace) -> Row:
         ours.append(result_of(repeats[0][0], losses))
     if args.repeat:
         repeats.append(run_dgcn(case, store, args.kernels[-1], args.dropout, args))
-    floor = floor_of(case, for_peers, (facts.num_features, facts.num_classes), args.threads) if args.floor else None
-    return Row(case, ours, floor, peers, repeats)
+    floors = floors_of(case, for_peers, (facts.num_features, facts.num_classes), args.threads) if args.floor else None
+    return Row(case, ours, floors, peers, repeats)
 
 
 def run_dgcn(case: Case, store: Path, kernel: str, dropout: float, args: argparse.Namespace) -> tuple[Run, float]:
     """The run, and the seconds from its command to its first epoch."""
     flags = ["--graph", store, *case.flags, "--eval-every", 0]
-    flags += ["--device", args.device, "--threads", args.threads, "--epochs", args.epochs]
+    flags += ["--device", args.device, "--threads", args.threads, "--epochs", args.epochs, *["--timing"] * args.floor]
     start = time.time()
     run = run_training(*flags, "--kernel", kernel, "--dropout", dropout)
     if kernel not in ("auto", run.summary["kernel"]):
@@ -182,13 +183,11 @@ def loss_error(contender: str, losses: list[float], expected: list[float]) -> fl
     return float(error)
 
 
-def floor_of(case: Case, for_peers: Path, ends: tuple[int, int], threads: int) -> float:
+def floors_of(case: Case, for_peers: Path, ends: tuple[int, int], threads: int) -> tuple[float, float]:
     """A stand-in's classes are its communities."""
     with np.load(for_peers / "vertices.npz") as arrays:
         graph = sp.load_npz(for_peers / "adjacency.npz"), arrays["y"].astype(np.int16), arrays["train"]
-    dense, sparse = epoch_floor(*graph, case.options, ends, measure_machine(threads))
-    print(f"{case}, floor: {dense:.3g} s dense, {sparse:.3g} s sparse", file=sys.stderr)
-    return dense + sparse
+    return epoch_floor(*graph, case.options, ends, measure_machine(threads))
 
 
 def write_for_peers(raw: Path, folder: Path) -> None:
@@ -243,7 +242,19 @@ def time_cells(row: Row) -> list[object]:
     *others, last = (result.seconds for result in row.ours)
     lead = f"{min(result.seconds for result in row.finished) / last:.1f}×" if row.finished else ""
     ours = [*(f"{seconds:.3g}" for seconds in others), f"**{last:.3g}**"]
-    return [row.case, *peers, *ours, lead, "" if row.floor is None else f"{row.floor:.3g}"]
+    return [row.case, *peers, *ours, lead, "" if row.floors is None else f"{sum(row.floors):.3g}"]
+
+
+def floor_cells(row: Row) -> list[object]:
+    """The median epoch, divided among the phases as `--timing` divides the mean one."""
+    epoch, floors = row.ours[-1].seconds, row.floors or ()
+    phases = {name: spent["seconds"]["mean"] for name, spent in row.repeats[-1][0].summary["timing"].items()}
+    dense, sparse = (
+        epoch * sum(seconds for name, seconds in phases.items() if name.endswith(kinds)) / sum(phases.values())
+        for kinds in ("dense product", ("sparse product", "attention"))
+    )
+    products = [f"{seconds:.3g} ({floor:.3g})" for seconds, floor in zip((dense, sparse), floors, strict=True)]
+    return [row.case, *products, f"{epoch - dense - sparse:.2g}", f"{epoch / sum(floors):.2f}"]
 
 
 def memory_cells(row: Row) -> list[object]:
@@ -298,7 +309,9 @@ def main() -> None:
     if args.repeat:
         starts = "Seconds to the first epoch", "First run", "Second run", "Of which set-up"
         tables[(*starts, "CUDA graph", "Bitwise equal")] = repeat_cells
-    written = tables if args.write else {}
+    written = dict(tables) if args.write else {}
+    if args.floor:
+        tables["Seconds (floor)", "Dense products", "Sparse products", "The rest", "Epoch over floor"] = floor_cells
     for header in written:  # a page without these tables is refused before the measuring
         write_rows(args.write, header, [])
     rows = []
