@@ -16,6 +16,7 @@ Those of format 2 come from the same files:
     dgcn partition --edges edges.csv --features features.csv --labels fraud.csv --out store
     dgcn train --graph store --hidden 4 --epochs 4 --reducer topk:k=2 --nproc 2 --out run
     dgcn predict --run run --out predictions.csv --output probabilities --with-labels
+    dgcn sweep --graph store --hidden 4 --epochs 3 --vary seed 0 --out sweep    # kept without its report
 
 So do those in format-2/links, from the purchases beside them:
 
@@ -36,8 +37,9 @@ import dgcn
 from dgcn.export.__main__ import main as export
 from dgcn.partition import open_store
 from dgcn.report.cli import main as report
+from dgcn.sweep.__main__ import main as sweep
 from tests.support.commands import read_losses, read_metrics, train_on
-from tests.support.runs import attempt, predict_on, read_rows, read_summary
+from tests.support.runs import attempt, predict_on, read_rows, read_summary, snapshot
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 
@@ -157,6 +159,19 @@ def test_a_store_and_a_run_of_format_2_open_whole(ranks, tmp_path):
     assert train_on(ranks, 1, stored / "new", *again)["withheld"]["test"] > 0
     train_on(ranks, 2, run, *graph, "--resume", "--epochs", 8)
     assert_same_metrics(read_metrics(run), stored / "later.jsonl")
+
+
+def test_a_stored_sweep_takes_more_trials_and_refuses_other_settings(tmp_path, capsys):
+    stored = shutil.copytree(FIXTURE.with_name("format-2"), tmp_path / "format-2")
+    ledger, before = stored / "sweep/sweep.json", snapshot(stored / "sweep/seed-0")
+    ledger.write_text(ledger.read_text().replace("/tmp/format-2", str(stored)))  # it knows its graph by the path
+    earlier = json.loads(ledger.read_text())
+    flags = ["--graph", str(stored / "store"), "--epochs", "3", "--vary", "seed", "0", "1", "--out", str(ledger.parent)]
+    assert sweep([*flags, "--hidden", "5"]) != 0 and "--hidden was 4 and is now 5" in capsys.readouterr().err
+    assert sweep([*flags, "--hidden", "4"]) == 0
+    trials = json.loads(ledger.read_text())["trials"]
+    assert trials["seed-0"] == earlier["trials"]["seed-0"] and trials["seed-1"]["status"] == "finished"
+    assert snapshot(stored / "sweep/seed-0") == before
 
 
 def test_a_store_and_a_run_for_links_open_whole(ranks, tmp_path):
