@@ -58,29 +58,24 @@ struct ByLists {
   static void add_products(const OuterProducts& products, Index top, Index rows, float* room, float* sums) {
     const Activations &scalars = products.scalars, &vectors = products.vectors;
     const Index stride = products.stride();
+    const Strips cut = strips(vectors.width);
     auto* positions = reinterpret_cast<std::int32_t*>(room + floats_for(scalars, 1));
     for (Index row = top; row < top + rows; ++row) {
       const float* elements = as_floats(scalars, row, 1, room).data;
       const Index count = list_nonzeros(elements, scalars.width, positions);
-      for (Index column = 0; column < stride; column += kStripVectors * kLanes) {
-        with_constant<kStripVectors>((stride - column) / kLanes, [&](auto constant) {
-          constexpr int kVectors = decltype(constant)::value;
-          Floats factors[kVectors];
+      cut.each<kStripVectors>([&](auto constant, Index column) {
+        constexpr int kVectors = decltype(constant)::value;
+        Floats factors[kVectors];
+        read(vectors, row, column, lanes_within(vectors.width - column - (kVectors - 1) * kLanes), factors);
+        for (Index nonzero = 0; nonzero < count; ++nonzero) {
+          float* target = sums + positions[nonzero] * stride + column;
+          const Floats element = splat(elements[positions[nonzero]]);
           DGCN_UNROLL
           for (int v = 0; v < kVectors; ++v) {
-            const Index first = column + v * kLanes;
-            factors[v] = read(vectors, row, first, lanes_within(vectors.width - first));
+            store(target + v * kLanes, multiply_add(element, factors[v], load(target + v * kLanes)));
           }
-          for (Index nonzero = 0; nonzero < count; ++nonzero) {
-            float* target = sums + positions[nonzero] * stride + column;
-            const Floats element = splat(elements[positions[nonzero]]);
-            DGCN_UNROLL
-            for (int v = 0; v < kVectors; ++v) {
-              store(target + v * kLanes, multiply_add(element, factors[v], load(target + v * kLanes)));
-            }
-          }
-        });
-      }
+        }
+      });
     }
   }
 };

@@ -1,4 +1,4 @@
-// Vectors of DGCN_LANES floats. This is the only file that knows instruction sets apart.
+// Vectors of DGCN_LANES floats. No other header knows instruction sets apart.
 #pragma once
 
 #include "routines.h"

@@ -175,8 +175,8 @@ class GraphLayer(Fused):
     ) -> list[Step]:
         """epilogue(operator·x·weightᵀ + any shortcut). It aggregates on the narrower side, or a constant `x`."""
         outputs, inputs = weight.shape
-        # Inside a chain, x is mostly a ReLU's. A dense product can skip its zeros by going first, or pruned rows by
-        # going last.
+        # x is None inside a chain, where it usually comes from a ReLU. Multiplying first then skips its zeros. A
+        # pruned layer still aggregates first, which leaves fewer rows to multiply.
         skips_zeros = inputs == outputs and x is None and view.flow.outputs is None
         if (inputs <= outputs and not skips_zeros) or view.is_constant(x, operator, self.training):
             return [SparseStep(view.flow, operator), DenseStep(weight, epilogue, joins=True)]

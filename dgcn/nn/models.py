@@ -239,7 +239,10 @@ class Stack(Model):
         return run_stages(stages, (x,), self, path[0].graph, self.recompute)[0]
 
     def _hidden(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
-        x, path = (apply_linear(self.lin_in, x, path[-1]), path) if self.residual else (x, path[:-1])
+        if self.residual:
+            x = apply_linear(self.lin_in, x, path[-1])
+        else:
+            path = path[:-1]  # the last convolution is the output layer
         return self._activate(self._layers(x, path), self.norms[-1], path[-1], path[-1].flow.output_origins)
 
     def _outputs(self, x: Tensor, path: Sequence[GraphView]) -> Tensor:
