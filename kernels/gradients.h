@@ -1,25 +1,11 @@
-// gradientᵀ·x for two tall matrices, and column sums. Fixed parts of the rows are summed apart, so results repeat.
+// gradientᵀ·x for two tall matrices, and the bias gradient. Fixed parts of the rows are summed apart, so results repeat.
 #pragma once
 
+#include "column_sums.h"
 #include "methods.h"
 
 namespace dgcn {
 namespace {
-
-// Adds the column sums of some rows to `sums`, which is padded to whole vectors.
-inline void add_column_sums(const Activations x, Index first, Index last, float* sums) {
-  for (Index column = 0; column < x.width; column += kLanes) {
-    const int lanes = lanes_within(x.width - column);
-    Floats even{}, odd{};
-    Index row = first;
-    for (; row + 1 < last; row += 2) {
-      even += read(x, row, column, lanes);
-      odd += read(x, row + 1, column, lanes);
-    }
-    if (row < last) even += read(x, row, column, lanes);
-    store(sums + column, load(sums + column) + (even + odd));
-  }
-}
 
 // Column sums in float64, fed with the float32 sums of a few rows at a time.
 class ColumnTotals {
@@ -51,20 +37,6 @@ class ColumnTotals {
   std::vector<float> recent_;
   std::vector<double> totals_;
 };
-
-inline void column_sum(const ColumnSum& request, Pool&, int threads) {
-  constexpr Index kChunk = 64;
-  const Activations& x = request.x;
-  const int parts = threads_for(x.rows * ceil_div(x.width, kLanes) * 2, threads);
-  ColumnTotals totals(parts, x.width);
-  for_tasks(parts, parts, [&](Index part) {
-    const Index last = x.rows * (part + 1) / parts;
-    for (Index top = x.rows * part / parts; top < last; top += kChunk) {
-      totals.add(part, x, top, std::min(last, top + kChunk));
-    }
-  });
-  totals.write(request.sums);
-}
 
 template <class Method>
 void gradients_by(Method, const Gradients& request, bool transposed, Pool& pool, int threads) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "columns.h"
 #include "gradients.h"
 #include "linear.h"
 #include "loss.h"
