@@ -66,7 +66,10 @@ class ByTiles {
       if constexpr (kPaired) {
         pair_rows(scalars, top, rows, first, {slice, words, count, kSliceColumns});
       } else if ((cut.count > 1 && count == kSliceColumns) || scalars.is_narrow()) {
-        for (Index row = 0; row < rows; ++row) widen(scalars, top + row, first, count, slice + row * kSliceColumns);
+        with_constant<kSliceColumns / kLanes>(ceil_div(count, kLanes), [&](auto constant) {
+          pack_strip<decltype(constant)::value>(scalars, top, rows, first, slice);
+        });
+        chunk.scalar_stride = round_up(count, kLanes);
       } else {
         chunk.scalars = reinterpret_cast<const float*>(scalars.at(top, first));
         chunk.scalar_stride = scalars.stride;
