@@ -10,12 +10,18 @@ DGCN_INLINE void add_to(float* sums, Floats terms) { store(sums, load(sums) + te
 
 // Adds the column sums of some rows to `sums`, which is padded to whole vectors.
 inline void add_column_sums(const Activations x, Index first, Index last, float* sums) {
-  for (Index row = first; row < last; ++row) {
+  // Rows go a few at a time: each would wait for the sums of the one before, and many would be read out of order.
+  constexpr Index kRows = 8;
+  for (Index top = first; top < last; top += kRows) {
     along_row(x.width, [&](auto vectors, Index column, int last_lanes) DGCN_INLINED {
-      Floats values[vectors];
-      read(x, row, column, last_lanes, values);
+      Floats totals[vectors] = {}, values[vectors];
+      for (Index row = top; row < std::min(last, top + kRows); ++row) {
+        read(x, row, column, last_lanes, values);
+        DGCN_UNROLL
+        for (int v = 0; v < vectors.value; ++v) totals[v] += values[v];
+      }
       DGCN_UNROLL
-      for (int v = 0; v < vectors.value; ++v) add_to(sums + column + v * kLanes, values[v]);
+      for (int v = 0; v < vectors.value; ++v) add_to(sums + column + v * kLanes, totals[v]);
     });
   }
 }
