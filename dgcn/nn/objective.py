@@ -81,7 +81,7 @@ class SliceObjective:
         if not self.size:
             raise DataError("no vertex in the mask has a label")
         outputs = self._checked_outputs(outputs)
-        outputs = outputs if len(outputs) == len(self._targets) else outputs[self._mask]
+        outputs = (outputs if len(outputs) == len(self._targets) else outputs[self._mask]).float()
         kinds = list(dict.fromkeys(_TALLY_OF[name] for name in names))
         tallies = dict(zip(kinds, _add_up([self._tally(kind, outputs) for kind in kinds], self._world), strict=True))
         return {name: float(self._finish(name, tallies[_TALLY_OF[name]])) for name in names}
@@ -125,7 +125,7 @@ class SliceObjective:
         return targets
 
     def _checked_outputs(self, outputs: Tensor) -> Tensor:
-        return self._task.outputs((outputs[:, None] if outputs.dim() == 1 else outputs).float())
+        return self._task.outputs(outputs[:, None] if outputs.dim() == 1 else outputs)
 
     def _checked_weights(self, weights: ClassWeights) -> Tensor | None:
         if weights is None:

@@ -28,7 +28,8 @@ class Task(Protocol):
     def census(self, targets: Tensor) -> Tensor:
         """float64 [3, classes]: how many targets are known, their sum, and the sum of their squares."""
 
-    def loss_share(self, outputs: Tensor, targets: Tensor, weights: Tensor | None, total: float) -> Tensor: ...
+    def loss_share(self, outputs: Tensor, targets: Tensor, weights: Tensor | None, total: float) -> Tensor:
+        """In float32, from outputs of any type."""
 
     def correct(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
 
@@ -65,11 +66,12 @@ class Multiclass:
 
     def loss_share(self, outputs: Tensor, targets: Tensor, weights: Tensor | None, total: float) -> Tensor:
         if weights is None:
-            return _CrossEntropy.apply(outputs, targets, 1 / total, self.kernel)
+            # Kernels read bfloat16 in place. A float16 gradient would underflow before a loss scale is applied.
+            logits = outputs if outputs.dtype is torch.bfloat16 else outputs.float()
+            return _CrossEntropy.apply(logits, targets, 1 / total, self.kernel)
         weights = functional.pad(weights, (0, outputs.shape[1] - self.classes))
-        return (
-            functional.cross_entropy(outputs, targets.clamp(min=-1), weights, ignore_index=-1, reduction="sum") / total
-        )
+        labels = targets.clamp(min=-1)
+        return functional.cross_entropy(outputs.float(), labels, weights, ignore_index=-1, reduction="sum") / total
 
     def correct(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return (outputs.argmax(1) == targets).sum()
@@ -114,7 +116,7 @@ class Columns:
 
     def loss_share(self, outputs: Tensor, targets: Tensor, weights: Tensor | None, total: float) -> Tensor:
         unknown = targets.isnan()
-        targets = targets.masked_fill(unknown, 0)
+        outputs, targets = outputs.float(), targets.masked_fill(unknown, 0)
         if self.regression:
             return (outputs - targets).masked_fill(unknown, 0).square().sum() / total
         losses = functional.binary_cross_entropy_with_logits(outputs, targets, pos_weight=weights, reduction="none")
@@ -144,4 +146,4 @@ class _CrossEntropy(torch.autograd.Function):
         (gradient,) = ctx.saved_tensors
         # Looking at the value is free on a CPU only.
         unscaled = upstream.is_cpu and upstream.item() == 1
-        return gradient if unscaled else gradient * upstream.to(gradient.dtype), None, None, None
+        return gradient if unscaled else gradient * upstream, None, None, None

@@ -161,16 +161,18 @@ def test_take_and_add_rows(kernel):
         assert_guards_intact(taken)
 
 
-def test_cross_entropy(kernel):
+@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, 0), (torch.bfloat16, 2**-8)])
+def test_cross_entropy(kernel, dtype, rounding):
     for cases in each_case(kernel, 60):
         rows, classes = cases.choice(*ROWS, 1100), cases.choice(*WIDTHS)
-        logits, labels = cases.matrix(rows, classes).mul_(cases.choice(1, 5, 300)), cases.integers(-1, classes, rows)
+        logits = cases.matrix(rows, classes, dtype=dtype).mul_(cases.choice(1, 5, 300))
+        labels = cases.integers(-1, classes, rows)
         reference = exact(logits).requires_grad_()
         expected = torch.nn.functional.cross_entropy(reference, labels.cpu(), ignore_index=-1, reduction="sum")
         (0.25 * expected).backward()
         loss, gradient = kernel.cross_entropy(logits, labels, 0.25)
         assert loss.item() == pytest.approx(expected.item(), rel=2e-6, abs=1e-6)
-        torch.testing.assert_close(exact(gradient), reference.grad, rtol=1e-5, atol=1e-7)
+        torch.testing.assert_close(exact(gradient), reference.grad, rtol=1e-5 + rounding, atol=1e-7)
 
 
 def test_cross_entropy_of_non_finite_logits(kernel):

@@ -98,6 +98,26 @@ def test_losses_and_scores_equal_torch_and_scikit_learn(ranks, size, shape):
             assert_matches(gradient, outputs.grad, f"{kind} {weights}")
 
 
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.bfloat16, 1), (torch.bfloat16, 1 / 3), (torch.float16, 1000)])
+def test_narrow_outputs_have_the_loss_of_their_values_in_float32(dtype, factor):
+    for kind, weights in PROBLEMS:
+        whole, data = make_problem(kind)
+        graph = dgcn.distribute(data, alone())
+        rows, whole = torch.arange(SIZE) >= 5, (2 * whole).to(dtype)
+        wide = whole.float().requires_grad_()
+        expected, _ = reference(kind, weights, wide[rows], data.y[rows])
+        (factor * expected).backward()
+        outputs = whole[graph.origins].requires_grad_()
+        objective = Objective(graph, class_weights=weights)
+        loss = objective.loss(outputs)
+        (factor * loss).backward()
+        assert loss.dtype == torch.float32
+        assert loss.item() == pytest.approx(expected.item(), rel=1e-5), (kind, weights)
+        assert objective.scores(outputs) == objective.scores(outputs.float())
+        gradient = graph.gather(outputs.grad).float()
+        torch.testing.assert_close(gradient, wide.grad, rtol=torch.finfo(dtype).eps, atol=factor * 1e-8)
+
+
 def own_loss(world):
     outputs, data = make_problem("multiclass")
     graph = dgcn.distribute(data, dgcn.Grid(world))
