@@ -1,4 +1,4 @@
-// gradientᵀ·x for two tall matrices, and the bias gradient. Fixed parts of the rows are summed apart, so results repeat.
+// gradientᵀ·x for tall matrices, and the bias gradient. Fixed parts of the rows are summed apart, so results repeat.
 #pragma once
 
 #include "column_sums.h"
